@@ -1,0 +1,66 @@
+// Activations, for elementwise kernels and GEMM epilogues alike. Each gives its value and its derivative
+// together; the compiler drops the one that a kernel does not use.
+#pragma once
+
+#include "common/activation.h"
+#include "common/math.cuh"
+
+namespace fastops {
+
+template <typename A>
+struct Activated {
+  A value, slope;
+};
+
+struct Relu {
+  template <typename A>
+  static FASTOPS_DEVICE Activated<A> at(A x) {
+    return {x <= 0 ? A(0) : x, x <= 0 ? A(0) : A(1)};  // In this order, so that NaN passes through.
+  }
+};
+
+// x * Phi(x)
+struct Gelu {
+  template <typename A>
+  static FASTOPS_DEVICE Activated<A> at(A x) {
+    constexpr A kRootHalf = 0.7071067811865476, kNormalPeak = 0.3989422804014327;
+    const A cumulative = A(0.5) + A(0.5) * erf(x * kRootHalf);
+    return {x * cumulative, cumulative + x * kNormalPeak * fast_exp(A(-0.5) * x * x)};
+  }
+};
+
+// x * (1 + tanh(u)) / 2 with u = sqrt(2 / pi) * (x + 0.044715 x^3). Computed as x * sigmoid(2u), which does
+// not cancel for negative x.
+struct GeluTanh {
+  template <typename A>
+  static FASTOPS_DEVICE Activated<A> at(A x) {
+    constexpr A kLinear = 1.5957691216057308, kCubic = 1.5957691216057308 * 0.044715;
+    const A gate = sigmoid(x * (kLinear + kCubic * (x * x)));
+    const A value = x * gate;
+    return {value, gate + (value - value * gate) * (kLinear + 3 * kCubic * (x * x))};
+  }
+};
+
+// x * sigmoid(x)
+struct Silu {
+  template <typename A>
+  static FASTOPS_DEVICE Activated<A> at(A x) {
+    const A gate = sigmoid(x);
+    const A value = x * gate;
+    return {value, gate + (value - value * gate)};
+  }
+};
+
+// Calls visit(Function{}) with the struct that `activation` names, on the host or on the device.
+#pragma nv_exec_check_disable
+template <typename Visit>
+__host__ FASTOPS_DEVICE void with_activation(Activation activation, Visit&& visit) {
+  switch (activation) {
+    case Activation::relu: return visit(Relu{});
+    case Activation::gelu: return visit(Gelu{});
+    case Activation::gelu_tanh: return visit(GeluTanh{});
+    case Activation::silu: return visit(Silu{});
+  }
+}
+
+}  // namespace fastops

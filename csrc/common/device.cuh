@@ -1,0 +1,35 @@
+// Spellings that every kernel uses.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "common/dtype.h"
+#include "common/integer.h"
+
+#define FASTOPS_DEVICE __device__ __forceinline__
+// For long lambdas: a real call would spill their captures, and serialise wgmma.
+#define FASTOPS_INLINE __attribute__((always_inline))
+#define FASTOPS_UNROLL _Pragma("unroll")
+
+namespace fastops {
+
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+// An integer that a generic lambda can use as a template argument.
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+  constexpr operator int() const { return kValue; }
+};
+
+template <int kCount, int kIndex = 0, typename Body>
+FASTOPS_DEVICE void static_for(Body&& body) {
+  if constexpr (kIndex < kCount) {
+    body(Constant<kIndex>{});
+    static_for<kCount, kIndex + 1>(body);
+  }
+}
+
+}  // namespace fastops

@@ -1,0 +1,82 @@
+// Hopper's vocabulary: swizzled panels as wgmma reads them, and the ring of stages that TMA fills.
+#pragma once
+
+#include "common/ptx/wgmma.cuh"
+
+namespace fastops {
+
+constexpr int kWarpgroupSize = 128;
+
+// A panel is rows of 64 half elements. The 16-byte chunk c of row r lies at chunk c ^ (r % 8).
+constexpr int kPanelCols = 64;
+constexpr int kPanelRowBytes = 128;
+constexpr int kSquarePanelBytes = 64 * kPanelRowBytes;
+
+// Names a wgmma operand that is 64 deep in k.
+//   k contiguous:       one panel, with a row for each m or n
+//   m or n contiguous:  square panels one after another, each with a row for each k
+template <bool kTransposed>
+struct PanelDescriptor {
+  uint32_t low;
+
+  FASTOPS_DEVICE explicit PanelDescriptor(const void* panel)
+      : low((ptx::shared_address(panel) & 0x3ffff) >> 4 | (kTransposed ? kSquarePanelBytes >> 4 : 1) << 16) {}
+
+  // The `step`-th slice of 16 in k, of the `block`-th 64 in m or n.
+  FASTOPS_DEVICE uint64_t at(int step, int block = 0) const {
+    constexpr uint64_t kHigh = uint64_t{1} << 62 | uint64_t{8 * kPanelRowBytes >> 4} << 32;  // swizzle; 8-row pitch
+    return kHigh | (low + ((step * (kTransposed ? 16 * kPanelRowBytes : 32) + block * kSquarePanelBytes) >> 4));
+  }
+};
+
+// A place in a ring of stages. The parity flips on each lap.
+template <int kStages>
+struct RingCursor {
+  int stage = 0, parity = 0;
+
+  FASTOPS_DEVICE void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+
+  FASTOPS_DEVICE void skip(unsigned count) {
+    count += stage;
+    parity ^= count / kStages & 1;
+    stage = count % kStages;
+  }
+};
+
+// One producer fills stages by TMA, and consumer warps hand them back. With multicast, a stage is free only
+// when the consumers of every block in the cluster have released it.
+template <int kStages>
+struct Ring {
+  using Cursor = RingCursor<kStages>;
+  ptx::Mbarrier full[kStages], empty[kStages];
+
+  FASTOPS_DEVICE void init(int releasing_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(releasing_warps);
+    }
+  }
+
+  // Waits for the stage to be free, and returns the barrier to which its loads must report.
+  FASTOPS_DEVICE ptx::Mbarrier& acquire(Cursor at, int bytes) {
+    empty[at.stage].wait(at.parity ^ 1);
+    full[at.stage].arrive_expecting(bytes);
+    return full[at.stage];
+  }
+
+  FASTOPS_DEVICE void await(Cursor at) { full[at.stage].wait(at.parity); }
+
+  FASTOPS_DEVICE void release(int stage, int cluster) {
+    const int lane = threadIdx.x % kWarpSize;
+    if (lane < cluster) empty[stage].arrive_in_block(lane);
+  }
+
+  // A block must outlive the releases that its cluster still sends it.
+  FASTOPS_DEVICE void drain(Cursor at) {
+    for (int i = 0; i < kStages; ++i, at.advance()) empty[at.stage].wait(at.parity ^ 1);
+  }
+};
+
+}  // namespace fastops

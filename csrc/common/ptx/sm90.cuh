@@ -1,0 +1,98 @@
+// Hopper's asynchronous machinery: mbarriers, TMA, clusters and register reallocation.
+#pragma once
+
+#include "common/ptx/sm80.cuh"
+#include "common/runtime/tensor_map.h"
+
+namespace fastops::ptx {
+
+#if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
+constexpr bool kHasSm90 = true;
+#else
+constexpr bool kHasSm90 = false;
+#endif
+
+// Lives in shared memory. A phase ends when all its arrivals, and all the bytes it was told to expect, are in.
+struct Mbarrier {
+  uint64_t state;
+
+  FASTOPS_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  FASTOPS_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Arrives at this barrier's twin in another block of the cluster.
+  FASTOPS_DEVICE void arrive_in_block(int rank) {
+    asm volatile(
+        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(this)), "r"(rank) : "memory");
+  }
+
+  FASTOPS_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  // Returns once the phase with this parity has ended. A fresh barrier lets parity 1 through.
+  FASTOPS_DEVICE void wait(int parity) {
+    for (int tries = 0; !try_wait(parity); ++tries) {
+#ifdef FASTOPS_BOUNDED_WAITS
+      if (tries > 1 << 20) __trap();
+#endif
+    }
+  }
+
+  FASTOPS_DEVICE bool try_wait(int parity) {
+    uint32_t done;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(done) : "r"(shared_address(this)), "r"(parity) : "memory");
+    return done;
+  }
+};
+
+// Makes initialised barriers visible to TMA and to the cluster; a synchronisation must follow.
+FASTOPS_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+FASTOPS_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;\n\tbarrier.cluster.wait.aligned;" ::: "memory");
+}
+
+FASTOPS_DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Loads the box at `at` and reports its bytes to `barrier`. Elements out of bounds arrive as zeros.
+FASTOPS_DEVICE void tma_load(void* destination, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
+      ::"r"(shared_address(destination)), "l"(&map), "r"(shared_address(&barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]) : "memory");
+}
+
+// The same, delivered to both blocks of a cluster of two.
+FASTOPS_DEVICE void tma_load_to_pair(void* destination, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
+      ::"r"(shared_address(destination)), "l"(&map), "r"(shared_address(&barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(uint16_t{3}) : "memory");
+}
+
+// True in one lane of a converged warp. Unlike a test of the lane number, it lets the compiler keep the code
+// that follows in uniform registers.
+FASTOPS_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// A whole warpgroup gives registers to the block's pool, or takes them from it.
+template <int kRegisters>
+FASTOPS_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+FASTOPS_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace fastops::ptx

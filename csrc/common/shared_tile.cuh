@@ -1,0 +1,106 @@
+// A row-major tile in shared memory, filled by cp.async and read as mma.sync fragments.
+#pragma once
+
+#include "common/memory.cuh"
+#include "common/ptx/sm80.cuh"
+
+namespace fastops {
+
+// The 16-byte chunks of a row are permuted by the row's number, so that walking down a column meets no bank
+// twice. The tile must start on a multiple of 1024 bytes.
+template <typename T, int kRows, int kCols>
+struct SharedTile {
+  static constexpr int kChunk = 16 / sizeof(T), kChunksPerRow = kCols / kChunk;
+  T elements[kRows * kCols];
+
+  static FASTOPS_DEVICE int offset(int row, int col) {
+    const int twist = kChunksPerRow >= 8 ? row % 8 : row / 2 % 4;
+    return row * kCols + (col ^ twist * kChunk);
+  }
+
+  FASTOPS_DEVICE T* at(int row, int col) { return elements + offset(row, col); }
+  FASTOPS_DEVICE const T* at(int row, int col) const { return elements + offset(row, col); }
+
+  // Calls visit(row, col, pass) for this thread's chunks of rows [0, kCount). Each pass lies kThreads / kChunksPerRow rows further down.
+  template <int kThreads, int kCount = kRows, typename Visit>
+  static FASTOPS_DEVICE void each_chunk(Visit&& visit) {
+    constexpr int kRowsPerPass = kThreads / kChunksPerRow;
+    static_assert(kCount % kRowsPerPass == 0);
+    const int row = threadIdx.x % kThreads / kChunksPerRow, col = threadIdx.x % kChunksPerRow * kChunk;
+    FASTOPS_UNROLL
+    for (int down = 0; down < kCount; down += kRowsPerPass) visit(row, col, down);
+  }
+
+  // Starts copying a 16-byte-aligned matrix into kCount rows from `first_row` on. What lies beyond `rows` and `cols` becomes zero.
+  template <int kThreads, int kCount = kRows>
+  FASTOPS_DEVICE void fill_async(const T* source, int64_t stride, int rows, int cols, int first_row = 0) {
+    const uint32_t base = ptx::shared_address(elements + first_row * kCols);
+    const auto copy = [&](int row, int col, int down, int bytes) {
+      const int place = offset(row + down % 8, col) + down / 8 * 8 * kCols;
+      ptx::copy_async(base + place * sizeof(T), source + (row * stride + col) + down * stride, bytes);
+    };
+    if (rows >= kCount && cols >= kCols) {
+      each_chunk<kThreads, kCount>([&](int row, int col, int down) { copy(row, col, down, 16); });
+    } else {
+      each_chunk<kThreads, kCount>([&](int row, int col, int down) {
+        copy(row, col, down, row + down < rows ? larger(smaller(cols - col, kChunk), 0) * sizeof(T) : 0);
+      });
+    }
+  }
+
+  // Copies the part within `rows` and `cols` to a 16-byte-aligned matrix. `cols` is a multiple of kChunk.
+  template <int kThreads>
+  FASTOPS_DEVICE void drain(T* destination, int64_t stride, int rows, int cols) const {
+    Packed<T, kChunk> chunks[kRows * kChunksPerRow / kThreads];
+    constexpr int kRowsPerPass = kThreads / kChunksPerRow;
+    each_chunk<kThreads>([&](int row, int col, int down) { chunks[down / kRowsPerPass] = load_aligned<kChunk>(at(row + down, col)); });
+    each_chunk<kThreads>([&](int row, int col, int down) {
+      T* place = destination + (row * stride + col) + down * stride;
+      if (row + down < rows && col < cols) store_aligned(place, chunks[down / kRowsPerPass]);
+    });
+  }
+
+  // The A operand of one mma: 16 of m from `m`, by 32 bytes of k from `k`. Transposed, the tile's rows are k.
+  template <bool kTransposed = false>
+  FASTOPS_DEVICE void load_a(uint32_t (&fragment)[4], int m, int k) const {
+    load_fragment<kTransposed, false>(fragment, m, k);
+  }
+
+  // The B operands of two mmas: registers 0 and 1 for the 8 of n from `n`, and 2 and 3 for the next 8.
+  template <bool kTransposed = false>
+  FASTOPS_DEVICE void load_b(uint32_t (&fragment)[4], int n, int k) const {
+    load_fragment<kTransposed, true>(fragment, n, k);
+  }
+
+ private:
+  // A fragment is four blocks of 8 by 16 bytes, which A lists m first and B lists k first.
+  template <bool kTransposed, bool kDepthFirst>
+  FASTOPS_DEVICE void load_fragment(uint32_t (&fragment)[4], int outer, int k) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const auto outer_of = [](int block) { return 8 * (kDepthFirst ? block / 2 : block % 2); };
+    const auto k_of = [](int block) { return kChunk * (kDepthFirst ? block % 2 : block / 2); };
+    if constexpr (kTransposed && !is_half<T>) {  // ldmatrix transposes only 16-bit elements.
+      FASTOPS_UNROLL
+      for (int block = 0; block < 4; ++block) {
+        fragment[block] = __float_as_uint(*at(k + k_of(block) + lane % 4, outer + outer_of(block) + lane / 4));
+      }
+    } else {
+      // Split into a part that depends on the lane and one known at compile time, to spare address registers.
+      const int block = lane / 8, row = kTransposed ? k : outer, col = kTransposed ? outer : k;
+      const int of_lane = kTransposed ? offset(k_of(block) + lane % 8, outer_of(block)) : offset(outer_of(block) + lane % 8, k_of(block));
+      constexpr int kTwisted = 8 * kChunk;
+      const int place = (of_lane ^ col % kTwisted) + col / kTwisted * kTwisted + row * kCols;
+      ptx::load_matrices<kTransposed>(fragment, ptx::shared_address(elements) + place * sizeof(T));
+    }
+    if constexpr (!is_half<T>) {
+      FASTOPS_UNROLL
+      for (int block = 0; block < 4; ++block) fragment[block] = ptx::round_to_tf32(fragment[block]);
+    }
+  }
+};
+
+// Accumulators of mma.sync and wgmma alike: a warp holds 16 rows, and a thread's i-th value lies at this place.
+FASTOPS_DEVICE int accumulator_row(int i) { return threadIdx.x % kWarpSize / 4 + 8 * (i / 2 % 2); }
+FASTOPS_DEVICE int accumulator_col(int i) { return 8 * (i / 4) + 2 * (threadIdx.x % 4) + i % 2; }
+
+}  // namespace fastops

@@ -1,0 +1,69 @@
+// outputs = epilogue(A * B + bias), for a batch of matrices.
+#pragma once
+
+#include "common/activation.h"
+#include "common/dtype.h"
+#include "common/gpu.h"
+#include "common/integer.h"
+
+namespace fastops::gemm {
+
+// A as [m, k], or B as [n, k]. On tensor cores one of the two strides is 1, and the rest are 16-byte multiples.
+struct Operand {
+  const void* data = nullptr;
+  int64_t outer_stride, k_stride;
+  int64_t batch_strides[2];  // 0 to broadcast
+  bool transposed;           // m or n is contiguous, rather than k
+};
+
+// With z = A * B + bias:
+enum class Fusion {
+  none,      // out0 = z
+  residual,  // out0 = z + in0
+  activate,  // out0 = f(z), out1 = f'(z)
+  gate,      // out0 = f(z) u, out1 = f'(z) u, out2 = f(z), where u = A * B_up
+  chain,     // out0 = z in0: the chain rule, with the slope that `activate` kept
+  chain_gate,  // out0 = z in0, out1 = z in1: likewise for `gate`
+};
+
+// Inputs and outputs are row-major [batch, m, n], with one dtype and one row stride.
+struct Epilogue {
+  Fusion fusion = Fusion::none;
+  Activation activation = Activation::relu;
+  Buffer bias;
+  const void* inputs[2] = {};
+  void* outputs[3] = {};  // A null output is not written.
+  DType dtype;            // the operands', or their accumulator's
+  int64_t stride;
+};
+
+struct Problem {
+  DType dtype;
+  int64_t m, n, k;
+  int64_t batch[2] = {1, 1};
+  Operand a, b, b_up;
+  Epilogue epilogue;
+  Buffer row_sums;  // Optional: the sums of a transposed A over k, which are a bias gradient.
+
+  constexpr int64_t matrices() const { return batch[0] * batch[1]; }
+};
+
+enum class TileName { simt, sm80, wide, ping_pong, square, medium, thin };
+
+struct Plan {
+  TileName tile;
+  int splits = 1;  // of k
+  int cluster = 1;
+  // The kernel leaves raw accumulators in a workspace, and a second one adds the splits and runs the epilogue.
+  bool deferred = false;
+};
+
+Path path_for(const Gpu& gpu, DType dtype, int64_t k, bool allow_tf32);
+Plan make_plan(const Gpu& gpu, const Problem& p, Path path);
+
+// In elements of the accumulator type.
+int64_t workspace_size(const Problem& p, const Plan& plan);
+
+void run(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace);
+
+}  // namespace fastops::gemm

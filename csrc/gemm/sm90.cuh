@@ -1,0 +1,211 @@
+// The Hopper GEMM: persistent, warp-specialised, on TMA and wgmma.
+//
+// One thread streams tiles of A and B into a ring of stages, running ahead across work items. Consumer
+// warpgroups multiply. They either share each tile, 64 rows each, or play ping-pong: they own alternate tiles
+// and take turns on the tensor cores, so that one's epilogue hides under the other's mainloop. The two blocks of
+// a cluster lie one above the other, and each loads half of B for both.
+// Bound by the tensor cores: 2 * m * n * k operations.
+#pragma once
+
+#include "common/pipeline.cuh"
+#include "gemm/kernels.h"
+#include "gemm/warp_epilogue.cuh"
+
+namespace fastops::gemm {
+
+struct TensorMaps {
+  TensorMap a;
+  TensorMap b[2];  // for the two halves of a tile's width: different weights if gated
+};
+
+template <typename T, TileName kName>
+struct Sm90 {
+  static constexpr TileShape kTile = shape_of(kName);
+  static constexpr int kM = kTile.m, kN = kTile.n, kStages = kTile.stages, kConsumers = kTile.consumers;
+  static constexpr bool kPingPong = kTile.ping_pong, kFusesAll = kTile.fuses_all;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+  static constexpr int kStrips = kPingPong ? kM / 64 : 1;
+  static constexpr int kBuffers = kFusesAll ? 4 : kConsumers == 3 ? 1 : 2;
+
+  struct Stage {
+    char a[kM * kPanelRowBytes], b[kN * kPanelRowBytes];
+  };
+  struct Shared {
+    Stage stages[kStages];
+    char staging[4 * kConsumers][kBuffers * kStagingPanelBytes];
+    Ring<kStages> ring;
+    ptx::Mbarrier turn[2];
+  };
+  using Cursor = RingCursor<kStages>;
+  using Accumulators = float[kStrips][kN / 2];
+
+  template <typename Visit>
+  static FASTOPS_DEVICE void each_work(const Schedule& schedule, Visit&& visit) {
+    const int shift = schedule.cluster - 1;
+    for (uint32_t item = blockIdx.x >> shift; item < schedule.items(); item += gridDim.x >> shift) {
+      visit(schedule.work(item, blockIdx.x & shift));
+    }
+  }
+
+  static FASTOPS_DEVICE void produce(Shared& shared, const Job& job, const TensorMaps& maps) {
+    const Problem& p = job.p;
+    const bool paired = job.schedule.cluster == 2, gated = p.epilogue.fusion == Fusion::gate;
+    Cursor cursor;
+    each_work(job.schedule, [&](const Work& work) FASTOPS_INLINE {
+      const auto place = [&](const Operand& operand, int inner, int outer) {
+        return Coordinates{inner, outer, operand.batch_strides[1] ? work.batch[1] : 0, operand.batch_strides[0] ? work.batch[0] : 0};
+      };
+      for (int step = work.k_begin; step < work.k_end; ++step, cursor.advance()) {
+        Stage& stage = shared.stages[cursor.stage];
+        ptx::Mbarrier& full = shared.ring.acquire(cursor, sizeof(Stage));
+        const int k = step * kPanelCols;
+        if (p.a.transposed) {
+          for (int i = 0; i < kM / 64; ++i) ptx::tma_load(stage.a + i * kSquarePanelBytes, maps.a, place(p.a, work.m + 64 * i, k), full);
+        } else {
+          ptx::tma_load(stage.a, maps.a, place(p.a, k, work.m), full);
+        }
+
+        const auto load_b = [&](int part, char* destination, const TensorMap& map, Coordinates at) {
+          if (!paired) return ptx::tma_load(destination, map, at, full);
+          if ((part + step + blockIdx.x) % 2 == 0) ptx::tma_load_to_pair(destination, map, at, full);
+        };
+        if (p.b.transposed) {
+          for (int i = 0; i < kN / 64; ++i) load_b(i, stage.b + i * kSquarePanelBytes, maps.b[0], place(p.b, work.n + 64 * i, k));
+        } else {
+          for (int i = 0; i < 2; ++i) {
+            load_b(i, stage.b + i * sizeof(stage.b) / 2, maps.b[i], place(p.b, k, work.n + (gated ? 0 : i * kN / 2)));
+          }
+        }
+      }
+    });
+    if (paired) shared.ring.drain(cursor);
+  }
+
+  // While the tensor cores work, a warp adds up 16 of the 64 k in its panel of A, two columns to a lane.
+  static FASTOPS_DEVICE void add_row_sums(Vec<float, 2>& sums, const char* panel) {
+    const auto& tile = *reinterpret_cast<const SharedTile<T, 64, kPanelCols>*>(panel);
+    const int first = threadIdx.x / kWarpSize % 4 * 16, col = threadIdx.x % kWarpSize * 2;
+    FASTOPS_UNROLL
+    for (int k = 0; k < 16; ++k) sums += load_aligned<2>(tile.at(k, col) + first * kPanelCols).unpack();
+    __syncwarp();
+  }
+
+  template <bool kTransposeA, bool kTransposeB>
+  static FASTOPS_DEVICE void multiply(Accumulators& accumulators, Shared& shared, Cursor& cursor, const Job& job, const Work& work, int consumer) {
+    constexpr bool kMaySumRows = kTransposeA && !kPingPong;
+    const int a_offset = kPingPong ? 0 : consumer * kSquarePanelBytes;
+    // The tiles of one row see the same A, so they take turns at summing it.
+    int next_summed = kMaySumRows && job.p.row_sums ? work.k_begin + work.column : -1;
+    Vec<float, 2> row_sums = {};
+
+    int step = work.k_begin, previous = 0;
+#pragma unroll 1
+    do {
+      const Stage& stage = shared.stages[cursor.stage];
+      const PanelDescriptor<kTransposeA> a(stage.a + a_offset);
+      const PanelDescriptor<kTransposeB> b(stage.b);
+      shared.ring.await(cursor);
+      ptx::wgmma_begin();
+      FASTOPS_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        FASTOPS_UNROLL
+        for (int s = 0; s < kStrips; ++s) {
+          ptx::wgmma<T, kN, kTransposeA, kTransposeB>(accumulators[s], a.at(k, s), b.at(k), k > 0 || step > work.k_begin);
+        }
+      }
+      ptx::wgmma_commit();
+      // One group stays in flight, so it is the stage before that has come free.
+      ptx::wgmma_await<1>();
+      if (step > work.k_begin) shared.ring.release(previous, job.schedule.cluster);
+      previous = cursor.stage;
+      if (kMaySumRows && step == next_summed) {
+        add_row_sums(row_sums, stage.a + a_offset);
+        next_summed += job.schedule.columns;
+      }
+      cursor.advance();
+    } while (++step < work.k_end);
+    if (kPingPong && threadIdx.x % kWarpSize == 0) shared.turn[consumer ^ 1].arrive();
+    ptx::wgmma_await<0>();
+    FASTOPS_UNROLL
+    for (int s = 0; s < kStrips; ++s) ptx::pin(accumulators[s]);
+    shared.ring.release(previous, job.schedule.cluster);
+
+    if (kMaySumRows && job.p.row_sums) {
+      const int64_t row = work.m + 64 * consumer + threadIdx.x % kWarpSize * 2, share = 4 * work.share + threadIdx.x / kWarpSize % 4;
+      store(job.p.row_sums.as<float>() + share * job.p.m + row, row_sums, smaller(job.p.m - row, 2));
+    }
+  }
+
+  static FASTOPS_DEVICE void consume(Shared& shared, const Job& job, int warp) {
+    const int consumer = warp / 4;
+    Cursor cursor;
+    int tiles_seen = 0;
+    each_work(job.schedule, [&](const Work& work) FASTOPS_INLINE {
+      if constexpr (kPingPong) {
+        const int tile = tiles_seen++;
+        if (tile % 2 != consumer) return cursor.skip(work.k_end - work.k_begin);
+        if (tile > 0) shared.turn[consumer].wait((tile - 1) / 2 % 2);
+      }
+      Accumulators accumulators;
+      with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
+        multiply<transpose_a.value, transpose_b.value>(accumulators, shared, cursor, job, work, consumer);
+      });
+      const Strips strips{work.matrix, work.m + 16 * (kPingPong ? warp % 4 : warp), work.n, 64};
+      finish_strips<T, kFusesAll, kBuffers>(accumulators, job.p, strips, shared.staging[warp]);
+    });
+  }
+};
+
+template <typename T, TileName kName>
+__global__ void __launch_bounds__(Sm90<T, kName>::kThreads, 1)
+    sm90_kernel(const __grid_constant__ Job job, const __grid_constant__ TensorMaps maps) {
+  if constexpr (ptx::kHasSm90 && is_half<T>) {
+    using Kernel = Sm90<T, kName>;
+    auto& shared = *dynamic_shared<typename Kernel::Shared>();
+    const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);  // Tells the compiler that it is uniform.
+    if (threadIdx.x == 0) {
+      ptx::prefetch(maps.a), ptx::prefetch(maps.b[0]), ptx::prefetch(maps.b[1]);
+      shared.ring.init(4 * (Kernel::kPingPong ? 1 : Kernel::kConsumers) * job.schedule.cluster);
+      shared.turn[0].init(4), shared.turn[1].init(4);
+      ptx::publish_barriers();
+    }
+    __syncthreads();
+    if (job.schedule.cluster > 1) ptx::sync_cluster();
+    ptx::await_previous_kernel();
+
+    if (warp >= 4 * Kernel::kConsumers) {
+      if constexpr (Kernel::kConsumers > 1) ptx::shrink_registers<Kernel::kConsumers == 2 ? 24 : 32>();
+      if (warp == 4 * Kernel::kConsumers && ptx::elect_one()) Kernel::produce(shared, job, maps);
+    } else {
+      if constexpr (Kernel::kConsumers > 1) ptx::grow_registers<Kernel::kConsumers == 2 ? 240 : 160>();
+      Kernel::consume(shared, job, warp);
+    }
+  }
+}
+
+inline TensorMap operand_map(const Gpu& gpu, const Problem& p, const Operand& operand, int64_t outer, int box_rows) {
+  const auto batch = [&](int dim) { return operand.batch_strides[dim] ? p.batch[dim] : 1; };
+  const bool transposed = operand.transposed;
+  return make_tensor_map(gpu, {.data = operand.data,
+                               .sizes = {transposed ? outer : p.k, transposed ? p.k : outer, batch(1), batch(0)},
+                               .strides = {transposed ? operand.k_stride : operand.outer_stride, operand.batch_strides[1], operand.batch_strides[0]},
+                               .box_rows = transposed ? 64 : box_rows});
+}
+
+template <typename T, TileName kName>
+void launch_sm90(const Gpu& gpu, const Job& job) {
+  using Kernel = Sm90<T, kName>;
+  const Problem& p = job.p;
+  TensorMaps maps{operand_map(gpu, p, p.a, p.m, Kernel::kM), {operand_map(gpu, p, p.b, p.n, Kernel::kN / 2)}};
+  maps.b[1] = p.epilogue.fusion == Fusion::gate ? operand_map(gpu, p, p.b_up, p.n, Kernel::kN / 2) : maps.b[0];
+  const int cluster = job.schedule.cluster;
+  launch(sm90_kernel<T, kName>, gpu,
+         {.blocks = smaller(job.schedule.items(), gpu.multiprocessors / cluster) * cluster,
+          .threads = Kernel::kThreads,
+          .shared_bytes = sizeof(typename Kernel::Shared),
+          .cluster = cluster,
+          .starts_early = true},
+         job, maps);
+}
+
+}  // namespace fastops::gemm

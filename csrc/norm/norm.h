@@ -1,0 +1,36 @@
+// LayerNorm (centered) and RMSNorm (not centered), over contiguous rows.
+#pragma once
+
+#include "common/dtype.h"
+#include "common/gpu.h"
+
+namespace fastops {
+
+struct NormParams {
+  Buffer x, residual;  // Without a residual, its dtype is that of x.
+  Buffer weight, bias;
+  Buffer y;
+  Buffer summed;      // x + residual, in the wider of their dtypes
+  Buffer statistics;  // [rows, 2]: the mean and the reciprocal deviation
+  int64_t rows, cols;
+  double eps;
+  bool centered;
+};
+
+void norm_forward(const Gpu& gpu, const NormParams& p);
+
+struct NormBackwardParams {
+  Buffer grad_y;
+  Buffer h, grad_summed;  // h is what was normalised: `summed`, or x
+  Buffer statistics, weight;
+  Buffer grad_h, grad_h_copy;  // the same values in two dtypes, for an x and a residual that differ
+  Buffer grad_weight, grad_bias;
+  Buffer partial_weight, partial_bias;  // [norm_backward_blocks(), cols]
+  int64_t rows, cols;
+  bool centered;
+};
+
+int64_t norm_backward_blocks(const Gpu& gpu, const NormBackwardParams& p);
+void norm_backward(const Gpu& gpu, const NormBackwardParams& p);
+
+}  // namespace fastops

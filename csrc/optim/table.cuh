@@ -1,0 +1,81 @@
+// One launch for many tensors: their addresses travel as a kernel argument, and each block looks up its chunk.
+#pragma once
+
+#include "common/memory.cuh"
+#include "common/runtime/launch.cuh"
+#include "optim/optim.h"
+
+namespace fastops {
+
+constexpr int kTableThreads = 256;
+
+template <int kArrays>
+struct Table {
+  static constexpr int kCapacity = 256;  // Kernel arguments end at 32 KB.
+
+  Bundle<kArrays> bundles[kCapacity];
+  int chunks_before[kCapacity + 1] = {0};
+  int count = 0;
+
+  constexpr int chunks() const { return chunks_before[count]; }
+};
+
+template <typename T, int kArrays>
+struct Chunk {
+  static constexpr int kWidth = kVectorWidth<T>;
+  const Bundle<kArrays>* bundle;
+  int64_t start;
+  int size;
+
+  // The chunk of this block.
+  FASTOPS_DEVICE explicit Chunk(const Table<kArrays>& table) {
+    int low = 0, high = table.count;
+    while (high - low > 1) {
+      const int middle = (low + high) / 2;
+      (table.chunks_before[middle] <= static_cast<int>(blockIdx.x) ? low : high) = middle;
+    }
+    bundle = &table.bundles[low];
+    start = int64_t{blockIdx.x - table.chunks_before[low]} * kChunkElements;
+    size = smaller(bundle->size - start, kChunkElements);
+  }
+
+  // Calls visit(offset) for each of this thread's vectors.
+  template <typename Visit>
+  FASTOPS_DEVICE void each(Visit&& visit) const {
+    for (int at = threadIdx.x * kWidth; at < size; at += kTableThreads * kWidth) visit(at);
+  }
+
+  FASTOPS_DEVICE Packed<T, kWidth> load(int array, int at) const {
+    return load_packed<kWidth>(static_cast<const T*>(bundle->arrays[array]) + start + at, size - at);
+  }
+
+  FASTOPS_DEVICE void store(int array, int at, const Vec<Accumulator<T>, kWidth>& values) const {
+    fastops::store(static_cast<T*>(bundle->arrays[array]) + start + at, values, size - at);
+  }
+};
+
+// Calls visit(T{}, table) until every bundle has been in a table with others of its dtype.
+template <int kArrays, typename Visit>
+void for_each_table(const std::vector<Bundle<kArrays>>& bundles, Visit&& visit) {
+  for (DType dtype : {DType::f16, DType::bf16, DType::f32, DType::f64}) {
+    Table<kArrays> table;
+    const auto flush = [&] {
+      if (table.count > 0) with_float_type(dtype, [&](auto type) { visit(type, table); });
+      table.count = 0;
+    };
+    for (const auto& bundle : bundles) {
+      if (bundle.dtype != dtype) continue;
+      table.bundles[table.count] = bundle;
+      table.chunks_before[table.count + 1] = table.chunks() + ceil_div(bundle.size, kChunkElements);
+      if (++table.count == table.kCapacity) flush();
+    }
+    flush();
+  }
+}
+
+// For one number, such as a learning rate or a norm, whose dtype has no bearing on the arithmetic.
+FASTOPS_DEVICE double read_scalar(Buffer scalar) {
+  return scalar.dtype == DType::f64 ? read<double>(scalar, 0) : read<float>(scalar, 0);
+}
+
+}  // namespace fastops

@@ -1,0 +1,40 @@
+"""Finds the kernel sources. A family is a folder of csrc/ with a binding.cpp."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the sources inside the package; a checkout has them beside it.
+CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+
+_LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+
+
+def families() -> list[str]:
+    """The names that `build` and `load` accept."""
+    return sorted(binding.parent.name for binding in CSRC.glob("*/binding.cpp"))
+
+
+def translation_units(family: str) -> list[Path]:
+    if family not in families():
+        raise ValueError(f"unknown kernel family {family!r}; the families are {', '.join(families())}")
+    return sorted(path for path in (CSRC / family).rglob("*") if path.suffix in (".cu", ".cpp"))
+
+
+def digest(units: Iterable[Path], include_roots: Sequence[Path]) -> str:
+    """Hashes the units and the headers they reach, by content, so that it is the same in every install."""
+    texts: dict[Path, str] = {}
+    pending = list(units)
+    while pending:
+        path = pending.pop()
+        if path not in texts:
+            texts[path] = path.read_text(encoding="utf-8")
+            for name in _LOCAL_INCLUDE.findall(texts[path]):
+                pending += [root / name for root in include_roots if (root / name).is_file()][:1]
+    return hashlib.sha256("\0".join(sorted(texts.values())).encode()).hexdigest()[:16]
+
+
+def family_digest(family: str) -> str:
+    return digest(translation_units(family), [CSRC])

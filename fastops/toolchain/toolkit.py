@@ -1,0 +1,88 @@
+"""Finds the tools of a build. Each failure says where we looked and how to mend it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fastops.toolchain.errors import BuildError
+
+_USUAL_HOME = Path("/usr/local/cuda")
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    home: Path
+    version: str
+
+
+def torch_cuda_major() -> int:
+    if torch.version.cuda is None:
+        raise BuildError(
+            f"torch {torch.__version__} was built without CUDA, and the kernels link against it. "
+            "Install a CUDA build of torch: https://pytorch.org/get-started/locally/"
+        )
+    return int(torch.version.cuda.split(".")[0])
+
+
+def find_toolkit() -> Toolkit:
+    """The first CUDA toolkit whose major version is torch's."""
+    major = torch_cuda_major()
+    findings = []
+    for place, nvcc in _candidates(major):
+        toolkit = _inspect(nvcc) if nvcc else None
+        if toolkit and int(toolkit.version.split(".")[0]) == major:
+            return toolkit
+        findings.append(f"{place}: " + (f"CUDA {toolkit.version}" if toolkit else "no nvcc"))
+    raise BuildError(
+        f"no nvcc for CUDA {major} was found, and torch was built with CUDA {torch.version.cuda}. "
+        f"Looked in {'; '.join(findings)}. Install a CUDA {major} toolkit and set CUDA_HOME to it."
+    )
+
+
+def _candidates(major: int) -> Iterator[tuple[str, Path | None]]:
+    for variable in ("CUDA_HOME", "CUDA_PATH"):
+        home = os.environ.get(variable)
+        yield f"{variable} ({home or 'unset'})", Path(home, "bin", "nvcc") if home else None
+    on_path = shutil.which("nvcc")
+    yield "PATH", Path(on_path) if on_path else None
+    from_pip = (Path(folder, "nvidia", f"cu{major}", "bin", "nvcc") for folder in sys.path)
+    yield "Python's packages", next((nvcc for nvcc in from_pip if nvcc.is_file()), None)
+    yield str(_USUAL_HOME), _USUAL_HOME / "bin" / "nvcc"
+
+
+def _inspect(nvcc: Path) -> Toolkit | None:
+    try:
+        banner = _output(nvcc, "--version")
+        # nvcc may be a wrapper script, far from its toolkit. A dry run prints the real place.
+        dry_run = _output(nvcc.resolve(), "--dryrun", "-x", "cu", "-E", os.devnull)
+    except OSError:
+        return None
+    version = re.search(r"release (\d+\.\d+)", banner)
+    top = re.search(r"^#\$ TOP=(.+)$", dry_run, re.MULTILINE)
+    home = Path(top[1]).resolve() if top else nvcc.resolve().parent.parent
+    return Toolkit(home, version[1]) if version else None
+
+
+def _output(*command: str | Path) -> str:
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+
+
+def find_host_compiler() -> Path:
+    name = os.environ.get("CXX", "c++")
+    if found := shutil.which(name):
+        return Path(found)
+    raise BuildError(f"the C++ compiler {name!r} was not found. Install g++ 11 or later, or set CXX.")
+
+
+def find_ninja() -> Path:
+    # An environment that was not activated has its programs beside its Python, but not on PATH.
+    if found := shutil.which("ninja") or shutil.which("ninja", path=Path(sys.executable).parent):
+        return Path(found)
+    raise BuildError("ninja was not found. Run: pip install ninja")

@@ -1,0 +1,73 @@
+#pragma once
+
+#include "common/ptx/sm80.cuh"
+#include "common/runtime/tensor_map.h"
+
+namespace fastops::ptx {
+
+constexpr bool kHasSm90 = true;
+
+// The 128-byte swizzle acts on the bits of a shared-memory address.
+inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
+
+template <typename T>
+T* twin_in_block(T* mine, int rank) {
+  return reinterpret_cast<T*>(emulator::block_of_cluster(rank).shared + shared_address(mine));
+}
+
+struct alignas(8) Mbarrier {
+  uint8_t phase, arrivals;
+  int16_t pending;
+  int32_t bytes;
+
+  void init(int count) { *this = {0, static_cast<uint8_t>(count), static_cast<int16_t>(count), 0}; }
+  void arrive() { update(1, 0); }
+  void arrive_in_block(int rank) { twin_in_block(this, rank)->arrive(); }
+  void arrive_expecting(int expected) { update(1, expected); }
+
+  void wait(int parity) {
+    while (phase == parity) emulator::sleep_until_changed(*reinterpret_cast<uint64_t*>(this));
+  }
+
+  void update(int arrived, int more_bytes) {
+    pending -= arrived, bytes += more_bytes;
+    if (pending < 0) emulator::fail("too many arrivals at an mbarrier");
+    if (pending == 0 && bytes == 0) phase ^= 1, pending = arrivals;
+  }
+};
+
+inline void publish_barriers() {}
+inline void sync_cluster() { emulator::sync_cluster(); }
+inline void prefetch(const TensorMap&) {}
+inline bool elect_one() { return emulator::current->lane == 0; }
+
+template <int>
+void shrink_registers() {}
+template <int>
+void grow_registers() {}
+
+// Lands at once, which exposes a stage that was released too early.
+inline void deliver_box(char* shared, uint32_t address, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
+  if (address % 1024) emulator::fail("a TMA box is not aligned for its swizzle");
+  const auto* data = static_cast<const uint16_t*>(map.data) + at[2] * map.strides[1] + at[3] * map.strides[2];
+  for (int row = 0; row < map.box_rows; ++row) {
+    const bool row_exists = at[1] + row < map.sizes[1] && at[2] < map.sizes[2] && at[3] < map.sizes[3];
+    for (int col = 0; col < 64; ++col) {
+      *reinterpret_cast<uint16_t*>(shared + swizzled(address + 128 * row + 2 * col)) =
+          row_exists && at[0] + col < map.sizes[0] ? data[(at[1] + row) * map.strides[0] + at[0] + col] : 0;
+    }
+  }
+  barrier.update(0, -128 * map.box_rows);
+}
+
+inline void tma_load(void* destination, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
+  deliver_box(emulator::current->block->shared, shared_address(destination), map, at, barrier);
+}
+
+inline void tma_load_to_pair(void* destination, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
+  for (int rank = 0; rank < 2; ++rank) {
+    deliver_box(emulator::block_of_cluster(rank).shared, shared_address(destination), map, at, *twin_in_block(&barrier, rank));
+  }
+}
+
+}  // namespace fastops::ptx

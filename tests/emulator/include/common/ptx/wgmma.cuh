@@ -1,0 +1,64 @@
+// Each warp computes its own 16 rows, and only when it waits for them.
+#pragma once
+
+#include <array>
+
+#include "common/ptx/sm90.cuh"
+
+namespace fastops::ptx {
+
+template <typename Action>
+void once_per_warp(Action&& action) {
+  int nothing;
+  emulator::collective(nothing, [&](int**) { action(emulator::current->warp->wgmmas); });
+}
+
+inline void wgmma_begin() {}
+
+inline void wgmma_commit() {
+  once_per_warp([](emulator::AsyncQueue& queue) { queue.commit(); });
+}
+
+template <int kPending>
+void wgmma_await() {
+  once_per_warp([](emulator::AsyncQueue& queue) { queue.await(kPending); });
+}
+
+template <int N>
+void pin(float (&)[N]) {}
+
+template <typename T, bool kTransposed>
+float described_element(uint64_t descriptor, int outer, int k) {
+  const auto field = [&](int bit) -> uint32_t { return (descriptor >> bit & 0x3fff) << 4; };
+  const uint32_t start = field(0), leading = field(16), stride = field(32);
+  const uint32_t offset = kTransposed ? outer / 64 * leading + outer % 64 * 2 + k / 8 * stride + k % 8 * 128
+                                      : outer / 8 * stride + outer % 8 * 128 + k * 2;
+  return widen(*reinterpret_cast<const T*>(emulator::current->block->shared + swizzled(start + offset)));
+}
+
+template <typename T, int N, bool kTransposeA, bool kTransposeB>
+void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
+  if (a >> 62 != 1 || b >> 62 != 1) emulator::fail("only the 128-byte swizzle is emulated");
+  emulator::collective(d[0], [&](float** lanes) {
+    std::array<float*, 32> results;
+    std::copy(lanes, lanes + 32, results.begin());
+    const int first_row = threadIdx.x / 32 % 4 * 16;
+    emulator::current->warp->wgmmas.add([=] {
+      float product[16][N] = {}, right[N];
+      for (int k = 0; k < 16; ++k) {
+        for (int n = 0; n < N; ++n) right[n] = described_element<T, kTransposeB>(b, n, k);
+        for (int m = 0; m < 16; ++m) {
+          const float left = described_element<T, kTransposeA>(a, first_row + m, k);
+          for (int n = 0; n < N; ++n) product[m][n] += left * right[n];
+        }
+      }
+      for (int lane = 0; lane < 32; ++lane) {
+        for (int i = 0; i < N / 2; ++i) {
+          results[lane][i] = (accumulate ? results[lane][i] : 0) + product[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2];
+        }
+      }
+    });
+  });
+}
+
+}  // namespace fastops::ptx

@@ -1,0 +1,59 @@
+// The CUDA language, as far as the kernels use it.
+#pragma once
+
+#include <math.h>
+
+#include <bit>
+#include <cassert>
+
+#include "emulator.h"
+
+#define __host__
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static
+
+#define threadIdx (emulator::current->index)
+#define blockIdx (emulator::current->block->index)
+#define blockDim (emulator::block_size)
+#define gridDim (emulator::grid_size)
+
+inline void __syncthreads() { emulator::sync(emulator::current->block->rendezvous); }
+inline void __syncwarp() { emulator::sync(emulator::current->warp->rendezvous); }
+[[noreturn]] inline void __trap() { emulator::fail("trap"); }
+
+template <typename T>
+T __shfl_sync(unsigned, T value, int source) {
+  struct Operands {
+    T value, result;
+    int source;
+  } mine{value, {}, source % 32};
+  emulator::collective(mine, [](Operands** lanes) {
+    for (int lane = 0; lane < 32; ++lane) lanes[lane]->result = lanes[lanes[lane]->source]->value;
+  });
+  return mine.result;
+}
+
+template <typename T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, emulator::current->lane ^ distance);
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  unsigned mine = vote;
+  emulator::collective(mine, [](unsigned** lanes) {
+    unsigned votes = 0;
+    for (int lane = 0; lane < 32; ++lane) votes |= *lanes[lane] << lane;
+    for (int lane = 0; lane < 32; ++lane) *lanes[lane] = votes;
+  });
+  return mine;
+}
+
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
+inline float rsqrt(float x) { return 1 / sqrtf(x); }
+inline double rsqrt(double x) { return 1 / sqrt(x); }
