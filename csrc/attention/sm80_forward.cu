@@ -1,8 +1,9 @@
 // FlashAttention-2 forward on mma.sync.
 //
-// A block owns 128 queries, 32 to a warp, and streams the keys in tiles. A running maximum and sum let each tile's
-// probabilities go straight from registers into the second product. V loads while the scores are formed, and
-// the next K while they are used. Bound by the tensor cores: 4 * queries * keys * head size operations.
+// A block owns 128 queries, 32 to a warp, and streams the keys in tiles. A running maximum and sum let each
+// tile's probabilities go straight from registers into the second product. V loads while the scores are
+// formed, and the next K while they are used. Bound by the tensor cores: 4 * queries * keys * head size
+// operations.
 #include "attention/sm80.cuh"
 
 namespace fastops::attention {
@@ -16,7 +17,8 @@ struct ForwardShared {
 };
 
 struct OnlineSoftmax {
-  float largest[kStrips][2] = {{-kInfinity<float>, -kInfinity<float>}, {-kInfinity<float>, -kInfinity<float>}};
+  float largest[kStrips][2] = {{-kInfinity<float>, -kInfinity<float>},
+                               {-kInfinity<float>, -kInfinity<float>}};
   float total[kStrips][2] = {};  // this thread's share: lanes are added up only at the end
 
   // Turns scores into unnormalised probabilities, and moves `out` to the new maximum.

@@ -1,4 +1,5 @@
-// What every binding shares: the device scope, checks, allocation, and the step from tensors to plain structs.
+// What every binding shares: the device scope, checks, allocation, and the step from tensors to plain
+// structs.
 //
 // Users' arguments are validated in Python, the same on every device. The checks here guard memory against a
 // wrong direct call to torch.ops.fastops.
@@ -63,8 +64,8 @@ inline bool is_dense(const Tensor& tensor) {
 // Another view of the same memory, starting `offset` elements further on.
 inline Tensor view_of(const Tensor& tensor, const Shape& shape, const Shape& strides, int64_t offset = 0) {
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(
-      aoti_torch__reinterpret_tensor(tensor.get(), shape.size(), shape.data(), strides.data(), offset, &handle));
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), shape.size(), shape.data(),
+                                                        strides.data(), offset, &handle));
   return Tensor(handle);
 }
 

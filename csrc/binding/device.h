@@ -31,7 +31,8 @@ class DeviceScope {
   }
 
  protected:
-  torch::stable::Tensor allocate(int64_t rank, const int64_t* sizes, const int64_t* strides, int32_t dtype) const {
+  torch::stable::Tensor allocate(int64_t rank, const int64_t* sizes, const int64_t* strides,
+                                 int32_t dtype) const {
     AtenTensorHandle handle;
     if (aoti_torch_empty_strided(rank, sizes, strides, dtype, aoti_torch_device_type_cuda(), gpu_.index,
                                  &handle) != AOTI_TORCH_SUCCESS) {

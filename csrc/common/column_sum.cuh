@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kColumnSumThreads) column_sum_kernel(ColumnSum
   const int64_t step = p.slices * blockDim.y;
   for (int64_t row = slice * blockDim.y + threadIdx.y; row < p.rows; row += kLoadsInFlight * step) {
     Packed<T, kWidth> loaded[kLoadsInFlight];
-    FASTOPS_UNROLL
+  FASTOPS_UNROLL
     for (int i = 0; i < kLoadsInFlight; ++i) {
       loaded[i] = load_packed<kWidth>(in + (row + i * step) * p.cols, row + i * step < p.rows ? count : 0);
     }

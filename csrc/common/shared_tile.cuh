@@ -21,7 +21,8 @@ struct SharedTile {
   FASTOPS_DEVICE T* at(int row, int col) { return elements + offset(row, col); }
   FASTOPS_DEVICE const T* at(int row, int col) const { return elements + offset(row, col); }
 
-  // Calls visit(row, col, pass) for this thread's chunks of rows [0, kCount). Each pass lies kThreads / kChunksPerRow rows further down.
+  // Calls visit(row, col, pass) for this thread's chunks of rows [0, kCount). Each pass lies kThreads /
+  // kChunksPerRow rows further down.
   template <int kThreads, int kCount = kRows, typename Visit>
   static FASTOPS_DEVICE void each_chunk(Visit&& visit) {
     constexpr int kRowsPerPass = kThreads / kChunksPerRow;

@@ -10,8 +10,8 @@ void copy_into(Tensor out, Tensor source) {
   copy(call.gpu(), shape, call.broadcast(out, shape), call.broadcast(source, shape));
 }
 
-Tensor cast(Tensor x, ScalarType dtype, bool contiguous) {
-  Call call("cast", x);
+Tensor convert(Tensor x, ScalarType dtype, bool contiguous) {
+  Call call("convert", x);
   const Shape shape = shape_of(x);
   Tensor out = contiguous ? call.empty(shape, dtype_of(dtype)) : call.empty_like(x, dtype_of(dtype));
   copy(call.gpu(), shape, call.broadcast(out, shape), call.broadcast(x, shape));
@@ -22,7 +22,7 @@ Tensor cast(Tensor x, ScalarType dtype, bool contiguous) {
 
 FASTOPS_KERNELS(library) {
   library.impl("copy_into", TORCH_BOX(&copy_into));
-  library.impl("cast", TORCH_BOX(&cast));
+  library.impl("convert", TORCH_BOX(&convert));
 }
 
 }  // namespace fastops

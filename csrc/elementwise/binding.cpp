@@ -29,15 +29,16 @@ Tensor activation_backward(Tensor grad_y, Tensor x, std::string name) {
 Tensor gated_activation(Tensor x, Tensor up, std::string name) {
   Call call("gated_activation", x);
   Tensor y = call.empty_like(x, dtype_of(x));
-  gate(call.gpu(), activation_named(name), shape_of(x), like(call, x, y), like(call, x, x), like(call, x, up));
+  gate(call.gpu(), activation_named(name), shape_of(x), like(call, x, y), like(call, x, x),
+       like(call, x, up));
   return y;
 }
 
 std::tuple<Tensor, Tensor> gated_activation_backward(Tensor grad_y, Tensor x, Tensor up, std::string name) {
   Call call("gated_activation_backward", x);
   Tensor grad_x = call.empty_like(x, dtype_of(x)), grad_up = call.empty_like(x, dtype_of(x));
-  gate_backward(call.gpu(), activation_named(name), shape_of(x), like(call, x, grad_x), like(call, x, grad_up),
-                like(call, x, grad_y), like(call, x, x), like(call, x, up));
+  gate_backward(call.gpu(), activation_named(name), shape_of(x), like(call, x, grad_x),
+                like(call, x, grad_up), like(call, x, grad_y), like(call, x, x), like(call, x, up));
   return {grad_x, grad_up};
 }
 
@@ -68,8 +69,8 @@ FASTOPS_KERNELS(library) {
   library.impl("activation_backward", TORCH_BOX(&activation_backward));
   library.impl("gated_activation", TORCH_BOX(&gated_activation));
   library.impl("gated_activation_backward", TORCH_BOX(&gated_activation_backward));
-  library.impl("add", TORCH_BOX(&commutative<add>));
-  library.impl("mul", TORCH_BOX(&commutative<mul>));
+  library.impl("plus", TORCH_BOX(&commutative<add>));
+  library.impl("times", TORCH_BOX(&commutative<mul>));
 }
 
 }  // namespace fastops

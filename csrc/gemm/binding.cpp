@@ -9,8 +9,9 @@ class Product {
  public:
   Product(const char* op, const Tensor& a, const Tensor& b, bool allow_tf32) : call(op, a), a_(a), b_(b) {
     const int rank = a.dim();
-    call.require(rank >= 2 && rank <= 4 && b.dim() == rank && a.size(-1) == b.size(-2) && dtype_of(a) == dtype_of(b),
-                 "matrices of one dtype and rank, whose inner sizes agree");
+    call.require(
+        rank >= 2 && rank <= 4 && b.dim() == rank && a.size(-1) == b.size(-2) && dtype_of(a) == dtype_of(b),
+        "matrices of one dtype and rank, whose inner sizes agree");
     shape = shape_of(a);
     shape.back() = b.size(-1);
     p = {.dtype = dtype_of(a), .m = a.size(-2), .n = b.size(-1), .k = a.size(-1)};
@@ -26,11 +27,14 @@ class Product {
   }
 
   void set_output_dtype(DType dtype) {
-    call.require(dtype == p.dtype || dtype == accumulator_of(p.dtype), "an output in the operands' dtype or float32");
+    call.require(dtype == p.dtype || dtype == accumulator_of(p.dtype),
+                 "an output in the operands' dtype or float32");
     p.epilogue.dtype = dtype;
   }
 
-  void set_bias(const MaybeTensor& bias) { p.epilogue.bias = call.side_operand(bias, p.n, accumulator_of(p.dtype)); }
+  void set_bias(const MaybeTensor& bias) {
+    p.epilogue.bias = call.side_operand(bias, p.n, accumulator_of(p.dtype));
+  }
 
   void set_input(int index, const Tensor& tensor) {
     p.epilogue.inputs[index] = call.contiguous(tensor, p.matrices() * p.m * p.n, p.epilogue.dtype).data;
@@ -64,14 +68,17 @@ class Product {
     Shape sizes = shape_of(tensor), strides = strides_of(tensor);
     const int rank = sizes.size(), outer = rank + outer_from_end, k = 2 * rank - 3 - outer;
     const int vector = 16 / size_of(p.dtype);
-    const bool k_is_farther = sizes[outer] == 1 ? strides[k] != 1 && sizes[k] > 1 : sizes[k] == 1 ? strides[outer] == 1 : strides[k] > strides[outer];
+    const bool k_is_farther = sizes[outer] == 1 ? strides[k] != 1 && sizes[k] > 1
+                              : sizes[k] == 1   ? strides[outer] == 1
+                                                : strides[k] > strides[outer];
     const bool transposed = layout == Layout::any ? k_is_farther : layout == Layout::transposed;
     const int inner = transposed ? outer : k, middle = transposed ? k : outer;
     if (sizes[inner] == 1) strides[inner] = 1;
     if (sizes[middle] == 1) strides[middle] = vector;
 
     const void* data = call.buffer(tensor).data;
-    bool addressable = reinterpret_cast<uintptr_t>(data) % 16 == 0 && strides[inner] == 1 && strides[middle] > 0;
+    bool addressable =
+        reinterpret_cast<uintptr_t>(data) % 16 == 0 && strides[inner] == 1 && strides[middle] > 0;
     for (int dim = 0; dim < rank; ++dim) {
       if (dim < rank - 2 && (sizes[dim] == 1 || strides[dim] == 0)) sizes[dim] = 1, strides[dim] = 0;
       addressable &= dim == inner || strides[dim] % vector == 0;
@@ -80,14 +87,19 @@ class Product {
       const Tensor source = view_of(tensor, sizes, strides);
       strides[inner] = 1;
       strides[middle] = round_up(sizes[inner], vector);
-      for (int64_t dim = rank - 3, extent = strides[middle] * sizes[middle]; dim >= 0; extent *= sizes[dim--]) {
+      for (int64_t dim = rank - 3, extent = strides[middle] * sizes[middle]; dim >= 0;
+           extent *= sizes[dim--]) {
         strides[dim] = sizes[dim] == 1 ? 0 : extent;
       }
       const Tensor padded = call.keep_alive(call.empty(sizes, strides, p.dtype));
       call.copy_into(padded, source);
       data = call.buffer(padded).data;
     }
-    return {data, strides[outer], strides[k], {rank > 3 ? strides[0] : 0, rank > 2 ? strides[rank - 3] : 0}, transposed};
+    return {data,
+            strides[outer],
+            strides[k],
+            {rank > 3 ? strides[0] : 0, rank > 2 ? strides[rank - 3] : 0},
+            transposed};
   }
 
   const Tensor &a_, &b_;
@@ -109,7 +121,8 @@ Tensor gemm(Tensor a, Tensor b, MaybeTensor bias, MaybeTensor residual, ScalarTy
 
 void gemm_into(Tensor out, Tensor a, Tensor b, MaybeTensor bias, bool accumulate, bool allow_tf32) {
   Product product("gemm_into", a, b, allow_tf32);
-  product.call.require(out.dim() == 2 && shape_of(out) == product.shape && (out.stride(1) == 1 || out.size(1) <= 1 || out.size(0) == 0),
+  product.call.require(out.dim() == 2 && shape_of(out) == product.shape &&
+                           (out.stride(1) == 1 || out.size(1) <= 1 || out.size(0) == 0),
                        "an output of the product's shape, with contiguous rows");
   product.set_output_dtype(dtype_of(out));
   product.set_bias(bias);
@@ -120,7 +133,8 @@ void gemm_into(Tensor out, Tensor a, Tensor b, MaybeTensor bias, bool accumulate
   product.run();
 }
 
-std::tuple<Tensor, Tensor> gemm_and_row_sums(Tensor a, Tensor b, ScalarType dtype, ScalarType sums_dtype, bool allow_tf32) {
+std::tuple<Tensor, Tensor> gemm_and_row_sums(Tensor a, Tensor b, ScalarType dtype, ScalarType sums_dtype,
+                                             bool allow_tf32) {
   Product product("gemm_and_row_sums", a, b, allow_tf32);
   product.call.require(a.dim() == 2 && product.p.n > 0, "single matrices, and a product with columns");
   product.set_output_dtype(dtype_of(dtype));
@@ -131,7 +145,8 @@ std::tuple<Tensor, Tensor> gemm_and_row_sums(Tensor a, Tensor b, ScalarType dtyp
   return {out, sums};
 }
 
-std::tuple<Tensor, Tensor> gemm_activate(Tensor a, Tensor b, MaybeTensor bias, std::string activation, bool keep_slope, bool allow_tf32) {
+std::tuple<Tensor, Tensor> gemm_activate(Tensor a, Tensor b, MaybeTensor bias, std::string activation,
+                                         bool keep_slope, bool allow_tf32) {
   Product product("gemm_activate", a, b, allow_tf32);
   product.p.epilogue.fusion = Fusion::activate;
   product.p.epilogue.activation = activation_named(activation);
@@ -141,17 +156,22 @@ std::tuple<Tensor, Tensor> gemm_activate(Tensor a, Tensor b, MaybeTensor bias, s
   return {out, slope};
 }
 
-std::tuple<Tensor, Tensor, Tensor> gemm_gate(Tensor a, Tensor b_gate, Tensor b_up, std::string activation, bool keep_slopes, bool allow_tf32) {
+std::tuple<Tensor, Tensor, Tensor> gemm_gate(Tensor a, Tensor b_gate, Tensor b_up, std::string activation,
+                                             bool keep_slopes, bool allow_tf32) {
   Product product("gemm_gate", a, b_gate, allow_tf32);
-  product.call.require(a.dim() == 2 && shape_of(b_up) == shape_of(b_gate) && dtype_of(b_up) == dtype_of(b_gate), "two single weights of one shape and dtype");
+  product.call.require(
+      a.dim() == 2 && shape_of(b_up) == shape_of(b_gate) && dtype_of(b_up) == dtype_of(b_gate),
+      "two single weights of one shape and dtype");
   product.p.epilogue.fusion = Fusion::gate;
   product.p.epilogue.activation = activation_named(activation);
-  Tensor out = product.new_output(0), gate_slope = product.new_output(1, keep_slopes), up_slope = product.new_output(2, keep_slopes);
+  Tensor out = product.new_output(0), gate_slope = product.new_output(1, keep_slopes),
+         up_slope = product.new_output(2, keep_slopes);
   product.run(b_up);
   return {out, gate_slope, up_slope};
 }
 
-std::tuple<Tensor, Tensor> gemm_chain(Tensor a, Tensor b, Tensor slope, MaybeTensor second_slope, bool allow_tf32) {
+std::tuple<Tensor, Tensor> gemm_chain(Tensor a, Tensor b, Tensor slope, MaybeTensor second_slope,
+                                      bool allow_tf32) {
   Product product("gemm_chain", a, b, allow_tf32);
   product.p.epilogue.fusion = second_slope ? Fusion::chain_gate : Fusion::chain;
   product.set_input(0, slope);

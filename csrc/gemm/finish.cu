@@ -10,7 +10,8 @@ namespace fastops::gemm {
 constexpr int kFinishThreads = 256;
 
 template <typename A, typename Function>
-__global__ void __launch_bounds__(kFinishThreads) finish_kernel(const __grid_constant__ Problem p, const A* partial, int splits) {
+__global__ void __launch_bounds__(kFinishThreads)
+    finish_kernel(const __grid_constant__ Problem p, const A* partial, int splits) {
   using Values = Vec<A, 4>;
   const Epilogue& e = p.epilogue;
   const uint64_t vectors = ceil_div(p.n, 4), thread = uint64_t{blockIdx.x} * kFinishThreads + threadIdx.x;
@@ -23,7 +24,7 @@ __global__ void __launch_bounds__(kFinishThreads) finish_kernel(const __grid_con
     Values total = {};
     for (int split = 0; split < splits; split += 4) {
       Packed<A, 4> loaded[4];
-      FASTOPS_UNROLL
+  FASTOPS_UNROLL
       for (int i = 0; i < 4; ++i) {
         loaded[i] = load_packed<4>(partial + ((first_split + split + i) * rows + row) * p.n + col, split + i < splits ? count : 0);
       }

@@ -10,7 +10,8 @@ int64_t partial_products(const Problem& p, const Plan& plan) {
 }
 
 int64_t row_sum_shares(const Problem& p, const Plan& plan) {
-  return p.row_sums ? int64_t{plan.splits} * Schedule(p, plan).columns * shape_of(plan.tile).row_sum_shares : 0;
+  return p.row_sums ? int64_t{plan.splits} * Schedule(p, plan).columns * shape_of(plan.tile).row_sum_shares
+                    : 0;
 }
 
 void launch_tiles(const Gpu& gpu, const Problem& p, const Plan& plan) {
@@ -36,9 +37,12 @@ int64_t workspace_size(const Problem& p, const Plan& plan) {
 }
 
 void run(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace) {
-  if (Schedule(p, plan).items() > INT32_MAX) throw std::length_error("fastops: the product has over 2^31 tiles");
+  if (Schedule(p, plan).items() > INT32_MAX)
+    throw std::length_error("fastops: the product has over 2^31 tiles");
   const DType accumulator = accumulator_of(p.dtype);
-  const auto workspace_at = [&](int64_t offset) { return static_cast<char*>(workspace) + offset * size_of(accumulator); };
+  const auto workspace_at = [&](int64_t offset) {
+    return static_cast<char*>(workspace) + offset * size_of(accumulator);
+  };
 
   Problem first = p;
   if (p.row_sums) first.row_sums = {workspace_at(partial_products(p, plan)), accumulator};

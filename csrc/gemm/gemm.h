@@ -8,7 +8,8 @@
 
 namespace fastops::gemm {
 
-// A as [m, k], or B as [n, k]. On tensor cores one of the two strides is 1, and the rest are 16-byte multiples.
+// A as [m, k], or B as [n, k]. On tensor cores one of the two strides is 1, and the rest are 16-byte
+// multiples.
 struct Operand {
   const void* data = nullptr;
   int64_t outer_stride, k_stride;
@@ -18,11 +19,11 @@ struct Operand {
 
 // With z = A * B + bias:
 enum class Fusion {
-  none,      // out0 = z
-  residual,  // out0 = z + in0
-  activate,  // out0 = f(z), out1 = f'(z)
-  gate,      // out0 = f(z) u, out1 = f'(z) u, out2 = f(z), where u = A * B_up
-  chain,     // out0 = z in0: the chain rule, with the slope that `activate` kept
+  none,        // out0 = z
+  residual,    // out0 = z + in0
+  activate,    // out0 = f(z), out1 = f'(z)
+  gate,        // out0 = f(z) u, out1 = f'(z) u, out2 = f(z), where u = A * B_up
+  chain,       // out0 = z in0: the chain rule, with the slope that `activate` kept
   chain_gate,  // out0 = z in0, out1 = z in1: likewise for `gate`
 };
 
@@ -54,7 +55,8 @@ struct Plan {
   TileName tile;
   int splits = 1;  // of k
   int cluster = 1;
-  // The kernel leaves raw accumulators in a workspace, and a second one adds the splits and runs the epilogue.
+  // The kernel leaves raw accumulators in a workspace, and a second one adds the splits and runs the
+  // epilogue.
   bool deferred = false;
 };
 

@@ -40,14 +40,17 @@ Plan candidate(const Problem& p, TileName name, int splits, int cluster) {
 double estimate(const Gpu& gpu, const Problem& p, const Plan& plan, const TileCost& cost) {
   const Schedule schedule(p, plan);
   const double waves = ceil_div(schedule.items(), gpu.multiprocessors / plan.cluster);
-  const double mainloop = ceil_div(schedule.k_stages, plan.splits) * cost.per_stage * (plan.cluster > 1 ? 1 : kUnclusteredPenalty);
+  const double mainloop = ceil_div(schedule.k_stages, plan.splits) * cost.per_stage *
+                          (plan.cluster > 1 ? 1 : kUnclusteredPenalty);
   const bool wide_output = plan.deferred || p.epilogue.dtype != p.dtype;
   const double epilogue = cost.epilogue * (wide_output ? 2 : 1) * (p.epilogue.fusion == Fusion::none ? 1 : 2);
-  double clocks = shape_of(plan.tile).ping_pong ? waves * larger(mainloop, (mainloop + epilogue) / 2) + epilogue
-                                                : waves * (mainloop + epilogue);
+  double clocks = shape_of(plan.tile).ping_pong
+                      ? waves * larger(mainloop, (mainloop + epilogue) / 2) + epilogue
+                      : waves * (mainloop + epilogue);
   if (!plan.deferred) return clocks;
   if (p.epilogue.fusion == Fusion::gate) clocks *= 2;
-  return clocks + kFinishLaunchClocks + (workspace_size(p, plan) + p.matrices() * p.m * p.n) * 4 / kFinishBytesPerClock;
+  return clocks + kFinishLaunchClocks +
+         (workspace_size(p, plan) + p.matrices() * p.m * p.n) * 4 / kFinishBytesPerClock;
 }
 
 // FASTOPS_GEMM_PLAN=TILE,SPLITS,CLUSTER replaces the choice wherever that tile can run the problem.
@@ -56,8 +59,10 @@ bool forced_plan(const Problem& p, const TileCost& cost, Plan& plan) {
   if (!setting || !*setting) return false;
   char label[16];
   int splits, cluster;
-  if (std::sscanf(setting, "%15[^,],%d,%d", label, &splits, &cluster) != 3 || splits < 1 || cluster < 1 || cluster > 2) {
-    throw std::invalid_argument(std::string("fastops: FASTOPS_GEMM_PLAN is '") + setting + "'; expected TILE,SPLITS,CLUSTER, as in wide,1,2");
+  if (std::sscanf(setting, "%15[^,],%d,%d", label, &splits, &cluster) != 3 || splits < 1 || cluster < 1 ||
+      cluster > 2) {
+    throw std::invalid_argument(std::string("fastops: FASTOPS_GEMM_PLAN is '") + setting +
+                                "'; expected TILE,SPLITS,CLUSTER, as in wide,1,2");
   }
   if (std::strcmp(label, cost.label) != 0) return false;
   const int64_t stages = larger(ceil_div(p.k, depth_of(cost.name, p.dtype)), 1);

@@ -11,7 +11,8 @@ namespace fastops::gemm {
 
 constexpr int kSide = 128, kThreads = 256;
 
-// Moves one operand's stages into shared memory as [k][m or n], four elements at a time along the contiguous side.
+// Moves one operand's stages into shared memory as [k][m or n], four elements at a time along the contiguous
+// side.
 template <typename T>
 class SimtLoader {
  public:
@@ -24,7 +25,8 @@ class SimtLoader {
 
   FASTOPS_DEVICE SimtLoader(const Operand& operand, const Work& work, int64_t first, int64_t extent)
       : operand_(operand), outers_(smaller(extent - first, kSide)) {
-    next_ = tile_start<T>(operand, work, first) + outer() * operand.outer_stride + (int64_t{work.k_begin} * kDepth + k()) * operand.k_stride;
+    next_ = tile_start<T>(operand, work, first) + outer() * operand.outer_stride +
+            (int64_t{work.k_begin} * kDepth + k()) * operand.k_stride;
     const int64_t across = operand.transposed ? operand.k_stride : operand.outer_stride;
     whole_ = outers_ == kSide && along() == 1 && across % 4 == 0 && is_aligned_for<4>(next_);
   }

@@ -1,8 +1,8 @@
 // The Ampere GEMM, on cp.async and mma.sync, for float16, bfloat16 and TF32.
 //
-// A block of four warps owns a 128x128 tile, 64x64 to a warp. Three stages take 96 KB, which consumer GPUs still
-// have. Fragments are double-buffered, across stages too, so that the tensor cores never wait for shared memory.
-// Bound by the tensor cores: 2 * m * n * k operations.
+// A block of four warps owns a 128x128 tile, 64x64 to a warp. Three stages take 96 KB, which consumer GPUs
+// still have. Fragments are double-buffered, across stages too, so that the tensor cores never wait for
+// shared memory. Bound by the tensor cores: 2 * m * n * k operations.
 #pragma once
 
 #include "common/runtime/launch.cuh"
@@ -21,7 +21,8 @@ struct Sm80 {
   using Tile = std::conditional_t<kTransposed, SharedTile<T, kDepth, kSide>, SharedTile<T, kSide, kDepth>>;
 
   template <bool kTransposed>
-  static FASTOPS_DEVICE void fill(Tile<kTransposed>& tile, const T* start, const Operand& operand, int64_t k, int outers, int depth) {
+  static FASTOPS_DEVICE void fill(Tile<kTransposed>& tile, const T* start, const Operand& operand, int64_t k,
+                                  int outers, int depth) {
     if constexpr (kTransposed) {
       tile.template fill_async<kThreads>(start + k * operand.k_stride, operand.k_stride, depth, outers);
     } else {
@@ -52,7 +53,8 @@ struct Sm80 {
         if constexpr (!kTransposeB) {
           if (gated) {
             stage.b.template fill_async<kThreads, 64>(b + k, p.b.outer_stride, cols, depth);
-            stage.b.template fill_async<kThreads, 64>(tile_start<T>(p.b_up, work, work.n) + k, p.b_up.outer_stride, cols, depth, 64);
+            stage.b.template fill_async<kThreads, 64>(tile_start<T>(p.b_up, work, work.n) + k,
+                                                      p.b_up.outer_stride, cols, depth, 64);
           }
         }
         if (!gated) fill<kTransposeB>(stage.b, b, p.b, k, cols, depth);
@@ -62,7 +64,7 @@ struct Sm80 {
 
     uint32_t a_fragments[2][4][4], b_fragments[2][4][4];
     const auto load_fragments = [&](const Stage& stage, int slice) {
-      FASTOPS_UNROLL
+    FASTOPS_UNROLL
       for (int i = 0; i < 4; ++i) {
         stage.a.template load_a<kTransposeA>(a_fragments[slice % 2][i], warp_m + 16 * i, slice * kStep);
         stage.b.template load_b<kTransposeB>(b_fragments[slice % 2][i], warp_n + i / 2 * second_half + i % 2 * 16, slice * kStep);

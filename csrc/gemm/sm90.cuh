@@ -2,9 +2,9 @@
 //
 // One thread streams tiles of A and B into a ring of stages, running ahead across work items. Consumer
 // warpgroups multiply. They either share each tile, 64 rows each, or play ping-pong: they own alternate tiles
-// and take turns on the tensor cores, so that one's epilogue hides under the other's mainloop. The two blocks of
-// a cluster lie one above the other, and each loads half of B for both.
-// Bound by the tensor cores: 2 * m * n * k operations.
+// and take turns on the tensor cores, so that one's epilogue hides under the other's mainloop. The two blocks
+// of a cluster lie one above the other, and each loads half of B for both. Bound by the tensor cores: 2 * m *
+// n * k operations.
 #pragma once
 
 #include "common/pipeline.cuh"
@@ -53,14 +53,16 @@ struct Sm90 {
     Cursor cursor;
     each_work(job.schedule, [&](const Work& work) FASTOPS_INLINE {
       const auto place = [&](const Operand& operand, int inner, int outer) {
-        return Coordinates{inner, outer, operand.batch_strides[1] ? work.batch[1] : 0, operand.batch_strides[0] ? work.batch[0] : 0};
+        return Coordinates{inner, outer, operand.batch_strides[1] ? work.batch[1] : 0,
+                           operand.batch_strides[0] ? work.batch[0] : 0};
       };
       for (int step = work.k_begin; step < work.k_end; ++step, cursor.advance()) {
         Stage& stage = shared.stages[cursor.stage];
         ptx::Mbarrier& full = shared.ring.acquire(cursor, sizeof(Stage));
         const int k = step * kPanelCols;
         if (p.a.transposed) {
-          for (int i = 0; i < kM / 64; ++i) ptx::tma_load(stage.a + i * kSquarePanelBytes, maps.a, place(p.a, work.m + 64 * i, k), full);
+          for (int i = 0; i < kM / 64; ++i)
+            ptx::tma_load(stage.a + i * kSquarePanelBytes, maps.a, place(p.a, work.m + 64 * i, k), full);
         } else {
           ptx::tma_load(stage.a, maps.a, place(p.a, k, work.m), full);
         }
@@ -70,10 +72,12 @@ struct Sm90 {
           if ((part + step + blockIdx.x) % 2 == 0) ptx::tma_load_to_pair(destination, map, at, full);
         };
         if (p.b.transposed) {
-          for (int i = 0; i < kN / 64; ++i) load_b(i, stage.b + i * kSquarePanelBytes, maps.b[0], place(p.b, work.n + 64 * i, k));
+          for (int i = 0; i < kN / 64; ++i)
+            load_b(i, stage.b + i * kSquarePanelBytes, maps.b[0], place(p.b, work.n + 64 * i, k));
         } else {
           for (int i = 0; i < 2; ++i) {
-            load_b(i, stage.b + i * sizeof(stage.b) / 2, maps.b[i], place(p.b, k, work.n + (gated ? 0 : i * kN / 2)));
+            load_b(i, stage.b + i * sizeof(stage.b) / 2, maps.b[i],
+                   place(p.b, k, work.n + (gated ? 0 : i * kN / 2)));
           }
         }
       }

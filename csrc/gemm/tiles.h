@@ -8,9 +8,9 @@ namespace fastops::gemm {
 struct TileShape {
   int m, n;
   int stages;
-  bool fuses_all;       // Otherwise only Fusion::none and Fusion::residual are compiled in.
-  int row_sum_shares;   // Partial row sums that one tile leaves; 0 if it cannot make them.
-  int consumers = 0;    // sm90: warpgroups that multiply
+  bool fuses_all;          // Otherwise only Fusion::none and Fusion::residual are compiled in.
+  int row_sum_shares;      // Partial row sums that one tile leaves; 0 if it cannot make them.
+  int consumers = 0;       // sm90: warpgroups that multiply
   bool ping_pong = false;  // sm90: each consumer has a tile of its own, rather than a part of the block's
 };
 

@@ -57,7 +57,7 @@ FASTOPS_DEVICE void add_bias(float (&accumulators)[kStrips][kValues], const Prob
   const int lane = threadIdx.x % kWarpSize;
   Vec<float, 2> mine[kValues / 32];
   with_pointer<float>(p.epilogue.bias, [&](const auto* bias) {
-    FASTOPS_UNROLL
+  FASTOPS_UNROLL
     for (int i = 0; i < kValues / 16; ++i) mine[i / 2][i % 2] = widen(bias[smaller(col + i / 2 * 64 + 2 * lane + i % 2, p.n - 1)]);
   });
   FASTOPS_UNROLL

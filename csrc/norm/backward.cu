@@ -17,7 +17,9 @@ __global__ void __launch_bounds__(kBackwardBudget.max_threads) norm_backward_ker
   using A = typename Row::Scalar;
   using ColumnTotals = typename Row::template ColumnTotals<kBackwardBudget.max_threads>;
   const Row columns(p.cols);
-  const auto partial_row = [&](Buffer partial) { return partial ? partial.as<A>() + blockIdx.x * p.cols : nullptr; };
+  const auto partial_row = [&](Buffer partial) {
+    return partial ? partial.as<A>() + blockIdx.x * p.cols : nullptr;
+  };
   ColumnTotals grad_weight(columns, partial_row(p.partial_weight));
   ColumnTotals grad_bias(columns, partial_row(p.partial_bias));
 

@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kForwardBudget.max_threads) norm_forward_kerne
   const auto x = row.fetch(p.x.as<X>() + start);
   const auto residual = row.fetch(p.residual ? p.residual.as<Residual>() + start : nullptr);
   // Rounded as it is stored, so that backward sees the values that were normalised.
-  const auto h = row.keep([&](Slot s) { return p.residual ? pack<Summed>(x(s) + residual(s)).unpack() : x(s); });
+  const auto h =
+      row.keep([&](Slot s) { return p.residual ? pack<Summed>(x(s) + residual(s)).unpack() : x(s); });
   if (p.residual) row.each([&](Slot s) { row.store(p.summed.as<Summed>() + start, s, h(s)); });
 
   const A mean = p.centered ? row.sum(h) / p.cols : 0;

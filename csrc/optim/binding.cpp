@@ -6,7 +6,8 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
-// Presents tensors as flat arrays whose elements correspond. One that is laid out differently goes through a copy.
+// Presents tensors as flat arrays whose elements correspond. One that is laid out differently goes through a
+// copy.
 class Flattener {
  public:
   explicit Flattener(Call& call) : call_(call) {}
@@ -25,7 +26,8 @@ class Flattener {
 
   std::vector<Bundle<1>> singles(const Tensors& tensors, bool is_written) {
     std::vector<Bundle<1>> bundles;
-    for (const Tensor& tensor : tensors) bundles.push_back({{like(tensor, tensor, is_written)}, tensor.numel(), float_dtype(tensor)});
+    for (const Tensor& tensor : tensors)
+      bundles.push_back({{like(tensor, tensor, is_written)}, tensor.numel(), float_dtype(tensor)});
     return bundles;
   }
 
@@ -45,7 +47,8 @@ class Flattener {
 
 void adam_step(Tensors parameters, Tensors gradients, Tensors means, Tensors squares, Tensors max_squares,
                Tensors steps, double lr, MaybeTensor lr_tensor, double beta1, double beta2, double eps,
-               double weight_decay, bool decoupled, bool maximize, MaybeTensor grad_scale, MaybeTensor found_inf) {
+               double weight_decay, bool decoupled, bool maximize, MaybeTensor grad_scale,
+               MaybeTensor found_inf) {
   Call call("adam_step", parameters.at(0));
   Flattener flat(call);
   std::vector<Bundle<kAdamArrays>> bundles;
@@ -61,7 +64,8 @@ void adam_step(Tensors parameters, Tensors gradients, Tensors means, Tensors squ
   if (lr_tensor) flat.float_dtype(*lr_tensor);
   adam(call.gpu(), bundles,
        {lr, call.contiguous(lr_tensor, 1), beta1, beta2, eps, weight_decay, decoupled, maximize,
-        call.contiguous(grad_scale, 1, DType::f32).as<float>(), call.contiguous(found_inf, 1, DType::f32).as<float>()});
+        call.contiguous(grad_scale, 1, DType::f32).as<float>(),
+        call.contiguous(found_inf, 1, DType::f32).as<float>()});
   flat.write_back();
 }
 
@@ -71,7 +75,8 @@ Tensor norm_of_all(Tensors tensors, double p, ScalarType dtype) {
   const auto bundles = flat.singles(tensors, false);
   Tensor norm = call.empty({}, dtype_of(dtype));
   flat.float_dtype(norm);
-  total_norm(call.gpu(), bundles, p, call.workspace(count_chunks(bundles), DType::f64).as<double>(), call.buffer(norm));
+  total_norm(call.gpu(), bundles, p, call.workspace(count_chunks(bundles), DType::f64).as<double>(),
+             call.buffer(norm));
   return norm;
 }
 

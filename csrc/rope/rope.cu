@@ -48,7 +48,8 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeParams p) {
 
   const auto from_table = [&](Buffer table) {
     const int64_t offset = sample * p.table_batch_stride + position * p.pairs + pair;
-    return with_pointer<A>(table, [&](const auto* data) { return load<kWidth>(data + offset, p.pairs - pair); });
+    return with_pointer<A>(table,
+                           [&](const auto* data) { return load<kWidth>(data + offset, p.pairs - pair); });
   };
   const Values cos = from_table(p.cos), sin = from_table(p.sin) * (p.inverse ? -1 : 1);
   Values u = low.unpack(), v = high.unpack();
@@ -57,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeParams p) {
     u = a * cos - b * sin;
     v = b * cos + a * sin;
   } else {
-    FASTOPS_UNROLL
+  FASTOPS_UNROLL
     for (int i = 0; i < kWidth; ++i) {
       A* both = 2 * i < kWidth ? &u[2 * i] : &v[2 * i - kWidth];
       const A a = both[0], b = both[1];

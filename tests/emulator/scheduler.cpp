@@ -59,8 +59,9 @@ void release_if_complete(Rendezvous& rendezvous) {
 }
 
 void* fresh_stack(int thread) {
-  static char* stacks = static_cast<char*>(mmap(nullptr, kMaxCluster * kMaxThreads * kStackBytes, PROT_READ | PROT_WRITE,
-                                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  static char* stacks =
+      static_cast<char*>(mmap(nullptr, kMaxCluster * kMaxThreads * kStackBytes, PROT_READ | PROT_WRITE,
+                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   void** top = reinterpret_cast<void**>(stacks + (thread + 1) * kStackBytes);
   top[-2] = reinterpret_cast<void*>(thread_main);
   return top - 8;
@@ -77,7 +78,8 @@ void run_to_completion(std::vector<Thread>& threads, bool backwards) {
         ran = false;
         for (size_t t = first; t < std::min(first + 32, threads.size()); ++t) {
           current = &threads[t];
-          if (current->finished || (current->watched && *current->watched == current->watched_value)) continue;
+          if (current->finished || (current->watched && *current->watched == current->watched_value))
+            continue;
           switch_stack(&scheduler_stack, current->stack_pointer);
           if (failure) return;
           unfinished -= current->finished;
@@ -101,7 +103,12 @@ void run_cluster(const fastops::LaunchShape& shape, unsigned first_block) {
   cluster_rendezvous = {count};
   for (int t = 0; t < count; ++t) {
     const unsigned in_block = t % per_block;
-    threads[t] = {{in_block % shape.threads, in_block / shape.threads}, t % 32, &warps[t / 32], &blocks[t / per_block], &copy_queues[t], fresh_stack(t)};
+    threads[t] = {{in_block % shape.threads, in_block / shape.threads},
+                  t % 32,
+                  &warps[t / 32],
+                  &blocks[t / per_block],
+                  &copy_queues[t],
+                  fresh_stack(t)};
     ++warps[t / 32].rendezvous.members;
   }
   run_to_completion(threads, first_block / shape.cluster % 2);
@@ -111,7 +118,8 @@ void run_cluster(const fastops::LaunchShape& shape, unsigned first_block) {
 
 void run(const fastops::LaunchShape& shape, const std::function<void()>& kernel) {
   const int threads = shape.threads * shape.thread_rows;
-  if (threads < 1 || threads > kMaxThreads || shape.shared_bytes > kMaxSharedBytes || shape.blocks % shape.cluster) {
+  if (threads < 1 || threads > kMaxThreads || shape.shared_bytes > kMaxSharedBytes ||
+      shape.blocks % shape.cluster) {
     throw std::runtime_error("emulator: invalid launch configuration");
   }
   ++launches;

@@ -16,7 +16,8 @@ FASTOPS_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_gene
 
 // Fills 16 bytes of shared memory with `bytes` bytes from `source`, then zeros.
 FASTOPS_DEVICE void copy_async(uint32_t destination, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
+               : "memory");
 }
 
 FASTOPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -32,10 +33,14 @@ template <bool kTransposed>
 FASTOPS_DEVICE void load_matrices(uint32_t (&m)[4], uint32_t row_address) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row_address) : "memory");
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(row_address)
+                 : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row_address) : "memory");
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(row_address)
+                 : "memory");
   }
 }
 
@@ -48,10 +53,10 @@ FASTOPS_DEVICE uint32_t round_to_tf32(uint32_t bits) {
 // d[16x8] += a[16 x 32 bytes] * b[32 bytes x 8]. T = float means TF32.
 template <typename T>
 FASTOPS_DEVICE void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define FASTOPS_MMA(shape, type)                                                                       \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                          \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                 \
+#define FASTOPS_MMA(shape, type)                                             \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, f16>) FASTOPS_MMA("m16n8k16", "f16");
   if constexpr (std::is_same_v<T, bf16>) FASTOPS_MMA("m16n8k16", "bf16");

@@ -45,7 +45,8 @@ void launch(void (*kernel)(Parameters...), const Gpu& gpu, const LaunchShape& sh
 }
 
 inline void fill_zero(const Gpu& gpu, void* data, int64_t bytes) {
-  if (bytes > 0) check_cuda(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(gpu.stream)), "a memset");
+  if (bytes > 0)
+    check_cuda(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(gpu.stream)), "a memset");
 }
 
 // The block's dynamic shared memory, aligned for swizzled tiles.

@@ -9,7 +9,9 @@ namespace fastops::ptx {
 constexpr bool kHasSm80 = true;
 
 // Only dynamic shared memory has addresses.
-inline uint32_t shared_address(const void* pointer) { return static_cast<const char*>(pointer) - emulator::current->block->shared; }
+inline uint32_t shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - emulator::current->block->shared;
+}
 
 inline void copy_async(uint32_t destination, const void* source, int bytes) {
   if (reinterpret_cast<uintptr_t>(source) % 16 && bytes > 0) emulator::fail("misaligned cp.async");
@@ -46,7 +48,9 @@ void load_matrices(uint32_t (&m)[4], uint32_t row_address) {
   });
 }
 
-inline uint32_t round_to_tf32(uint32_t bits) { return isfinite(__uint_as_float(bits)) ? (bits + 0x1000) & ~0x1fffu : bits; }
+inline uint32_t round_to_tf32(uint32_t bits) {
+  return isfinite(__uint_as_float(bits)) ? (bits + 0x1000) & ~0x1fffu : bits;
+}
 
 template <typename T>
 void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -67,14 +71,16 @@ void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     for (int lane = 0; lane < 32; ++lane) {
       for (int i = 0; i < kPerWord; ++i) {
         const int k = lane % 4 * kPerWord + i;
-        for (int r = 0; r < 4; ++r) left[lane / 4 + r % 2 * 8][k + r / 2 * kDepth / 2] = element(lanes[lane]->a[r], i);
+        for (int r = 0; r < 4; ++r)
+          left[lane / 4 + r % 2 * 8][k + r / 2 * kDepth / 2] = element(lanes[lane]->a[r], i);
         for (int r = 0; r < 2; ++r) right[lane / 4][k + r * kDepth / 2] = element(lanes[lane]->b[r], i);
       }
     }
     for (int lane = 0; lane < 32; ++lane) {
       for (int i = 0; i < 4; ++i) {
         float dot = 0;
-        for (int k = 0; k < kDepth; ++k) dot += left[lane / 4 + i / 2 * 8][k] * right[lane % 4 * 2 + i % 2][k];
+        for (int k = 0; k < kDepth; ++k)
+          dot += left[lane / 4 + i / 2 * 8][k] * right[lane % 4 * 2 + i % 2][k];
         lanes[lane]->d[i] += dot;
       }
     }

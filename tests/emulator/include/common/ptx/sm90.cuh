@@ -47,7 +47,8 @@ template <int>
 void grow_registers() {}
 
 // Lands at once, which exposes a stage that was released too early.
-inline void deliver_box(char* shared, uint32_t address, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
+inline void deliver_box(char* shared, uint32_t address, const TensorMap& map, Coordinates at,
+                        Mbarrier& barrier) {
   if (address % 1024) emulator::fail("a TMA box is not aligned for its swizzle");
   const auto* data = static_cast<const uint16_t*>(map.data) + at[2] * map.strides[1] + at[3] * map.strides[2];
   for (int row = 0; row < map.box_rows; ++row) {
@@ -66,7 +67,8 @@ inline void tma_load(void* destination, const TensorMap& map, Coordinates at, Mb
 
 inline void tma_load_to_pair(void* destination, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
   for (int rank = 0; rank < 2; ++rank) {
-    deliver_box(emulator::block_of_cluster(rank).shared, shared_address(destination), map, at, *twin_in_block(&barrier, rank));
+    deliver_box(emulator::block_of_cluster(rank).shared, shared_address(destination), map, at,
+                *twin_in_block(&barrier, rank));
   }
 }
 

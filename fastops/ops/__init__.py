@@ -1,0 +1,1 @@
+"""One file per op. Internal: the public functions are in `fastops.functional`."""

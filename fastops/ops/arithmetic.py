@@ -1,0 +1,59 @@
+"""Broadcasting arithmetic."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastops.ops.checks import broadcast_shape, check_floats
+from fastops.ops.copy import to_dtype
+from fastops.ops.dtypes import widen
+from fastops.ops.layout import empty_like
+from fastops.ops.reduce import sum_to
+from fastops.ops.registry import kernel
+
+
+@kernel("elementwise", "(Tensor a, Tensor b) -> Tensor")
+def plus(a: Tensor, b: Tensor) -> Tensor:
+    return widen(a) + widen(b)
+
+
+@kernel("elementwise", "(Tensor a, Tensor b) -> Tensor")
+def times(a: Tensor, b: Tensor) -> Tensor:
+    return widen(a) * widen(b)
+
+
+@times.outputs
+@plus.outputs
+def _(a: Tensor, b: Tensor) -> Tensor:
+    shape, dtype = torch.broadcast_shapes(a.shape, b.shape), torch.promote_types(a.dtype, b.dtype)
+    return empty_like(a, dtype) if shape == a.shape else a.new_empty(shape, dtype=dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.operands = [(operand.shape, operand.dtype) for operand in inputs]
+
+
+@plus.gradient(_save)
+def _(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    return [
+        sum_to(grad, *operand) if needed else None
+        for operand, needed in zip(ctx.operands, ctx.needs_input_grad, strict=True)
+    ]
+
+
+def add(input: Tensor, other: Tensor) -> Tensor:
+    """`input + other`, with torch's broadcasting and type promotion."""
+    check_floats("add", input=input, other=other)
+    broadcast_shape("add", "the shape of other", other.shape, input.shape)
+    dtype = torch.promote_types(input.dtype, other.dtype)
+    if (input.dim() == 0) != (other.dim() == 0):
+        dtype = other.dtype if input.dim() == 0 else input.dtype
+    # The kernel itself widens a half operand beside a float32 one.
+    if (
+        dtype != torch.float32
+        or dtype not in (input.dtype, other.dtype)
+        or torch.float64 in (input.dtype, other.dtype)
+    ):
+        input, other = to_dtype(input, dtype), to_dtype(other, dtype)
+    return plus(input, other)

@@ -1,0 +1,198 @@
+"""LayerNorm and RMSNorm, with an optional residual added first."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastops.ops.checks import check_floats, check_mixable, check_shape, complaint, shape_error
+from fastops.ops.copy import merge_dims, to_dtype
+from fastops.ops.dtypes import accumulator, result_dtype, widen
+from fastops.ops.layout import empty_if, optional_output
+from fastops.ops.registry import kernel
+
+
+@kernel(
+    "norm",
+    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, ScalarType dtype)"
+    " -> (Tensor y, Tensor summed, Tensor statistics)",
+)
+def normalize(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, ...]:
+    h = widen(x if residual is None else x + residual)
+    mean = h.mean(-1, keepdim=True) if centered else h.new_zeros((*h.shape[:-1], 1))
+    scale = torch.rsqrt((h - mean).square().mean(-1, keepdim=True) + eps)
+    y = (h - mean) * scale * (1 if weight is None else weight) + (0 if bias is None else bias)
+    return y, h, torch.cat([mean, scale], -1).view(-1, 2)
+
+
+@normalize.outputs
+def _(x: Tensor, residual: Tensor | None, *options: Any) -> tuple[Tensor, ...]:
+    summed_dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    return (
+        x.new_empty(x.shape, dtype=options[-1]),
+        empty_if(residual is not None, x, x.shape, summed_dtype),
+        x.new_empty((math.prod(x.shape[:-1]), 2), dtype=accumulator(x.dtype)),
+    )
+
+
+@kernel(
+    "norm",
+    "(Tensor grad_y, Tensor? grad_summed, Tensor h, Tensor statistics, Tensor? weight, bool centered,"
+    " bool needs_input, ScalarType? copy_dtype, ScalarType? weight_dtype, ScalarType? bias_dtype)"
+    " -> (Tensor grad_h, Tensor grad_h_copy, Tensor grad_weight, Tensor grad_bias)",
+)
+def normalize_backward(
+    grad_y: Tensor,
+    grad_summed: Tensor | None,
+    h: Tensor,
+    statistics: Tensor,
+    weight: Tensor | None,
+    centered: bool,
+    *_: Any,
+) -> tuple[Tensor, ...]:
+    mean, scale = statistics.reshape(*h.shape[:-1], 2).split(1, -1)
+    normed, grad_y = (h - mean) * scale, widen(grad_y)
+    g = grad_y if weight is None else grad_y * weight
+    along_ones = g.mean(-1, keepdim=True) if centered else 0
+    grad_h = (g - along_ones - normed * (g * normed).mean(-1, keepdim=True)) * scale
+    if grad_summed is not None:
+        grad_h = grad_h + grad_summed
+    return grad_h, grad_h, (grad_y * normed).sum_to_size(h.shape[-1]), grad_y.sum_to_size(h.shape[-1])
+
+
+@normalize_backward.outputs
+def _(grad_y: Tensor, grad_summed: Tensor | None, h: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    needs_input, copy_dtype, weight_dtype, bias_dtype = options[-4:]
+    return (
+        empty_if(needs_input, h, h.shape),
+        optional_output(h, h.shape, copy_dtype),
+        optional_output(h, h.shape[-1:], weight_dtype),
+        optional_output(h, h.shape[-1:], bias_dtype),
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, residual, weight, bias, _, ctx.centered, _ = inputs
+    _, summed, statistics = output
+    ctx.save_for_backward(x if residual is None else summed, statistics, weight)
+    ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, residual, weight, bias)]
+    if residual is None:
+        ctx.mark_non_differentiable(summed, statistics)
+
+
+@normalize.gradient(_save, outputs=2)
+def _(ctx: Any, grad_y: Tensor | None, grad_summed: Tensor) -> list[Tensor | None]:
+    h, statistics, weight = ctx.saved_tensors
+    wanted = [
+        dtype if needed else None for dtype, needed in zip(ctx.dtypes, ctx.needs_input_grad, strict=False)
+    ]
+    addends = [dtype for dtype in wanted[:2] if dtype is not None]
+    if grad_y is None:
+        return [dtype and to_dtype(grad_summed, dtype) for dtype in wanted[:2]] + [None, None]
+    copy_dtype = next((dtype for dtype in addends if dtype != h.dtype), None)
+    from_residual = None if ctx.dtypes[1] is None else grad_summed
+    grad_h, grad_h_copy, *of_parameters = normalize_backward(
+        grad_y, from_residual, h, statistics, weight, ctx.centered, bool(addends), copy_dtype, *wanted[2:]
+    )
+    return [grad_h if dtype == h.dtype else grad_h_copy for dtype in wanted[:2]] + of_parameters
+
+
+def _norm(
+    op: str,
+    x: Tensor,
+    residual: Tensor | None,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    out_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:
+    check_floats(op, input=x, residual=residual, weight=weight, bias=bias)
+    if not isinstance(normalized_shape, (tuple, list)) or len(normalized_shape) == 0:
+        raise TypeError(complaint(op, "normalized_shape", normalized_shape, "a sequence of sizes"))
+    rank = len(normalized_shape)
+    if x.shape[-rank:] != tuple(normalized_shape):
+        raise shape_error(op, "input", x, f"one that ends in {tuple(normalized_shape)}")
+    widest = x
+    for name, tensor in (("residual", residual), ("weight", weight), ("bias", bias)):
+        if tensor is not None:
+            check_shape(op, name, tensor, x.shape if name == "residual" else normalized_shape)
+            check_mixable(op, f"the dtype of {name}", tensor.dtype, x.dtype)
+    if residual is not None and residual.dtype == torch.float32:
+        widest = residual
+
+    centered = op.endswith("layer_norm")
+    dtype = out_dtype or result_dtype("layer_norm" if centered else "rms_norm", widest)
+    check_mixable(op, "out_dtype", dtype, widest.dtype)
+    eps = torch.finfo(accumulator(x.dtype)).eps if eps is None else eps
+    tensors = [x, residual, weight, bias]
+    if rank > 1:
+        tensors = [None if t is None else merge_dims(t, t.dim() - rank, t.dim()) for t in tensors]
+    y, summed, _ = normalize(*tensors, eps, centered, dtype)
+    if rank > 1:
+        y, summed = y.view(x.shape), summed if residual is None else summed.view(x.shape)
+    return y, summed
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.layer_norm`. `out_dtype` spares the cast before a half-precision product."""
+    return _norm("layer_norm", input, None, normalized_shape, weight, bias, eps, out_dtype)[0]
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.rms_norm`. `out_dtype` spares the cast before a half-precision product."""
+    return _norm("rms_norm", input, None, normalized_shape, weight, None, eps, out_dtype)[0]
+
+
+def add_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns `layer_norm(input + residual, ...)` and `input + residual`, in one pass."""
+    check_floats("add_layer_norm", residual=residual)
+    return _norm("add_layer_norm", input, residual, normalized_shape, weight, bias, eps, out_dtype)
+
+
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns `rms_norm(input + residual, ...)` and `input + residual`, in one pass."""
+    check_floats("add_rms_norm", residual=residual)
+    return _norm("add_rms_norm", input, residual, normalized_shape, weight, None, eps, out_dtype)
