@@ -81,3 +81,7 @@ def load():
 def launches():
     """How many kernels have run so far."""
     return sum(library.emulator_launches() for library in _libraries)
+
+
+def is_loaded():
+    return bool(_libraries)

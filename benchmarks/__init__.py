@@ -1,0 +1,1 @@
+"""Races fastops against its peers. Run `python -m benchmarks --help` from the checkout."""

@@ -1,0 +1,49 @@
+"""Races fastops against its peers on this GPU. Ratios above 1 mean that fastops is faster."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks.harness import group_rows, run_race, table_row
+
+SUITES = ("gemm", "mlp", "attention", "memory_bound", "loss", "steps")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)"
+    )
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="run only the races whose name has this text"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/benchmarks"), help="the folder for SUITE.json"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"unknown suite {', '.join(sorted(unknown))}")
+    if not torch.cuda.is_available():
+        sys.exit("benchmarks: no GPU was found")
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    setting = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
+    print(f"{setting['card']}, torch {setting['torch']}")
+    for suite in arguments.suites or SUITES:
+        torch.manual_seed(0)
+        results = []
+        for race in importlib.import_module(f"benchmarks.{suite}").races():
+            if arguments.only in race.name:
+                results.append(run_race(race))
+                print(table_row(results[-1]), flush=True)
+        print(*group_rows(results), sep="\n")
+        report = {**setting, "results": [dataclasses.asdict(result) for result in results]}
+        (arguments.out / f"{suite}.json").write_text(json.dumps(report, indent=1) + "\n")
+
+
+main()

@@ -1,0 +1,180 @@
+"""Checks a result, then times it beside its peers, in turns, so that they share the card's temperature."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+OURS = "fastops"
+Runner = Callable[[], Any]
+
+_FLUSH_BYTES = 256 << 20
+# About a millisecond, in which the host queues the whole of the call that is timed.
+_HEAD_START_CLOCKS = 2_000_000
+
+
+@dataclass
+class Race:
+    """The first runner is ours, and the second gives the result that ours must match."""
+
+    name: str
+    runners: dict[str, Runner]
+    group: str = ""  # The races of a group get a geometric mean.
+    flops: float = 0
+    bytes: float = 0
+    tolerance: float = 2e-2
+    whole_step: bool = False  # timed by the wall clock, the host's share included
+
+
+@dataclass
+class Result:
+    name: str
+    group: str
+    flops: float
+    bytes: float
+    milliseconds: dict[str, float]
+    peak_mib: dict[str, float] = field(default_factory=dict)
+
+    def speedup(self, peer: str) -> float:
+        return self.milliseconds[peer] / self.milliseconds[OURS]
+
+
+def random(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=dtype).mul_(scale).requires_grad_()
+
+
+def forward_and_backward(
+    name: str,
+    functions: dict[str, Callable[..., Tensor]],
+    inputs: Sequence[Tensor],
+    work: tuple[float, float],
+    unit: str = "flops",
+    group: str = "",
+) -> Iterator[Race]:
+    """A race for forward, and one for all the gradients. `work` has an amount for each."""
+    forward = {who: (lambda function=function: function(*inputs)) for who, function in functions.items()}
+    yield Race(f"{name} forward", forward, group and f"{group} forward", **{unit: work[0]})
+    outputs = {who: run() for who, run in forward.items()}
+    grad = torch.randn_like(outputs[OURS])
+    backward = {
+        who: (lambda output=output: torch.autograd.grad(output, inputs, grad, retain_graph=True))
+        for who, output in outputs.items()
+    }
+    yield Race(f"{name} backward", backward, group and f"{group} backward", **{unit: work[1]})
+
+
+def with_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor | None = None
+) -> Runner:
+    def run() -> tuple[Tensor, ...]:
+        output = function(*inputs)
+        return output, *torch.autograd.grad(output, inputs, grad)
+
+    return run
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Specialised to one shape, which is its fastest form."""
+    torch._functorch.config.donated_buffer = False  # Backward is timed many times over one graph.
+    torch._dynamo.config.recompile_limit = 64
+    return torch.compile(function, dynamic=False)
+
+
+def check(race: Race) -> None:
+    ours, peer = (run() for run in list(race.runners.values())[:2])
+    for mine, theirs in zip(*([x] if isinstance(x, Tensor) else x for x in (ours, peer)), strict=True):
+        mine, theirs = mine.detach(), theirs.detach()
+        error = float((mine - theirs).norm(dtype=torch.float32) / theirs.norm(dtype=torch.float32))
+        if not error <= race.tolerance:
+            raise AssertionError(
+                f"{race.name}: our result differs from the peer's by {error:.2g} of its norm"
+            )
+
+
+def time_on_gpu(runners: dict[str, Runner], repeats: int = 15) -> dict[str, float]:
+    """The median milliseconds of single calls, each on a flushed L2."""
+    flush = torch.zeros(_FLUSH_BYTES // 4, device="cuda")
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {who: [] for who in runners}
+    for _ in range(repeats):
+        for who, run in runners.items():
+            start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            torch.cuda._sleep(_HEAD_START_CLOCKS)
+            flush.sum()
+            start.record()
+            run()
+            stop.record()
+            events[who].append((start, stop))
+    torch.cuda.synchronize()
+    return {
+        who: statistics.median(start.elapsed_time(stop) for start, stop in pairs)
+        for who, pairs in events.items()
+    }
+
+
+def time_by_wall_clock(runners: dict[str, Runner], rounds: int = 3, steps: int = 10) -> dict[str, float]:
+    times: dict[str, list[float]] = {who: [] for who in runners}
+    for _ in range(rounds):
+        for who, run in runners.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(steps):
+                run()
+            torch.cuda.synchronize()
+            times[who].append((time.perf_counter() - start) * 1e3 / steps)
+    return {who: statistics.median(values) for who, values in times.items()}
+
+
+def peak_mib(run: Runner) -> float:
+    """What one call adds to the memory that is already in use."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def run_race(race: Race) -> Result:
+    check(race)
+    for run in race.runners.values():
+        run(), run()
+    memory = {who: round(peak_mib(run), 1) for who, run in race.runners.items()}
+    times = (time_by_wall_clock if race.whole_step else time_on_gpu)(race.runners)
+    return Result(
+        race.name,
+        race.group,
+        race.flops,
+        race.bytes,
+        {who: round(ms, 5) for who, ms in times.items()},
+        memory,
+    )
+
+
+def table_row(result: Result) -> str:
+    ours = result.milliseconds[OURS]
+    rate = (
+        f"{result.flops / ours / 1e9:5.0f} TFLOP/s"
+        if result.flops
+        else f"{result.bytes / ours / 1e9:5.2f} TB/s"
+        if result.bytes
+        else ""
+    )
+    peers = "  ".join(f"{result.speedup(who):5.2f}x {who}" for who in result.milliseconds if who != OURS)
+    return f"{result.name:<50}{ours:9.4f} ms  {rate:<14}{peers}"
+
+
+def group_rows(results: Sequence[Result]) -> Iterator[str]:
+    for group in dict.fromkeys(result.group for result in results if result.group):
+        members = [result for result in results if result.group == group]
+        peers = [
+            who
+            for who in members[0].milliseconds
+            if who != OURS and all(who in m.milliseconds for m in members)
+        ]
+        means = {who: math.prod(m.speedup(who) for m in members) ** (1 / len(members)) for who in peers}
+        yield f"{'geometric mean, ' + group:<78}" + "  ".join(
+            f"{mean:5.2f}x {who}" for who, mean in means.items()
+        )

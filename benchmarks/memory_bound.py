@@ -1,0 +1,58 @@
+"""Norms, softmax, SwiGLU and AdamW. Rates count the fewest bytes that the op must move."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+import fastops
+from benchmarks.harness import OURS, Race, Runner, compiled, forward_and_backward, random
+
+
+def against_torch(
+    name: str, call: Callable[..., Tensor], inputs: list[Tensor], passes: tuple[int, int]
+) -> Iterator[Race]:
+    """`call` takes the module to find the op in, then the inputs."""
+    plain = partial(call, torch.nn.functional)
+    functions = {OURS: partial(call, fastops.functional), "eager": plain, "compile": compiled(plain)}
+    rows, cols = inputs[0].shape
+    work = (passes[0] * inputs[0].nbytes, passes[1] * inputs[0].nbytes)
+    return forward_and_backward(f"{name} {rows}x{cols}", functions, inputs, work, unit="bytes")
+
+
+def swiglu(ops: ModuleType, gate: Tensor, up: Tensor) -> Tensor:
+    return ops.swiglu(gate, up) if ops is fastops.functional else ops.silu(gate) * up
+
+
+def adamw_step(optimizer_class: type[torch.optim.AdamW]) -> Runner:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        parameters = list(fastops.models.GPT(fastops.models.GPTConfig(50304)).parameters())
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    optimizer = optimizer_class(parameters, fused=True)
+
+    def run() -> list[Tensor]:
+        optimizer.step()
+        return parameters
+
+    return run
+
+
+def races() -> Iterator[Race]:
+    for rows, cols in ((16384, 768), (32768, 4096)):
+        x, weight, bias = random(rows, cols), random(cols), random(cols)
+        yield from against_torch(
+            "RMSNorm", lambda ops, x, w: ops.rms_norm(x, w.shape, w, 1e-5), [x, weight], (2, 3)
+        )
+        yield from against_torch(
+            "LayerNorm", lambda ops, x, w, b: ops.layer_norm(x, w.shape, w, b), [x, weight, bias], (2, 3)
+        )
+    for rows, cols in ((32768, 4096), (2048, 131072)):
+        yield from against_torch("softmax", lambda ops, x: ops.softmax(x, -1), [random(rows, cols)], (2, 3))
+    yield from against_torch("SwiGLU", swiglu, [random(8192, 14336), random(8192, 14336)], (3, 5))
+    runners = {OURS: adamw_step(fastops.optim.AdamW), "fused": adamw_step(torch.optim.AdamW)}
+    size = min(sum(parameter.numel() for parameter in step()) for step in runners.values())
+    yield Race("AdamW, GPT-2 124M in float32", runners, bytes=28 * size, tolerance=1e-5)

@@ -1,0 +1,51 @@
+"""Whole training steps: float32 weights, bfloat16 autocast and AdamW."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+import fastops
+from benchmarks.harness import OURS, Race, Runner, compiled
+from benchmarks.twin import PlainGPT
+from fastops.models import GPT, GPTConfig
+
+# The configuration, and the batch size.
+WORKLOADS = {
+    "GPT-2 124M": (GPTConfig(vocab_size=50304), 16),
+    "Llama-style 124M": (GPTConfig(vocab_size=50304, style="llama", kv_heads=4), 16),
+    "tiny GPT": (GPTConfig(vocab_size=128, context_length=128, layers=4, width=128, heads=4), 32),
+}
+
+
+def training_step(
+    model: torch.nn.Module, optimizer_class: type[torch.optim.AdamW], tokens: Tensor, targets: Tensor
+) -> Runner:
+    optimizer = optimizer_class(model.parameters(), lr=3e-4, fused=True)
+
+    def step() -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(tokens, targets)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def races() -> Iterator[Race]:
+    for name, (config, batch) in WORKLOADS.items():
+        model = GPT(config).cuda()
+        data = torch.randint(config.vocab_size, (2, batch, config.context_length), device="cuda")
+        runners = {
+            OURS: training_step(model, fastops.optim.AdamW, *data),
+            "eager": training_step(PlainGPT(model), torch.optim.AdamW, *data),
+            "compile": training_step(compiled(PlainGPT(model)), torch.optim.AdamW, *data),
+        }
+        # The check then compares losses that three updates have led to.
+        for step in 3 * [runners[OURS], runners["eager"]]:
+            step()
+        yield Race(
+            f"{name} step, {batch}x{config.context_length} tokens", runners, tolerance=2e-3, whole_step=True
+        )

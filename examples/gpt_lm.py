@@ -1,0 +1,150 @@
+"""Trains a character-level GPT, then prints its validation loss, its speed and a sample."""
+
+import argparse
+import codecs
+import math
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+import fastops
+from fastops.models import GPT, GPTConfig
+
+# A GPU gets a larger model, and more steps.
+GPU_RUN = {"steps": 1000, "batch": 64, "context_length": 256, "layers": 6, "width": 384, "heads": 6}
+CPU_RUN = {"steps": 300, "batch": 16, "context_length": 64, "layers": 2, "width": 96, "heads": 3}
+PEAK_LEARNING_RATE = 1.5e-3
+SHORTEST_TEXT = 200
+
+
+def read_text(path: Path) -> str:
+    """Reads UTF-8, UTF-16 or UTF-32 with a byte-order mark, or else Windows-1252, with any line ends."""
+    data = path.read_bytes()
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        text = data.decode("utf-32", errors="replace")
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", errors="replace")
+    elif b"\0" in data:
+        raise ValueError("it is not a text file; save it as UTF-8")
+    else:
+        text = data.decode("utf-8-sig", errors="replace")
+        # A few broken bytes do not make it another encoding.
+        if text.count("\ufffd") > sum(character > "\x7f" for character in text) / 2:
+            print(f"{path} is not UTF-8, so it is read as Windows-1252.", file=sys.stderr)
+            text = data.decode("cp1252", errors="replace")
+    if not text.strip():
+        raise ValueError("it is empty")
+    if len(text) < SHORTEST_TEXT:
+        raise ValueError(f"it has {len(text)} characters, and training needs at least {SHORTEST_TEXT}")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class Corpus:
+    """A text as character ids. The last tenth is held out."""
+
+    def __init__(self, text: str, device: torch.device) -> None:
+        self.alphabet = sorted(set(text))
+        ids = {character: index for index, character in enumerate(self.alphabet)}
+        tokens = torch.tensor([ids[character] for character in text], device=device)
+        self.training, self.validation = tokens.tensor_split([len(text) * 9 // 10])
+
+
+def random_batch(tokens: Tensor, batch: int, length: int) -> tuple[Tensor, Tensor]:
+    starts = torch.randint(len(tokens) - length, (batch,), device=tokens.device)
+    windows = tokens.unfold(0, length + 1, 1)[starts]
+    return windows[:, :-1], windows[:, 1:]
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16)
+
+
+def learning_rate(step: int, steps: int) -> float:
+    """A linear warm-up over a tenth of the run, and a cosine decay to a tenth of the peak."""
+    warm_up = min(1.0, (step + 1) / (0.1 * steps))
+    return PEAK_LEARNING_RATE * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
+
+
+def train(model: GPT, tokens: Tensor, steps: int, batch: int) -> float:
+    """Returns tokens per second, not counting the first of several steps, which may build kernels."""
+    length = model.config.context_length
+    optimizer = fastops.optim.AdamW(model.parameters(), betas=(0.9, 0.99), weight_decay=0.1)
+    start = time.perf_counter()
+    for step in (progress := tqdm(range(steps), desc="training", unit="step")):
+        optimizer.param_groups[0]["lr"] = learning_rate(step, steps)
+        with mixed_precision(tokens.device):
+            loss = model(*random_batch(tokens, batch, length))
+        loss.backward()
+        fastops.optim.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 20 == 0 or step == steps - 1:  # Reading the loss waits for the GPU.
+            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+        if step == 0 and steps > 1:
+            start = time.perf_counter()
+    return max(steps - 1, 1) * batch * length / (time.perf_counter() - start)
+
+
+@torch.no_grad()
+def evaluate(model: torch.nn.Module, tokens: Tensor, length: int) -> float:
+    windows = tokens.unfold(0, length + 1, length)
+    with mixed_precision(tokens.device):
+        totals = [model(part[:, :-1], part[:, 1:]) * len(part) for part in windows.split(64)]
+    return float(sum(totals)) / len(windows)
+
+
+def choose_device(name: str | None) -> torch.device:
+    if name is None:
+        if not torch.cuda.is_available():
+            print("No GPU was found, so a small model trains on the CPU, on plain PyTorch implementations.")
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if ("cuda:0" if name == "cuda" else name) not in available:
+        sys.exit(f"gpt_lm: there is no device {name!r}; this machine has {', '.join(available)}")
+    return torch.device(name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, metavar="N", help="default: 1000 on a GPU, 300 on the CPU")
+    parser.add_argument("--data", type=Path, metavar="FILE", help="default: Python's own help topics")
+    parser.add_argument("--device", metavar="D", help="default: cuda if there is a GPU, otherwise cpu")
+    arguments = parser.parse_args()
+    if arguments.steps is not None and arguments.steps < 1:
+        sys.exit("gpt_lm: --steps must be at least 1")
+    try:
+        text = read_text(arguments.data) if arguments.data else "\n".join(topics.values())
+    except (OSError, ValueError) as error:
+        sys.exit(f"gpt_lm: cannot train on {arguments.data}: {getattr(error, 'strerror', error)}")
+
+    torch.manual_seed(0)
+    device = choose_device(arguments.device)
+    corpus = Corpus(text, device)
+    run = GPU_RUN if device.type == "cuda" else CPU_RUN
+    length = min(run["context_length"], len(corpus.validation) - 1)
+    model = GPT(GPTConfig(len(corpus.alphabet), length, run["layers"], run["width"], run["heads"])).to(device)
+    size = sum(parameter.numel() for parameter in model.parameters())
+    print(f"{size / 1e6:.2f}M parameters, {len(text):,} characters, on {device}")
+
+    speed = train(model, corpus.training, arguments.steps or run["steps"], run["batch"])
+    print(f"validation loss: {evaluate(model, corpus.validation, length):.3f}")
+    print(f"tokens per second: {speed:,.0f}")
+    with mixed_precision(device):
+        sample = model.generate(corpus.validation[None, :1], 300, temperature=0.8, top_k=40)
+    sys.stdout.reconfigure(errors="replace")  # The terminal may lack the text's script.
+    print("sample:\n" + "".join(corpus.alphabet[token] for token in sample[0].tolist()))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except fastops.BuildError as error:
+        sys.exit(f"gpt_lm: {error}\nRun `fastops doctor`, or train without a GPU: --device cpu")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,114 @@
+import torch
+from torch.nn import functional as T
+
+from fastops import functional as F
+from tests.cases.spec import Case, Indices, Random, Sample
+
+
+def cross_entropy_reference(logits, target, softcap=None, z_loss=0.0, **options):
+    if softcap:
+        logits = softcap * torch.tanh(logits / softcap)
+    if not z_loss:
+        return T.cross_entropy(logits, target.long(), **options)
+    reduction, valid = options.pop("reduction", "mean"), target != options.get("ignore_index", -100)
+    losses = (
+        T.cross_entropy(logits, target, reduction="none", **options)
+        + z_loss * logits.logsumexp(1) ** 2 * valid
+    )
+    total = options["weight"][target[valid]].sum() if "weight" in options else valid.sum()
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / total}[reduction]
+
+
+def linear_loss_reference(x, linear_weight, target, linear_bias=None, workspace_bytes=None, **options):
+    loss = cross_entropy_reference(
+        T.linear(x, linear_weight, linear_bias).flatten(0, -2), target.flatten(), **options
+    )
+    return loss.view(target.shape) if loss.dim() else loss
+
+
+def logits(rows, classes, ignored=-100, **options):
+    return Sample(Random(rows, classes, scale=3), Indices(rows, limit=classes, ignored=ignored), **options)
+
+
+def head(rows, width, classes, **options):
+    return Sample(
+        Random(*rows, width),
+        Random(classes, width, scale=2 * width**-0.5),
+        Indices(*rows, limit=classes, ignored=-100),
+        **options,
+    )
+
+
+def class_weights(classes):
+    return Random(classes, scale=0.2, shift=1.0, constant=True)
+
+
+def every_option(classes):
+    return {"weight": class_weights(classes), "label_smoothing": 0.1, "softcap": 5.0, "z_loss": 0.01}
+
+
+CASES = [
+    Case(
+        F.cross_entropy,
+        cross_entropy_reference,
+        small=logits(4, 5, **every_option(5)),
+        samples=[
+            logits(12, 256, reduction="none"),
+            logits(40, 101),
+            logits(3, 9001, reduction="sum"),
+            logits(9, 64, ignored=3, ignore_index=3, weight=class_weights(64)),
+            logits(9, 37, label_smoothing=0.2),
+            logits(9, 200, reduction="none", **every_option(200)),
+            Sample(Random(2, 7, 3, 4), Indices(2, 3, 4, limit=7, dtype=torch.int32), reduction="none"),
+            Sample(Random(7), Indices(limit=7)),
+        ],
+        empty=[logits(0, 8), logits(0, 8, reduction="sum"), logits(0, 8, reduction="none")],
+        bad=[
+            (
+                Sample(Random(4, 5), Indices(3, limit=5)),
+                ValueError,
+                r"shape of target is \(3,\); expected \(4,\)",
+            ),
+            (Sample(Random(4, 5), Random(4, 5)), TypeError, "dtype of target is torch.float32"),
+            (logits(4, 5, reduction="max"), ValueError, "reduction is 'max'"),
+            (logits(4, 5, label_smoothing=1.5), ValueError, "label_smoothing is 1.5; expected 0 to 1"),
+            (logits(4, 5, softcap=0.0), ValueError, "softcap is 0.0"),
+            (logits(4, 5, weight=class_weights(4)), ValueError, r"shape of weight is \(4,\)"),
+        ],
+        large=(logits(300, 50257, reduction="none"), logits(20, 128256, reduction="none"), logits(70000, 10)),
+    ),
+    Case(
+        F.linear_cross_entropy,
+        linear_loss_reference,
+        small=head((2, 3), 3, 5, linear_bias=Random(5), workspace_bytes=160, **every_option(5)),
+        samples=[
+            head((2, 20), 32, 104),
+            head((50,), 24, 101, linear_bias=Random(101, scale=5), workspace_bytes=4000, reduction="sum"),
+            head(
+                (2, 11),
+                16,
+                40,
+                linear_bias=Random(40),
+                workspace_bytes=700,
+                reduction="none",
+                **every_option(40),
+            ),
+        ],
+        empty=[head((0,), 8, 16, reduction="sum", linear_bias=Random(16))],
+        bad=[
+            (
+                Sample(Random(4, 3), Random(5, 4), Indices(4, limit=5)),
+                ValueError,
+                r"shape of linear_weight is \(5, 4\)",
+            ),
+            (
+                Sample(Random(4, 3), Random(5, 3), Indices(5, limit=5)),
+                ValueError,
+                r"shape of target is \(5,\)",
+            ),
+            (head((4,), 3, 5, workspace_bytes=0), ValueError, "workspace_bytes is 0"),
+        ],
+        large=(head((2000,), 256, 50257, workspace_bytes=64 << 20),),
+        lower_paths=("sm80", "simt"),
+    ),
+]

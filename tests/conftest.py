@@ -1,0 +1,100 @@
+"""The backends. A test that takes `backend` runs on all three; `kernels` and `gpu` take fewer."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from fastops.ops.registry import Operator
+from tests import emulator, gpu_record
+
+pytest.register_assert_rewrite("tests.tolerance")
+
+
+@dataclass
+class Backend:
+    name: str
+    # An emulated op with no binding would pass on its plain implementation, so a test must launch a kernel.
+    must_launch: bool = True
+
+    @property
+    def device(self):
+        return "cuda" if self.name == "cuda" else "cpu"
+
+
+def pytest_configure(config):
+    for name in ("cpu", "emulator", "cuda"):
+        config.addinivalue_line("markers", f"{name}: runs on the {name} backend")
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)
+    else:
+        config.pluginmanager.register(gpu_record.Recorder(config))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    # Loading the emulator takes over CPU tensors for the rest of the process, so its tests go last.
+    items.sort(key=lambda item: item.get_closest_marker("emulator") is not None)
+
+
+def _run_on(request, monkeypatch):
+    backend = Backend(request.param)
+    torch.manual_seed(0)
+    if backend.name == "cpu":
+        assert not emulator.is_loaded(), "a cpu test ran after an emulator test, in the same process"
+        yield backend
+    elif backend.name == "emulator":
+        if reason := emulator.why_unavailable():
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        emulator.load()
+        before = emulator.launches()
+        yield backend
+        assert emulator.launches() > before or not backend.must_launch
+    else:
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
+        families, dispatch = set(), Operator._dispatch
+        monkeypatch.setattr(
+            Operator, "_dispatch", lambda op, *args: (families.add(op.family), dispatch(op, *args))[1]
+        )
+        _poison_free_memory()
+        yield backend
+        torch.cuda.synchronize()
+        request.node.user_properties.append(
+            ("gpu", [torch.cuda.get_device_name(), sorted(families - {None})])
+        )
+
+
+def _poison_free_memory():
+    """Leaves NaN in both pools of the caching allocator, so that an element which no kernel writes shows."""
+    if torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
+    blocks = [torch.full((size,), -1, dtype=torch.int8, device="cuda") for size in [1 << 19] * 8 + [1 << 26]]
+    del blocks
+
+
+def _backends(*names):
+    return pytest.fixture(params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in names])
+
+
+@_backends("cpu", "emulator", "cuda")
+def backend(request, monkeypatch):
+    yield from _run_on(request, monkeypatch)
+
+
+@_backends("emulator", "cuda")
+def kernels(request, monkeypatch):
+    yield from _run_on(request, monkeypatch)
+
+
+@_backends("cpu", "cuda")
+def device(request, monkeypatch):
+    """For what concerns Python and torch, rather than the kernels."""
+    for backend in _run_on(request, monkeypatch):
+        yield backend.device
+
+
+@_backends("cuda")
+def gpu(request, monkeypatch):
+    yield from _run_on(request, monkeypatch)

@@ -1,0 +1,60 @@
+"""gpu-record.json says which kernel sources have passed on a GPU, since CI has none.
+
+A whole test run on a GPU writes it. `python -m tests.gpu_record` lists the families that have changed since.
+"""
+
+import json
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastops.toolchain import sources
+
+RECORD = Path(__file__).with_name("gpu-record.json")
+
+
+class Recorder:
+    """A pytest plugin. A test counts for each family whose ops it called."""
+
+    def __init__(self, config):
+        option = config.option
+        picked = option.keyword or option.deselect or option.lf or option.markexpr not in ("", "cuda")
+        self.is_whole_run = config.args_source == pytest.Config.ArgsSource.TESTPATHS and not picked
+        self.outcomes = {}
+        self.counts = defaultdict(Counter)
+        self.card = None
+
+    def pytest_runtest_logreport(self, report):
+        if not report.passed or report.when == "call":
+            self.outcomes[report.nodeid] = report.outcome
+        if report.when == "teardown" and (ran := dict(report.user_properties).get("gpu")):
+            self.card, families = ran
+            for family in families:
+                self.counts[family][self.outcomes[report.nodeid]] += 1
+
+    def pytest_sessionfinish(self, session, exitstatus):
+        finished = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) and not session.shouldfail
+        if self.is_whole_run and finished and self.card:
+            record = {
+                family: {
+                    "sources": sources.family_digest(family),
+                    "card": self.card,
+                    "torch": torch.__version__,
+                    "passed": counts["passed"],
+                    "failed": counts["failed"],
+                }
+                for family, counts in sorted(self.counts.items())
+            }
+            RECORD.write_text(json.dumps(record, indent=2) + "\n")
+
+
+def unchecked_families():
+    record = json.loads(RECORD.read_text()) if RECORD.exists() else {}
+    passed = {(family, entry["sources"]) for family, entry in record.items() if not entry["failed"]}
+    return [family for family in sources.families() if (family, sources.family_digest(family)) not in passed]
+
+
+if __name__ == "__main__":
+    print("Families that have changed since they passed on a GPU:", ", ".join(unchecked_families()) or "none")

@@ -1,0 +1,52 @@
+"""opcheck for every registered op, on the arguments that the public functions give it."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import fastops
+from fastops.ops.registry import OPERATORS, Operator
+from tests.cases import CASES
+from tests.ops.comparison import gradients, upstream_for
+
+
+def snapshot(x):
+    """A leaf with the same strides. Unwritten outputs may hold NaN, which opcheck cannot compare."""
+    copy = (
+        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        if 0 not in x.stride()
+        else torch.empty_like(x)
+    )
+    return copy.copy_(x.detach().nan_to_num()).requires_grad_(x.requires_grad and torch.is_grad_enabled())
+
+
+@functools.cache
+def first_calls(backend_name, device):
+    calls, original = {}, Operator.__call__
+
+    def record(op, *args):
+        if op.name not in calls:
+            calls[op.name] = tree_map_only(torch.Tensor, snapshot, args)
+        return original(op, *args)
+
+    with mock.patch.object(Operator, "__call__", record):
+        for case in CASES:
+            for sample in (case.small, *case.samples[:3]):
+                tensors, call = sample.make(torch.float32, device)
+                outputs = call(case.op, *tensors)
+                gradients(outputs, tensors, upstream_for(outputs))
+        parameters = [torch.randn(size, device=device, requires_grad=True) for size in (3, 40)]
+        for parameter in parameters:
+            parameter.grad = torch.randn_like(parameter)
+        fastops.optim.clip_grad_norm_(parameters, 1.0)
+        fastops.optim.AdamW(parameters, amsgrad=True).step()
+    target = torch.zeros(3, 5, device=device)
+    return {"copy_into": (target, torch.randn(5, device=device)), **calls}
+
+
+@pytest.mark.parametrize("name", sorted(OPERATORS))
+def test_opcheck(backend, name):
+    torch.library.opcheck(OPERATORS[name].op, first_calls(backend.name, backend.device)[name])
