@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads, 2) sm80_query_gradient_kernel(const 
     const int tiles = ceil_div(mask.queries, Shared::kOwned);
     const BlockPlace at(p.heads, tiles);
     const int kv_head = at.head / p.group(), first = (tiles - 1 - at.rank) * Shared::kOwned;
-    const int warp_row = threadIdx.x / kWarpSize * Shared::kWarpRows, warp_first = first + warp_row;
+    const int warp_row = warp_index() * Shared::kWarpRows, warp_first = first + warp_row;
     const int key_end = p.grad_q.data ? mask.key_end(first + Shared::kOwned - 1) : 0;
     const float scale_log2 = p.scale * kLog2e;
 
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, 2) sm80_key_gradient_kernel(const __
     auto& shared = *dynamic_shared<Shared>();
     const Mask& mask = p.mask;
     const BlockPlace at(p.kv_heads, ceil_div(mask.keys, Shared::kOwned));
-    const int first = at.rank * Shared::kOwned, warp_row = threadIdx.x / kWarpSize * Shared::kWarpRows, warp_first = first + warp_row;
+    const int first = at.rank * Shared::kOwned, warp_row = warp_index() * Shared::kWarpRows, warp_first = first + warp_row;
     const int query_begin = mask.first_query(first) / kQueries * kQueries, head_end = (at.head + 1) * p.group();
     const float scale_log2 = p.scale * kLog2e;
 

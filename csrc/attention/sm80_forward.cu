@@ -1,19 +1,19 @@
 // FlashAttention-2 forward on mma.sync.
 //
 // A block owns 128 queries, 32 to a warp, and streams the keys in tiles. A running maximum and sum let each
-// tile's probabilities go straight from registers into the second product. V loads while the scores are
-// formed, and the next K while they are used. Bound by the tensor cores: 4 * queries * keys * head size
-// operations.
+// tile's probabilities go straight from registers into the second product. K and V are double-buffered. Bound
+// by the tensor cores: 4 * queries * keys * head size operations.
 #include "attention/sm80.cuh"
 
 namespace fastops::attention {
 
-constexpr int kStrips = 2, kWarpQueries = 16 * kStrips, kQueries = kWarps * kWarpQueries, kKeys = 64;
+constexpr int kStrips = 2, kWarpQueries = 16 * kStrips, kQueries = kWarps * kWarpQueries;
 
 template <typename T, int kHead>
 struct ForwardShared {
+  static constexpr int kKeys = kHead == 32 ? 64 : 48;  // as many as the registers hold without spilling
   SharedTile<T, kQueries, kHead> q;
-  SharedTile<T, kKeys, kHead> k, v;
+  SharedTile<T, kKeys, kHead> k[2], v[2];
 };
 
 struct OnlineSoftmax {
@@ -52,43 +52,41 @@ template <typename T, int kHead>
 __global__ void __launch_bounds__(kThreads, kHead <= 64 ? 3 : 2) sm80_forward_kernel(const __grid_constant__ Params p) {
   if constexpr (ptx::kHasSm80 && is_half<T>) {
     auto& shared = *dynamic_shared<ForwardShared<T, kHead>>();
+    constexpr int kKeys = ForwardShared<T, kHead>::kKeys;
     const Mask& mask = p.mask;
     const int tiles = ceil_div(mask.queries, kQueries);
     const BlockPlace at(p.heads, tiles);
     const int kv_head = at.head / p.group(), first = (tiles - 1 - at.rank) * kQueries;
-    const int warp_row = threadIdx.x / kWarpSize * kWarpQueries, warp_first = first + warp_row;
+    const int warp_row = warp_index() * kWarpQueries, warp_first = first + warp_row;
     const int key_end = mask.key_end(first + kQueries - 1);
     const float scale_log2 = p.scale * kLog2e;
 
+    const auto fetch_keys = [&](int buffer, int key) {
+      fetch(shared.k[buffer], p, p.k, at.batch, kv_head, key, mask.keys);
+      fetch(shared.v[buffer], p, p.v, at.batch, kv_head, key, mask.keys);
+      ptx::commit_copies();
+    };
     if (key_end > 0) {
       fetch(shared.q, p, p.q, at.batch, at.head, first, mask.queries);
-      fetch(shared.k, p, p.k, at.batch, kv_head, 0, mask.keys);
-      ptx::commit_copies();
+      fetch_keys(0, 0);
     }
     Strips<kStrips, kHead> out;
     OnlineSoftmax softmax;
-    for (int key = 0; key < key_end; key += kKeys) {
-      const bool warp_sees_tile = mask.allows(warp_first + kWarpQueries - 1, key);
+    for (int key = 0, buffer = 0; key < key_end; key += kKeys, buffer ^= 1) {
       ptx::await_copies<0>();
       __syncthreads();
-      fetch(shared.v, p, p.v, at.batch, kv_head, key, mask.keys);
-      ptx::commit_copies();
+      if (key + kKeys < key_end) fetch_keys(buffer ^ 1, key + kKeys);
+      if (!mask.allows(warp_first + kWarpQueries - 1, key)) continue;
 
       Strips<kStrips, kKeys> scores;
-      if (warp_sees_tile) scores.add_dots(shared.q, warp_row, shared.k);
-      ptx::await_copies<0>();
-      __syncthreads();
-      if (key + kKeys < key_end) fetch(shared.k, p, p.k, at.batch, kv_head, key + kKeys, mask.keys);
-      ptx::commit_copies();
-      if (!warp_sees_tile) continue;
-
+      scores.add_dots(shared.q, warp_row, shared.k[buffer]);
       if (!mask.allows(warp_first, key + kKeys - 1)) {
         scores.each([&](int s, int i) {
           if (!mask.allows(warp_first + 16 * s + accumulator_row(i), key + accumulator_col(i))) scores.values[s][i] = -kInfinity<float>;
         });
       }
       softmax.step(scores, out, scale_log2);
-      out.add_weighted_rows(scores, shared.v);
+      out.add_weighted_rows(scores, shared.v[buffer]);
     }
 
     float* lse = static_cast<float*>(p.lse) + (int64_t{at.batch} * p.heads + at.head) * mask.queries;

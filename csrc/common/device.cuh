@@ -17,6 +17,9 @@ namespace fastops {
 
 constexpr unsigned kAllLanes = 0xffffffffu;
 
+// The shuffle tells the compiler that the lanes agree, so what follows from it lives in uniform registers.
+FASTOPS_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+
 // An integer that a generic lambda can use as a template argument.
 template <int kValue>
 struct Constant {

@@ -21,44 +21,44 @@ struct SharedTile {
   FASTOPS_DEVICE T* at(int row, int col) { return elements + offset(row, col); }
   FASTOPS_DEVICE const T* at(int row, int col) const { return elements + offset(row, col); }
 
-  // Calls visit(row, col, pass) for this thread's chunks of rows [0, kCount). Each pass lies kThreads /
-  // kChunksPerRow rows further down.
-  template <int kThreads, int kCount = kRows, typename Visit>
-  static FASTOPS_DEVICE void each_chunk(Visit&& visit) {
-    constexpr int kRowsPerPass = kThreads / kChunksPerRow;
-    static_assert(kCount % kRowsPerPass == 0);
-    const int row = threadIdx.x % kThreads / kChunksPerRow, col = threadIdx.x % kChunksPerRow * kChunk;
-    FASTOPS_UNROLL
-    for (int down = 0; down < kCount; down += kRowsPerPass) visit(row, col, down);
-  }
-
-  // Starts copying a 16-byte-aligned matrix into kCount rows from `first_row` on. What lies beyond `rows` and `cols` becomes zero.
+  // Starts copying a 16-byte-aligned matrix into kCount rows from `first_row` on. What lies beyond `rows` and
+  // `cols` becomes zero.
   template <int kThreads, int kCount = kRows>
   FASTOPS_DEVICE void fill_async(const T* source, int64_t stride, int rows, int cols, int first_row = 0) {
+    constexpr int kRowsPerPass = kThreads / kChunksPerRow;
+    const int row = threadIdx.x % kThreads / kChunksPerRow, col = threadIdx.x % kChunksPerRow * kChunk;
     const uint32_t base = ptx::shared_address(elements + first_row * kCols);
-    const auto copy = [&](int row, int col, int down, int bytes) {
-      const int place = offset(row + down % 8, col) + down / 8 * 8 * kCols;
-      ptx::copy_async(base + place * sizeof(T), source + (row * stride + col) + down * stride, bytes);
+    const auto place = [&](int down) {
+      return base + (offset(row + down % 8, col) + down / 8 * 8 * kCols) * sizeof(T);
     };
+    source += row * stride + col;
     if (rows >= kCount && cols >= kCols) {
-      each_chunk<kThreads, kCount>([&](int row, int col, int down) { copy(row, col, down, 16); });
+    FASTOPS_UNROLL
+      for (int down = 0; down < kCount; down += kRowsPerPass, source += kRowsPerPass * stride) {
+        ptx::copy_async(place(down), source, 16);
+      }
     } else {
-      each_chunk<kThreads, kCount>([&](int row, int col, int down) {
-        copy(row, col, down, row + down < rows ? larger(smaller(cols - col, kChunk), 0) * sizeof(T) : 0);
-      });
+      const int bytes = larger(smaller(cols - col, kChunk), 0) * sizeof(T);
+#pragma unroll 1
+      for (int down = 0; down < kCount; down += kRowsPerPass, source += kRowsPerPass * stride) {
+        ptx::copy_async(place(down), source, row + down < rows ? bytes : 0);
+      }
     }
   }
 
   // Copies the part within `rows` and `cols` to a 16-byte-aligned matrix. `cols` is a multiple of kChunk.
   template <int kThreads>
   FASTOPS_DEVICE void drain(T* destination, int64_t stride, int rows, int cols) const {
-    Packed<T, kChunk> chunks[kRows * kChunksPerRow / kThreads];
-    constexpr int kRowsPerPass = kThreads / kChunksPerRow;
-    each_chunk<kThreads>([&](int row, int col, int down) { chunks[down / kRowsPerPass] = load_aligned<kChunk>(at(row + down, col)); });
-    each_chunk<kThreads>([&](int row, int col, int down) {
-      T* place = destination + (row * stride + col) + down * stride;
-      if (row + down < rows && col < cols) store_aligned(place, chunks[down / kRowsPerPass]);
-    });
+    constexpr int kRowsPerPass = kThreads / kChunksPerRow, kPasses = kRows / kRowsPerPass;
+    const int row = threadIdx.x % kThreads / kChunksPerRow, col = threadIdx.x % kChunksPerRow * kChunk;
+    Packed<T, kChunk> chunks[kPasses];
+    FASTOPS_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) chunks[pass] = load_aligned<kChunk>(at(row + pass * kRowsPerPass, col));
+    destination += row * stride + col;
+    FASTOPS_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass, destination += kRowsPerPass * stride) {
+      if (row + pass * kRowsPerPass < rows && col < cols) store_aligned(destination, chunks[pass]);
+    }
   }
 
   // The A operand of one mma: 16 of m from `m`, by 32 bytes of k from `k`. Transposed, the tile's rows are k.

@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(Sm90<T, kName>::kThreads, 1)
   if constexpr (ptx::kHasSm90 && is_half<T>) {
     using Kernel = Sm90<T, kName>;
     auto& shared = *dynamic_shared<typename Kernel::Shared>();
-    const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);  // Tells the compiler that it is uniform.
+    const int warp = warp_index();
     if (threadIdx.x == 0) {
       ptx::prefetch(maps.a), ptx::prefetch(maps.b[0]), ptx::prefetch(maps.b[1]);
       shared.ring.init(4 * (Kernel::kPingPong ? 1 : Kernel::kConsumers) * job.schedule.cluster);

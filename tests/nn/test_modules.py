@@ -1,0 +1,80 @@
+import copy
+import math
+
+import pytest
+import torch
+
+from fastops import nn
+
+DROP_INS = {
+    "Linear": ((6, 4), {}),
+    "LayerNorm": ((6,), {"eps": 0.1, "bias": False}),
+    "RMSNorm": (((5, 6),), {"eps": 0.1}),
+    "Embedding": ((9, 4), {"padding_idx": 2}),
+    "GELU": (("tanh",), {}),
+    "Softmax": ((1,), {}),
+    "LogSoftmax": ((-1,), {}),
+    "CrossEntropyLoss": ((torch.rand(5),), {"ignore_index": 1, "label_smoothing": 0.1, "reduction": "sum"}),
+}
+
+
+def test_every_namesake_of_a_torch_module_is_covered():
+    assert set(DROP_INS) == set(nn.__all__) & set(dir(torch.nn))
+
+
+@pytest.mark.parametrize("name", DROP_INS)
+def test_stands_in_for_torch(device, name):
+    args, kwargs = DROP_INS[name]
+    ours, stock = (getattr(module, name)(*args, **kwargs).to(device) for module in (nn, torch.nn))
+    for parameter in stock.parameters():
+        torch.nn.init.normal_(parameter)
+    ours.load_state_dict(stock.state_dict())
+    x, ids = torch.randn(3, 5, 6, device=device), torch.randint(5, (3, 6), device=device)
+    inputs = {"Embedding": [ids], "CrossEntropyLoss": [x, ids]}.get(name, [x])
+    assert isinstance(ours, type(stock))
+    torch.testing.assert_close(copy.deepcopy(ours)(*inputs), stock(*inputs))
+
+
+def test_swiglu(device):
+    gate, up = torch.randn(2, 3, 8, device=device)
+    torch.testing.assert_close(nn.SwiGLU()(gate, up), gate * gate.sigmoid() * up)
+
+
+def test_linear_cross_entropy_passes_its_options(device):
+    head, x, target = (
+        nn.LinearCrossEntropy(8, 5).to(device),
+        torch.randn(6, 8, device=device),
+        torch.randint(5, (6,), device=device),
+    )
+    torch.testing.assert_close(
+        head(x, target, reduction="none"),
+        torch.nn.functional.cross_entropy(head(x), target, reduction="none"),
+    )
+
+
+@pytest.mark.parametrize("position", [256, 257, 131071])
+def test_rotary_angles_survive_half_precision(device, position):
+    rotary = nn.RotaryEmbedding(2, 131072).to(device).bfloat16()
+    with torch.autocast(device, torch.bfloat16):
+        turned = rotary(torch.tensor([[[[1.0, 0.0]]]], device=device), start=position)
+    assert turned.flatten().tolist() == pytest.approx([math.cos(position), math.sin(position)], abs=1e-6)
+
+
+def test_rotary_tables_survive_to_empty():
+    with torch.device("meta"):
+        rotary = nn.RotaryEmbedding(8, 16)
+    assert torch.equal(rotary.to_empty(device="cpu").cos, nn.RotaryEmbedding(8, 16).cos)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nn.RotaryEmbedding(7, 16), "size is 7"),
+        (lambda: nn.RotaryEmbedding(8, 16)(torch.ones(1, 4, 1, 8), start=13), r"positions is \(13, 17\)"),
+        (lambda: nn.SelfAttention(10, 3), "heads is 3"),
+        (lambda: nn.SelfAttention(12, 3, kv_heads=2), "kv_heads is 2"),
+    ],
+)
+def test_bad_arguments(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()

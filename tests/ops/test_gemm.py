@@ -1,0 +1,164 @@
+"""The GEMM family: every tile, split and cluster, and a seeded sweep of shapes, layouts and epilogues."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+
+from fastops import functional as F
+from tests.cases import matrix
+from tests.cases.spec import Random
+from tests.ops.comparison import HALF_DTYPES, LAYOUTS, assert_matches_reference, reversed_strides
+
+SM90_TILES = ["wide", "ping_pong", "square", "medium", "thin"]
+SM90_PLANS = [f"{tile},{splits},{cluster}" for tile in SM90_TILES for splits in (1, 3) for cluster in (1, 2)]
+SWEEP_GROUPS, SWEEP_GROUP_SIZE = 20, 16
+
+
+@pytest.fixture
+def tf32():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+def with_tf32_operands(reference):
+    """The CPU has no TF32, so its peer gets operands of that precision, which float16 shares."""
+
+    def run(*tensors):
+        on_cpu = tensors[0].is_cpu and tensors[0].dtype == torch.float32
+        return reference(*[x.half() for x in tensors]).float() if on_cpu else reference(*tensors)
+
+    return run
+
+
+def check(op, reference, sample, dtype, device, lay_out=lambda x: x, adapt=lambda reference: reference):
+    tensors, call = sample.make(dtype, device)
+    assert_matches_reference(partial(call, op), adapt(partial(call, reference)), tensors, lay_out)
+
+
+def draw_problem(rng, largest):
+    def size():
+        value = rng.choice(
+            [
+                rng.randint(2, 20),
+                rng.randint(2, largest),
+                64 * rng.randint(1, largest // 64) + rng.randint(-1, 1),
+            ]
+        )
+        return value if rng.random() < 0.4 else -(-value // 8) * 8
+
+    m, n, k = size(), size(), size()
+    # ReLU is left to the case table: over many elements, rounding flips the sign of some z, and so its slope.
+    activation = rng.choice(["gelu", "gelu_tanh", "silu"])
+    residual = {"residual": Random(m, n, wide=rng.random() < 0.5)} if rng.random() < 0.4 else {}
+    batch = rng.choice([(2,), (2, 2)])
+    return rng.choice(
+        [
+            (F.linear, matrix.linear_reference, matrix.layer((m,), n, k, rng.random() < 0.5, **residual)),
+            (F.linear, matrix.linear_reference, matrix.layer((m,), n, k, activation=activation, **residual)),
+            (F.matmul, torch.matmul, matrix.product((m, k), (k, n))),
+            (
+                F.matmul,
+                torch.matmul,
+                matrix.product((*batch, m // 2, k), (*rng.choice([batch, (1,)]), k, n // 2)),
+            ),
+            (
+                F.mlp,
+                matrix.mlp_reference,
+                matrix.two_layers((m,), k, n, rng.random() < 0.5, activation=activation),
+            ),
+            (F.gated_mlp, matrix.gated_mlp_reference, matrix.gated_layers((m,), k, n, activation=activation)),
+        ]
+    )
+
+
+@pytest.mark.parametrize("path", ["sm90", "sm80", "tf32", "simt"])
+@pytest.mark.parametrize("group", range(SWEEP_GROUPS))
+def test_sweep(kernels, request, monkeypatch, group, path):
+    on_gpu = kernels.name == "cuda"
+    if path == "tf32":
+        request.getfixturevalue("tf32")
+    else:
+        monkeypatch.setenv("FASTOPS_PATH", path)
+    dtypes = {"tf32": [torch.float32], "simt": [*HALF_DTYPES, torch.float32, torch.float64]}.get(
+        path, HALF_DTYPES
+    )
+    for seed in range(
+        group * SWEEP_GROUP_SIZE, group * SWEEP_GROUP_SIZE + (SWEEP_GROUP_SIZE if on_gpu else 2)
+    ):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        op, reference, sample = draw_problem(rng, 1500 if on_gpu else 200)
+        monkeypatch.setenv("FASTOPS_GEMM_PLAN", rng.choice(["", rng.choice(SM90_PLANS)]))
+        layouts = [*LAYOUTS, reversed_strides, torch.clone, torch.clone]
+        print(f"seed {seed}")
+        check(
+            op,
+            reference,
+            sample,
+            rng.choice(dtypes),
+            kernels.device,
+            lambda x, rng=rng, layouts=layouts: rng.choice(layouts)(x),
+            with_tf32_operands if path == "tf32" else lambda reference: reference,
+        )
+
+
+@pytest.mark.parametrize("plan", [*SM90_PLANS, "sm80,1,1", "sm80,3,1", "simt,3,1"])
+def test_every_plan(kernels, monkeypatch, plan):
+    """Enough tiles for each block to loop, and enough depth for the ring to wrap; ragged on every side."""
+    monkeypatch.setenv("FASTOPS_GEMM_PLAN", plan)
+    monkeypatch.setenv("FASTOPS_PATH", plan[:4] if plan[:4] in ("sm80", "simt") else "sm90")
+    rows, width, hidden = (5000, 840, 2056) if kernels.name == "cuda" else (392, 200, 264)
+    sample = matrix.two_layers((rows,), width, hidden, residual=Random(rows, width, wide=True))
+    check(F.mlp, matrix.mlp_reference, sample, torch.bfloat16, kernels.device)
+    check(
+        F.gated_mlp,
+        matrix.gated_mlp_reference,
+        matrix.gated_layers((rows // 2,), width, hidden),
+        torch.float16,
+        kernels.device,
+    )
+
+
+def test_float32_follows_the_precision_setting(kernels, request):
+    a, b = torch.full((64, 64), 1 + 2**-14, device=kernels.device), torch.eye(64, device=kernels.device)
+    assert torch.equal(F.matmul(a, b), a)
+    request.getfixturevalue("tf32")
+    assert torch.equal(F.matmul(a, b), torch.ones_like(a))
+
+
+def test_float32_weights_get_unrounded_gradients(backend):
+    x = torch.ones(257, 8, device=backend.device)
+    weight, bias = (torch.ones(shape, device=backend.device, requires_grad=True) for shape in ((8, 8), 8))
+    with torch.autocast(backend.device, torch.bfloat16):
+        F.linear(x, weight, bias).sum().backward()
+    assert weight.grad.eq(257).all() and bias.grad.eq(257).all()  # bfloat16 has no 257.
+
+
+def test_out_dtype_returns_the_accumulators(backend):
+    ones = torch.ones(8, 257, dtype=torch.bfloat16, device=backend.device)
+    assert F.linear(ones, ones, out_dtype=torch.float32).eq(257).all()
+
+
+@pytest.mark.parametrize("layouts", [(a, b) for a in (False, True) for b in (False, True)])
+def test_transposed_operands_are_not_copied(gpu, layouts):
+    a, b = (
+        torch.randn(4, 256, 6, 256, dtype=torch.bfloat16, device="cuda").transpose(1, 2) for _ in range(2)
+    )
+    a, b = (x.mT if transposed else x for x, transposed in zip((a, b), layouts, strict=True))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    product = F.matmul(a, b)
+    assert torch.cuda.max_memory_allocated() - before < 1.5 * product.nbytes
+    torch.testing.assert_close(product, a @ b)
+
+
+@pytest.mark.parametrize(("name", "value"), [("FASTOPS_PATH", "sm70"), ("FASTOPS_GEMM_PLAN", "wide")])
+def test_a_bad_switch_is_an_error(kernels, monkeypatch, name, value):
+    kernels.must_launch = False
+    monkeypatch.setenv(name, value)
+    ones = torch.ones(8, 8, dtype=torch.bfloat16, device=kernels.device)
+    with pytest.raises(ValueError, match=f"{name} is '{value}'; expected"):
+        F.matmul(ones, ones)

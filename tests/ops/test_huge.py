@@ -1,0 +1,67 @@
+"""Tensors of more than 2^31 elements, where a 32-bit offset would wrap. The last rows tell."""
+
+import pytest
+import torch
+
+from fastops import functional as F
+from fastops import optim
+
+ROWS, COLS = (1 << 21) + 128, 1024
+
+
+def small(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda") / 8
+
+
+def attend(x):
+    return F.flash_attention(*[x.view(-1, 16, 16, 64)] * 3, causal=True).view(x.shape)
+
+
+def rotate(x):
+    table = torch.linspace(0, 1, 16 * 32, device="cuda").view(16, 32)
+    return F.rope(x.view(-1, 16, 16, 64), table, table).view(x.shape)
+
+
+def labels(x):
+    return torch.full(x.shape[:1], 7, device="cuda")
+
+
+def row_wise_ops():
+    weight = small(COLS, COLS)
+    return {
+        "gelu": F.gelu,
+        "add": lambda x: F.add(x, weight[0]),
+        "layer_norm": lambda x: F.layer_norm(x, (COLS,), weight[0]),
+        "softmax": lambda x: F.softmax(x, -1),
+        "rope": rotate,
+        "linear": lambda x: F.linear(x, weight),
+        "flash_attention": attend,
+        "cross_entropy": lambda x: F.cross_entropy(x, labels(x), reduction="none"),
+        "embedding": lambda x: F.embedding(torch.arange(len(x), device="cuda"), x),
+    }
+
+
+def test_over_two_billion_elements(gpu):
+    """One test, so that parallel workers never hold several such tensors at once."""
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 30 << 30:
+        pytest.skip("needs 30 GiB of free GPU memory")
+    x = torch.empty(ROWS, COLS, dtype=torch.bfloat16, device="cuda").normal_().requires_grad_()
+    tail = x.detach()[-128:].clone().requires_grad_()
+    for name, op in row_wise_ops().items():
+        results = []
+        for rows in (x, tail):
+            y = op(rows)
+            results.append(
+                [y.detach()[-128:].clone(), torch.autograd.grad(y, rows, y.detach())[0][-128:].clone()]
+            )
+            del y
+        torch.testing.assert_close(*results, rtol=0.02, atol=0.02, msg=name)
+        assert results[0][1].any(), name
+
+    x.grad = torch.zeros_like(x)
+    x.grad[-1, -1] = 4
+    assert optim.clip_grad_norm_(x, 2.0) == 4 and x.grad[-1, -1] == 2
+    before = x[-1, -1].item()
+    optim.Adam([x], lr=1.0).step()
+    assert x[-1, -1].item() == pytest.approx(before - 1, abs=0.05)
