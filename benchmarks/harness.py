@@ -14,8 +14,8 @@ OURS = "fastops"
 Runner = Callable[[], Any]
 
 _FLUSH_BYTES = 256 << 20
-# About a millisecond, in which the host queues the whole of the call that is timed.
-_HEAD_START_CLOCKS = 2_000_000
+# A few milliseconds, in which the host queues the whole of the call that is timed.
+_HEAD_START_CLOCKS = 6_000_000
 
 
 @dataclass

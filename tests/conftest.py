@@ -54,9 +54,9 @@ def _run_on(request, monkeypatch):
     else:
         if not torch.cuda.is_available():
             pytest.skip("no GPU")
-        families, dispatch = set(), Operator._dispatch
+        families, dispatch = set(), Operator.without_gradient
         monkeypatch.setattr(
-            Operator, "_dispatch", lambda op, *args: (families.add(op.family), dispatch(op, *args))[1]
+            Operator, "without_gradient", lambda op, *args: (families.add(op.family), dispatch(op, *args))[1]
         )
         _poison_free_memory()
         yield backend

@@ -25,10 +25,7 @@ class Attention {
   Heads input(const Tensor& tensor, const Tensor& model) {
     call.require(dtype_of(tensor) == p.dtype && tensor.sizes().equals(model.sizes()),
                  "matching shapes and one dtype");
-    if (is_addressable(tensor)) return heads_of(tensor);
-    const Tensor copy = call.keep_alive(call.empty(shape_of(tensor), p.dtype));
-    call.copy_into(copy, tensor);
-    return heads_of(copy);
+    return heads_of(is_addressable(tensor) ? tensor : call.copy_of(tensor));
   }
 
   Heads output(const MaybeTensor& tensor, const Tensor& model) {

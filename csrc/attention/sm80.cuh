@@ -82,7 +82,7 @@ struct Strips {
     __syncwarp();
     each([&](int s, int i) {
       if (i % 2) return;
-      store_aligned(mine.at(16 * s + accumulator_row(i), accumulator_col(i)), pack<T>(Vec<float, 2>{values[s][i], values[s][i + 1]}));
+      store_aligned(mine.at_accumulator(i, 16 * s), pack<T>(Vec<float, 2>{values[s][i], values[s][i + 1]}));
     });
     __syncwarp();
     mine.template drain<kWarpSize>(destination, stride, rows, cols);

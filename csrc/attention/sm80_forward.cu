@@ -11,7 +11,7 @@ constexpr int kStrips = 2, kWarpQueries = 16 * kStrips, kQueries = kWarps * kWar
 
 template <typename T, int kHead>
 struct ForwardShared {
-  static constexpr int kKeys = kHead == 32 ? 64 : 48;  // as many as the registers hold without spilling
+  static constexpr int kKeys = kHead == 128 ? 32 : 64;  // as many as the registers hold without spilling
   SharedTile<T, kQueries, kHead> q;
   SharedTile<T, kKeys, kHead> k[2], v[2];
 };
@@ -49,7 +49,7 @@ struct OnlineSoftmax {
 };
 
 template <typename T, int kHead>
-__global__ void __launch_bounds__(kThreads, kHead <= 64 ? 3 : 2) sm80_forward_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads, 2) sm80_forward_kernel(const __grid_constant__ Params p) {
   if constexpr (ptx::kHasSm80 && is_half<T>) {
     auto& shared = *dynamic_shared<ForwardShared<T, kHead>>();
     constexpr int kKeys = ForwardShared<T, kHead>::kKeys;

@@ -125,10 +125,14 @@ class Call : public DeviceScope {
   Buffer contiguous(const MaybeTensor& tensor, int64_t count) {
     if (!tensor) return {};
     require(tensor->numel() == count, "operands of matching sizes");
-    if (tensor->is_contiguous()) return buffer(*tensor);
-    const Tensor copy = keep_alive(empty(shape_of(*tensor), dtype_of(*tensor)));
-    copy_into(copy, *tensor);
-    return buffer(copy);
+    return buffer(tensor->is_contiguous() ? *tensor : copy_of(*tensor));
+  }
+
+  // Contiguous and aligned, and alive as long as this call.
+  Tensor copy_of(const Tensor& tensor) {
+    const Tensor copy = keep_alive(empty(shape_of(tensor), dtype_of(tensor)));
+    copy_into(copy, tensor);
+    return copy;
   }
 
   Buffer contiguous(const MaybeTensor& tensor, int64_t count, DType dtype) {

@@ -6,6 +6,11 @@
 
 namespace fastops {
 
+// Accumulators of mma.sync and wgmma alike: a warp holds 16 rows, and a thread's i-th value lies at this
+// place.
+FASTOPS_DEVICE int accumulator_row(int i) { return threadIdx.x % kWarpSize / 4 + 8 * (i / 2 % 2); }
+FASTOPS_DEVICE int accumulator_col(int i) { return 8 * (i / 4) + 2 * (threadIdx.x % 4) + i % 2; }
+
 // The 16-byte chunks of a row are permuted by the row's number, so that walking down a column meets no bank
 // twice. The tile must start on a multiple of 1024 bytes.
 template <typename T, int kRows, int kCols>
@@ -14,12 +19,22 @@ struct SharedTile {
   T elements[kRows * kCols];
 
   static FASTOPS_DEVICE int offset(int row, int col) {
-    const int twist = kChunksPerRow >= 8 ? row % 8 : row / 2 % 4;
+    // Float fragments read two chunks of four rows at a time, so there the twist starts in steps of two.
+    const unsigned r = row, twist = kChunksPerRow < 8 ? r / 2 % 4
+                                    : is_half<T>      ? r % 8
+                                                      : r % 4 * 2 + r / 4 % 2;
     return row * kCols + (col ^ twist * kChunk);
   }
 
   FASTOPS_DEVICE T* at(int row, int col) { return elements + offset(row, col); }
   FASTOPS_DEVICE const T* at(int row, int col) const { return elements + offset(row, col); }
+
+  // The place of a thread's i-th accumulator in the strip of 16 rows from `row` on.
+  FASTOPS_DEVICE T* at_accumulator(int i, int row = 0) {
+    const int of_lane = offset(accumulator_row(0), accumulator_col(0)), col = 8 * (i / 4);
+    return elements + (of_lane ^ col % (8 * kChunk)) + col / (8 * kChunk) * (8 * kChunk) +
+           (row + 8 * (i / 2 % 2)) * kCols;
+  }
 
   // Starts copying a 16-byte-aligned matrix into kCount rows from `first_row` on. What lies beyond `rows` and
   // `cols` becomes zero.
@@ -80,18 +95,21 @@ struct SharedTile {
     const int lane = threadIdx.x % kWarpSize;
     const auto outer_of = [](int block) { return 8 * (kDepthFirst ? block / 2 : block % 2); };
     const auto k_of = [](int block) { return kChunk * (kDepthFirst ? block % 2 : block / 2); };
+    // The twist is applied last, to the whole address, or the compiler would keep each variant in a register.
+    const auto address = [&](int of_lane, int row, unsigned col) {
+      const uint32_t start = ptx::shared_address(elements) + of_lane * sizeof(T);
+      return (start ^ static_cast<uint32_t>(col * sizeof(T) % 128)) + static_cast<uint32_t>(col * sizeof(T) / 128 * 128 + row * kCols * sizeof(T));
+    };
     if constexpr (kTransposed && !is_half<T>) {  // ldmatrix transposes only 16-bit elements.
       FASTOPS_UNROLL
       for (int block = 0; block < 4; ++block) {
-        fragment[block] = __float_as_uint(*at(k + k_of(block) + lane % 4, outer + outer_of(block) + lane / 4));
+        // Four rows further down, the twist differs by one chunk.
+        fragment[block] = ptx::load_shared(address(offset(lane % 4, lane / 4), k + k_of(block), (outer + outer_of(block)) ^ k_of(block)));
       }
     } else {
-      // Split into a part that depends on the lane and one known at compile time, to spare address registers.
-      const int block = lane / 8, row = kTransposed ? k : outer, col = kTransposed ? outer : k;
-      const int of_lane = kTransposed ? offset(k_of(block) + lane % 8, outer_of(block)) : offset(outer_of(block) + lane % 8, k_of(block));
-      constexpr int kTwisted = 8 * kChunk;
-      const int place = (of_lane ^ col % kTwisted) + col / kTwisted * kTwisted + row * kCols;
-      ptx::load_matrices<kTransposed>(fragment, ptx::shared_address(elements) + place * sizeof(T));
+      const int block = lane / 8;
+      ptx::load_matrices<kTransposed>(fragment, kTransposed ? address(offset(k_of(block) + lane % 8, outer_of(block)), k, outer)
+                                                            : address(offset(outer_of(block) + lane % 8, k_of(block)), outer, k));
     }
     if constexpr (!is_half<T>) {
       FASTOPS_UNROLL
@@ -99,9 +117,5 @@ struct SharedTile {
     }
   }
 };
-
-// Accumulators of mma.sync and wgmma alike: a warp holds 16 rows, and a thread's i-th value lies at this place.
-FASTOPS_DEVICE int accumulator_row(int i) { return threadIdx.x % kWarpSize / 4 + 8 * (i / 2 % 2); }
-FASTOPS_DEVICE int accumulator_col(int i) { return 8 * (i / 4) + 2 * (threadIdx.x % 4) + i % 2; }
 
 }  // namespace fastops

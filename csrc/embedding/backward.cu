@@ -55,7 +55,9 @@ __global__ void __launch_bounds__(kSumThreads) embedding_backward_kernel(Embeddi
   if (id >= p.vocabulary) return;
   const int count = smaller(p.width - col, kWidth);
 
-  auto total = Vec<A, kWidth>::filled(0);
+  // Sums are nested, by batch of loads and by run, so that the rounding error of a frequent id grows slowly.
+  using Values = Vec<A, kWidth>;
+  Values total = {};
   int64_t frequency = 0;
   const int64_t runs = p.present[id] ? ceil_div(p.tokens, kSortedRun) : 0;
   for (int64_t first_run = 0; first_run < runs; first_run += kWarpSize) {
@@ -69,6 +71,7 @@ __global__ void __launch_bounds__(kSumThreads) embedding_backward_kernel(Embeddi
       const int begin = __shfl_sync(kAllLanes, my_begin, lane), end = __shfl_sync(kAllLanes, my_end, lane);
       const int64_t start = (first_run + lane) * kSortedRun;
       frequency += end - begin;
+      Values of_run = {};
       for (int at = begin; at < end; at += kLoadsInFlight) {
         int places[kLoadsInFlight];
         Packed<T, kWidth> loaded[kLoadsInFlight];
@@ -79,9 +82,12 @@ __global__ void __launch_bounds__(kSumThreads) embedding_backward_kernel(Embeddi
           const T* source = p.grad_out.as<T>() + (start + places[i]) * p.width + col;
           loaded[i] = at + i < end ? load_packed<kWidth>(source, count) : Packed<T, kWidth>{};
         }
+        Values of_batch = {};
         FASTOPS_UNROLL
-        for (int i = 0; i < kLoadsInFlight; ++i) total += loaded[i].unpack();
+        for (int i = 0; i < kLoadsInFlight; ++i) of_batch += loaded[i].unpack();
+        of_run += of_batch;
       }
+      total += of_run;
     }
   }
   if (p.scale_by_frequency && frequency > 0) total *= A(1) / frequency;

@@ -10,8 +10,7 @@ int64_t partial_products(const Problem& p, const Plan& plan) {
 }
 
 int64_t row_sum_shares(const Problem& p, const Plan& plan) {
-  return p.row_sums ? int64_t{plan.splits} * Schedule(p, plan).columns * shape_of(plan.tile).row_sum_shares
-                    : 0;
+  return p.row_sums ? int64_t{plan.splits} * Schedule(p, plan).columns : 0;
 }
 
 void launch_tiles(const Gpu& gpu, const Problem& p, const Plan& plan) {

@@ -60,7 +60,7 @@ struct Plan {
   bool deferred = false;
 };
 
-Path path_for(const Gpu& gpu, DType dtype, int64_t k, bool allow_tf32);
+Path path_for(const Gpu& gpu, const Problem& p, bool allow_tf32);
 Plan make_plan(const Gpu& gpu, const Problem& p, Path path);
 
 // In elements of the accumulator type.

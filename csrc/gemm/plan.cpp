@@ -1,31 +1,36 @@
 // Chooses the path, the tile, the split of k and the cluster: the candidate with the fewest estimated clocks.
 #include <cstdio>
 #include <cstring>
-#include <iterator>
+#include <span>
 
 #include "gemm/schedule.h"
 
 namespace fastops::gemm {
 namespace {
 
-// Clocks of one multiprocessor, fitted to `python -m benchmarks.gemm_plans` on an H100.
+// Clocks for one tile, fitted to `python -m benchmarks.gemm_plans` on an H100.
 struct TileCost {
   const char* label;
   TileName name;
-  double per_stage;
-  double epilogue;  // Ping-pong pays it only for a block's last tile.
+  int resident;  // blocks that share a multiprocessor
+  double per_stage, epilogue;
 };
 
+// clang-format off
 constexpr TileCost kSm90Costs[] = {
-    {"wide", TileName::wide, 1024, 2000},     {"ping_pong", TileName::ping_pong, 790, 3000},
-    {"square", TileName::square, 1170, 2200}, {"medium", TileName::medium, 580, 1000},
-    {"thin", TileName::thin, 250, 500},
+    {"wide",      TileName::wide,      1, 1024, 2800},
+    {"ping_pong", TileName::ping_pong, 1,  785, 4000},
+    {"square",    TileName::square,    1, 1165, 2800},
+    {"medium",    TileName::medium,    1,  550, 1700},
+    {"thin",      TileName::thin,      1,  250,  700},
 };
-constexpr TileCost kSm80Cost{"sm80", TileName::sm80, 900, 2000};
-constexpr TileCost kSimtCost{"simt", TileName::simt, 2600, 2000};
-constexpr double kFinishLaunchClocks = 4000, kFinishBytesPerClock = 1500;
-constexpr double kUnclusteredPenalty = 1.04;
-constexpr int kMaxSplits = 64;
+constexpr TileCost kSm80Costs[] = {{"sm80", TileName::sm80, 2, 1750, 4000}};
+constexpr TileCost kSimtCosts[] = {{"simt", TileName::simt, 2, 5000, 4000}};
+// clang-format on
+constexpr double kFinishLaunchClocks = 3000, kFinishBytesPerClock = 2000;
+// Multicast saves traffic in every stage, and couples the two blocks at every tile.
+constexpr double kClusterStageFactor = 0.98, kClusterTileClocks = 150;
+constexpr int kFewestStagesPerSplit = 4, kMostSplitWaves = 4;
 
 bool can_fuse(const Problem& p, const TileShape& tile) {
   const Epilogue& e = p.epilogue;
@@ -39,22 +44,24 @@ Plan candidate(const Problem& p, TileName name, int splits, int cluster) {
 
 double estimate(const Gpu& gpu, const Problem& p, const Plan& plan, const TileCost& cost) {
   const Schedule schedule(p, plan);
-  const double waves = ceil_div(schedule.items(), gpu.multiprocessors / plan.cluster);
-  const double mainloop = ceil_div(schedule.k_stages, plan.splits) * cost.per_stage *
-                          (plan.cluster > 1 ? 1 : kUnclusteredPenalty);
-  const bool wide_output = plan.deferred || p.epilogue.dtype != p.dtype;
-  const double epilogue = cost.epilogue * (wide_output ? 2 : 1) * (p.epilogue.fusion == Fusion::none ? 1 : 2);
+  const double waves = ceil_div(schedule.items(), cost.resident * gpu.multiprocessors / plan.cluster);
+  double mainloop = ceil_div(schedule.k_stages, plan.splits) * cost.per_stage;
+  if (plan.cluster > 1) mainloop = mainloop * kClusterStageFactor + kClusterTileClocks;
+  const bool moves_more = plan.deferred || p.epilogue.dtype != p.dtype || p.epilogue.fusion != Fusion::none;
+  const double epilogue = cost.epilogue * (moves_more ? 2 : 1);
+
+  // Ping-pong runs each epilogue beside the next mainloop, so only the longer of them counts.
   double clocks = shape_of(plan.tile).ping_pong
-                      ? waves * larger(mainloop, (mainloop + epilogue) / 2) + epilogue
+                      ? mainloop + (waves - 1) * larger(mainloop, 0.75 * epilogue) + epilogue
                       : waves * (mainloop + epilogue);
   if (!plan.deferred) return clocks;
   if (p.epilogue.fusion == Fusion::gate) clocks *= 2;
-  return clocks + kFinishLaunchClocks +
-         (workspace_size(p, plan) + p.matrices() * p.m * p.n) * 4 / kFinishBytesPerClock;
+  const double bytes = 4.0 * (workspace_size(p, plan) + p.matrices() * p.m * p.n);
+  return clocks + kFinishLaunchClocks + bytes / kFinishBytesPerClock;
 }
 
-// FASTOPS_GEMM_PLAN=TILE,SPLITS,CLUSTER replaces the choice wherever that tile can run the problem.
-bool forced_plan(const Problem& p, const TileCost& cost, Plan& plan) {
+// FASTOPS_GEMM_PLAN=TILE,SPLITS,CLUSTER replaces the choice, if the path has that tile.
+bool forced_plan(const Problem& p, std::span<const TileCost> costs, Plan& plan) {
   const char* setting = std::getenv("FASTOPS_GEMM_PLAN");
   if (!setting || !*setting) return false;
   char label[16];
@@ -64,38 +71,49 @@ bool forced_plan(const Problem& p, const TileCost& cost, Plan& plan) {
     throw std::invalid_argument(std::string("fastops: FASTOPS_GEMM_PLAN is '") + setting +
                                 "'; expected TILE,SPLITS,CLUSTER, as in wide,1,2");
   }
-  if (std::strcmp(label, cost.label) != 0) return false;
-  const int64_t stages = larger(ceil_div(p.k, depth_of(cost.name, p.dtype)), 1);
-  plan = candidate(p, cost.name, smaller(splits, stages), shape_of(cost.name).consumers ? cluster : 1);
-  return true;
+  for (const TileCost& cost : costs) {
+    if (std::strcmp(label, cost.label) != 0) continue;
+    const int64_t stages = larger(ceil_div(p.k, depth_of(cost.name, p.dtype)), 1);
+    plan = candidate(p, cost.name, smaller(splits, stages), shape_of(cost.name).consumers ? cluster : 1);
+    return true;
+  }
+  return false;
 }
 
 }  // namespace
 
-Path path_for(const Gpu& gpu, DType dtype, int64_t k, bool allow_tf32) {
+Path path_for(const Gpu& gpu, const Problem& p, bool allow_tf32) {
   const Path best = best_path(gpu);
-  if (k == 0 || dtype == DType::f64) return Path::simt;
-  if (dtype == DType::f32) return allow_tf32 ? smaller(best, Path::sm80) : Path::simt;
-  return best;
+  if (p.k == 0 || p.dtype == DType::f64 || (p.dtype == DType::f32 && !allow_tf32)) return Path::simt;
+  const bool fits_tma = p.dtype != DType::f32 && larger(larger(p.m, p.n), p.k) < INT32_MAX - 512;
+  return fits_tma ? best : smaller(best, Path::sm80);
 }
 
 Plan make_plan(const Gpu& gpu, const Problem& p, Path path) {
-  const TileCost* costs = path == Path::sm90 ? kSm90Costs : path == Path::sm80 ? &kSm80Cost : &kSimtCost;
-  const int count = path == Path::sm90 ? std::size(kSm90Costs) : 1;
+  using Costs = std::span<const TileCost>;
+  const Costs costs = path == Path::sm90   ? Costs(kSm90Costs)
+                      : path == Path::sm80 ? Costs(kSm80Costs)
+                                           : Costs(kSimtCosts);
   Plan best{};
+  if (forced_plan(p, costs, best)) return best;
+
   double fewest = -1;
-  for (const TileCost* cost = costs; cost < costs + count; ++cost) {
-    const TileShape tile = shape_of(cost->name);
-    if (p.row_sums && tile.row_sum_shares == 0) continue;
-    if (forced_plan(p, *cost, best)) break;
+  const auto consider = [&](const Plan& plan, const TileCost& cost) {
+    const double clocks = estimate(gpu, p, plan, cost);
+    if (fewest < 0 || clocks < fewest) best = plan, fewest = clocks;
+  };
+  for (const TileCost& cost : costs) {
+    const TileShape tile = shape_of(cost.name);
     for (int cluster = 1; cluster <= (tile.consumers > 1 && p.m > tile.m ? 2 : 1); ++cluster) {
-      const Schedule whole(p, candidate(p, cost->name, 1, cluster));
-      // Splitting pays only while the tiles make few waves, and each split keeps several stages.
-      const int64_t useful = smaller(whole.k_stages / 4, 4 * gpu.multiprocessors / (whole.items() * cluster));
-      for (int splits = 1; splits <= smaller(larger(useful, 1), kMaxSplits); ++splits) {
-        const Plan plan = candidate(p, cost->name, splits, cluster);
-        const double clocks = estimate(gpu, p, plan, *cost);
-        if (fewest < 0 || clocks < fewest) best = plan, fewest = clocks;
+      const Plan unsplit = candidate(p, cost.name, 1, cluster);
+      consider(unsplit, cost);
+      // The only splits worth a look are those that fill a whole number of waves.
+      const Schedule schedule(p, unsplit);
+      const int64_t per_wave = cost.resident * gpu.multiprocessors / cluster;
+      for (int waves = 1; waves <= kMostSplitWaves; ++waves) {
+        const int splits =
+            smaller(waves * per_wave / schedule.items(), schedule.k_stages / kFewestStagesPerSplit);
+        if (splits > 1) consider(candidate(p, cost.name, splits, cluster), cost);
       }
     }
   }

@@ -7,6 +7,7 @@
 
 #include "common/runtime/launch.cuh"
 #include "gemm/kernels.h"
+#include "gemm/layout.cuh"
 #include "gemm/warp_epilogue.cuh"
 
 namespace fastops::gemm {
@@ -20,15 +21,28 @@ struct Sm80 {
   template <bool kTransposed>
   using Tile = std::conditional_t<kTransposed, SharedTile<T, kDepth, kSide>, SharedTile<T, kSide, kDepth>>;
 
-  template <bool kTransposed>
-  static FASTOPS_DEVICE void fill(Tile<kTransposed>& tile, const T* start, const Operand& operand, int64_t k,
-                                  int outers, int depth) {
-    if constexpr (kTransposed) {
-      tile.template fill_async<kThreads>(start + k * operand.k_stride, operand.k_stride, depth, outers);
-    } else {
-      tile.template fill_async<kThreads>(start + k, operand.outer_stride, outers, depth);
+  // Walks kCount of an operand's rows along k.
+  template <bool kTransposed, int kCount = kSide>
+  struct Stream {
+    const T* next;
+    int64_t stride;
+    int outers;
+
+    FASTOPS_DEVICE Stream(const Operand& operand, const Work& work, int64_t first, int64_t extent)
+        : next(tile_start<T>(operand, work, first) + int64_t{work.k_begin} * kDepth * operand.k_stride),
+          stride(kTransposed ? operand.k_stride : operand.outer_stride),
+          outers(smaller(extent - first, kCount)) {}
+
+    template <bool kWhole>
+    FASTOPS_DEVICE void fetch(Tile<kTransposed>& tile, int depth, int first_row = 0) {
+      if constexpr (kTransposed) {
+        tile.template fill_async<kThreads>(next, stride, depth, kWhole ? kCount : outers);
+      } else {
+        tile.template fill_async<kThreads, kCount>(next, stride, kWhole ? kCount : outers, depth, first_row);
+      }
+      next += kTransposed ? kDepth * stride : kDepth;
     }
-  }
+  };
 
   template <bool kTransposeA, bool kTransposeB>
   static FASTOPS_DEVICE void multiply(float (&accumulators)[4][32], const Job& job, const Work& work) {
@@ -40,24 +54,18 @@ struct Sm80 {
     const Problem& p = job.p;
     // A gated tile has 64 rows of each weight, and a warp takes 32 of both.
     const bool gated = !kTransposeB && p.epilogue.fusion == Fusion::gate;
-    const int warp = threadIdx.x / kWarpSize, warp_m = warp / 2 * 64;
+    const int warp = warp_index(), warp_m = warp / 2 * 64;
     const int warp_n = warp % 2 * (gated ? 32 : 64), second_half = gated ? 64 : 32;
 
-    const T *a = tile_start<T>(p.a, work, work.m), *b = tile_start<T>(p.b, work, work.n);
-    const int rows = smaller(p.m - work.m, kSide), cols = smaller(p.n - work.n, kSide);
-    const auto fetch = [&](int step, Stage& stage) FASTOPS_INLINE {
-      if (step < work.k_end) {
-        const int64_t k = int64_t{step} * kDepth;
-        const int depth = smaller(p.k - k, kDepth);
-        fill<kTransposeA>(stage.a, a, p.a, k, rows, depth);
-        if constexpr (!kTransposeB) {
-          if (gated) {
-            stage.b.template fill_async<kThreads, 64>(b + k, p.b.outer_stride, cols, depth);
-            stage.b.template fill_async<kThreads, 64>(tile_start<T>(p.b_up, work, work.n) + k,
-                                                      p.b_up.outer_stride, cols, depth, 64);
-          }
-        }
-        if (!gated) fill<kTransposeB>(stage.b, b, p.b, k, cols, depth);
+    Stream<kTransposeA> a(p.a, work, work.m, p.m);
+    Stream<kTransposeB, kTransposeB ? kSide : 64> b(p.b, work, work.n, p.n);
+    Stream<false, 64> b_second(gated ? p.b_up : p.b, work, gated ? work.n : work.n + 64, p.n);
+    const auto fetch = [&](auto whole, int step, Stage& stage) FASTOPS_INLINE {
+      if (whole || step < work.k_end) {
+        const int depth = whole ? kDepth : smaller(p.k - int64_t{step} * kDepth, kDepth);
+        a.template fetch<whole.value>(stage.a, depth);
+        b.template fetch<whole.value>(stage.b, depth);
+        if constexpr (!kTransposeB) b_second.template fetch<whole.value>(stage.b, depth, 64);
       }
       ptx::commit_copies();
     };
@@ -72,19 +80,21 @@ struct Sm80 {
     };
 
 #pragma unroll 1
-    for (int i = 0; i < kStages; ++i) fetch(work.k_begin + i, stages[i]);
+    for (int i = 0; i < kStages; ++i) fetch(Constant<false>{}, work.k_begin + i, stages[i]);
     ptx::await_copies<kStages - 1>();
     __syncthreads();
     load_fragments(stages[0], 0);
 
     // The tiles of one row see the same A, so they take turns at summing it.
     int next_summed = kTransposeA && p.row_sums ? work.k_begin + work.column : -1;
-    float row_sum = 0;
-#pragma unroll 1
-    for (int step = work.k_begin, current = 0; step < work.k_end; ++step) {
+    double row_sum = 0;
+    int step = work.k_begin, current = 0;
+    const auto run_stage = [&](auto whole) FASTOPS_INLINE {
       if (kTransposeA && step == next_summed) {
+        float of_stage = 0;
 #pragma unroll 8
-        for (int k = 0; k < kDepth; ++k) row_sum += widen(*stages[current].a.at(k, threadIdx.x));
+        for (int k = 0; k < kDepth; ++k) of_stage += widen(*stages[current].a.at(k, threadIdx.x));
+        row_sum += of_stage;
         next_summed += job.schedule.columns;
       }
       FASTOPS_UNROLL
@@ -104,10 +114,20 @@ struct Sm80 {
             ptx::mma<T>(accumulators[i] + 4 * j, a_fragments[slice % 2][i], pair[0], pair[1]);
           }
         }
-        if (slice == 3) fetch(step + kStages, spent);
+        if (slice == 3) fetch(whole, step + kStages, spent);
       }
+    };
+    // While nothing that is fetched is ragged, a stage has no branch, so its copies interleave with its products.
+    const bool is_interior = a.outers == kSide && work.n + job.schedule.tile_n <= p.n;
+    const int whole_end = is_interior ? smaller(p.k / kDepth, work.k_end) - kStages : 0;
+#pragma unroll 1
+    for (; step < whole_end; ++step) run_stage(Constant<true>{});
+#pragma unroll 1
+    for (; step < work.k_end; ++step) run_stage(Constant<false>{});
+
+    if (kTransposeA && p.row_sums && static_cast<int>(threadIdx.x) < a.outers) {
+      p.row_sums.as<float>()[work.share * p.m + work.m + threadIdx.x] = row_sum;
     }
-    if (kTransposeA && p.row_sums && threadIdx.x < rows) p.row_sums.as<float>()[work.share * p.m + work.m + threadIdx.x] = row_sum;
   }
 };
 
@@ -121,7 +141,7 @@ __global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid
       Sm80<T>::template multiply<transpose_a.value, transpose_b.value>(accumulators, job, work);
     });
     __syncthreads();  // The epilogue reuses the stages.
-    const int warp = threadIdx.x / kWarpSize;
+    const int warp = warp_index();
     const Strips strips{work.matrix, work.m + warp / 2 * 64, work.n + warp % 2 * job.schedule.tile_n / 2, 16};
     finish_strips<T, true, kBuffers>(accumulators, job.p, strips, dynamic_shared<char>() + warp * kBuffers * kStagingPanelBytes);
   }

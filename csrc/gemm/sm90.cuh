@@ -9,6 +9,7 @@
 
 #include "common/pipeline.cuh"
 #include "gemm/kernels.h"
+#include "gemm/layout.cuh"
 #include "gemm/warp_epilogue.cuh"
 
 namespace fastops::gemm {
@@ -26,6 +27,8 @@ struct Sm90 {
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kStrips = kPingPong ? kM / 64 : 1;
   static constexpr int kBuffers = kFusesAll ? 4 : kConsumers == 3 ? 1 : 2;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40,
+                       kConsumerRegisters = kConsumers == 3 ? 160 : 232;
 
   struct Stage {
     char a[kM * kPanelRowBytes], b[kN * kPanelRowBytes];
@@ -85,23 +88,41 @@ struct Sm90 {
     if (paired) shared.ring.drain(cursor);
   }
 
-  // While the tensor cores work, a warp adds up 16 of the 64 k in its panel of A, two columns to a lane.
-  static FASTOPS_DEVICE void add_row_sums(Vec<float, 2>& sums, const char* panel) {
-    const auto& tile = *reinterpret_cast<const SharedTile<T, 64, kPanelCols>*>(panel);
-    const int first = threadIdx.x / kWarpSize % 4 * 16, col = threadIdx.x % kWarpSize * 2;
-    FASTOPS_UNROLL
-    for (int k = 0; k < 16; ++k) sums += load_aligned<2>(tile.at(k, col) + first * kPanelCols).unpack();
-    __syncwarp();
+  // A spare warp of the producer's warpgroup sums one panel of A over k, as it passes through the ring. The
+  // tiles of one row see the same A, so they take turns.
+  static FASTOPS_DEVICE void sum_rows(Shared& shared, const Job& job, int panel) {
+    const int lane = threadIdx.x % kWarpSize, col = lane % 16 * 4;
+    Cursor cursor;
+    each_work(job.schedule, [&](const Work& work) FASTOPS_INLINE {
+      Vec<float, 4> sums = {};
+      for (int step = work.k_begin, next = step + work.column; step < work.k_end; ++step, cursor.advance()) {
+        shared.ring.await(cursor);
+        if (step == next) {
+          const auto& a =
+              reinterpret_cast<const SharedTile<T, 64, kPanelCols>*>(shared.stages[cursor.stage].a)[panel];
+#pragma unroll 1
+          for (int k = 0; k < 8; k += 2) {
+            const T* first = a.at(k + lane / 16, col);
+#pragma unroll 4
+            for (int down = 0; down < 64; down += 8)
+              sums += load_aligned<4>(first + down * kPanelCols).unpack();
+          }
+          next += job.schedule.columns;
+        }
+        __syncwarp();
+        shared.ring.release(cursor.stage, job.schedule.cluster);
+      }
+      sums = sums.map([](float half) { return half + __shfl_xor_sync(kAllLanes, half, 16); });
+      const int64_t row = work.m + 64 * panel + col;
+      if (lane < 16)
+        store(job.p.row_sums.as<float>() + work.share * job.p.m + row, sums, smaller(job.p.m - row, 4));
+    });
   }
 
   template <bool kTransposeA, bool kTransposeB>
-  static FASTOPS_DEVICE void multiply(Accumulators& accumulators, Shared& shared, Cursor& cursor, const Job& job, const Work& work, int consumer) {
-    constexpr bool kMaySumRows = kTransposeA && !kPingPong;
+  static FASTOPS_DEVICE void multiply(Accumulators& accumulators, Shared& shared, Cursor& cursor,
+                                      const Job& job, const Work& work, int consumer) {
     const int a_offset = kPingPong ? 0 : consumer * kSquarePanelBytes;
-    // The tiles of one row see the same A, so they take turns at summing it.
-    int next_summed = kMaySumRows && job.p.row_sums ? work.k_begin + work.column : -1;
-    Vec<float, 2> row_sums = {};
-
     int step = work.k_begin, previous = 0;
 #pragma unroll 1
     do {
@@ -110,7 +131,7 @@ struct Sm90 {
       const PanelDescriptor<kTransposeB> b(stage.b);
       shared.ring.await(cursor);
       ptx::wgmma_begin();
-      FASTOPS_UNROLL
+    FASTOPS_UNROLL
       for (int k = 0; k < 4; ++k) {
         FASTOPS_UNROLL
         for (int s = 0; s < kStrips; ++s) {
@@ -122,10 +143,6 @@ struct Sm90 {
       ptx::wgmma_await<1>();
       if (step > work.k_begin) shared.ring.release(previous, job.schedule.cluster);
       previous = cursor.stage;
-      if (kMaySumRows && step == next_summed) {
-        add_row_sums(row_sums, stage.a + a_offset);
-        next_summed += job.schedule.columns;
-      }
       cursor.advance();
     } while (++step < work.k_end);
     if (kPingPong && threadIdx.x % kWarpSize == 0) shared.turn[consumer ^ 1].arrive();
@@ -133,11 +150,6 @@ struct Sm90 {
     FASTOPS_UNROLL
     for (int s = 0; s < kStrips; ++s) ptx::pin(accumulators[s]);
     shared.ring.release(previous, job.schedule.cluster);
-
-    if (kMaySumRows && job.p.row_sums) {
-      const int64_t row = work.m + 64 * consumer + threadIdx.x % kWarpSize * 2, share = 4 * work.share + threadIdx.x / kWarpSize % 4;
-      store(job.p.row_sums.as<float>() + share * job.p.m + row, row_sums, smaller(job.p.m - row, 2));
-    }
   }
 
   static FASTOPS_DEVICE void consume(Shared& shared, const Job& job, int warp) {
@@ -145,16 +157,15 @@ struct Sm90 {
     Cursor cursor;
     int tiles_seen = 0;
     each_work(job.schedule, [&](const Work& work) FASTOPS_INLINE {
-      if constexpr (kPingPong) {
-        const int tile = tiles_seen++;
-        if (tile % 2 != consumer) return cursor.skip(work.k_end - work.k_begin);
-        if (tile > 0) shared.turn[consumer].wait((tile - 1) / 2 % 2);
-      }
+      const int tile = tiles_seen++;
+      if (kPingPong && tile % 2 != consumer) return cursor.skip(work.k_end - work.k_begin);
+      const Strips strips{work.matrix, work.m + 16 * (kPingPong ? warp % 4 : warp), work.n, 64};
+      prefetch_inputs<kStrips, kN>(job.p, strips);
+      if (kPingPong && tile > 0) shared.turn[consumer].wait((tile - 1) / 2 % 2);
       Accumulators accumulators;
       with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
         multiply<transpose_a.value, transpose_b.value>(accumulators, shared, cursor, job, work, consumer);
       });
-      const Strips strips{work.matrix, work.m + 16 * (kPingPong ? warp % 4 : warp), work.n, 64};
       finish_strips<T, kFusesAll, kBuffers>(accumulators, job.p, strips, shared.staging[warp]);
     });
   }
@@ -167,9 +178,10 @@ __global__ void __launch_bounds__(Sm90<T, kName>::kThreads, 1)
     using Kernel = Sm90<T, kName>;
     auto& shared = *dynamic_shared<typename Kernel::Shared>();
     const int warp = warp_index();
+    const int summing_warps = job.p.row_sums ? Kernel::kM / 64 : 0;
     if (threadIdx.x == 0) {
       ptx::prefetch(maps.a), ptx::prefetch(maps.b[0]), ptx::prefetch(maps.b[1]);
-      shared.ring.init(4 * (Kernel::kPingPong ? 1 : Kernel::kConsumers) * job.schedule.cluster);
+      shared.ring.init((4 * (Kernel::kPingPong ? 1 : Kernel::kConsumers) + summing_warps) * job.schedule.cluster);
       shared.turn[0].init(4), shared.turn[1].init(4);
       ptx::publish_barriers();
     }
@@ -178,10 +190,14 @@ __global__ void __launch_bounds__(Sm90<T, kName>::kThreads, 1)
     ptx::await_previous_kernel();
 
     if (warp >= 4 * Kernel::kConsumers) {
-      if constexpr (Kernel::kConsumers > 1) ptx::shrink_registers<Kernel::kConsumers == 2 ? 24 : 32>();
-      if (warp == 4 * Kernel::kConsumers && ptx::elect_one()) Kernel::produce(shared, job, maps);
+      if constexpr (Kernel::kConsumers > 1) ptx::shrink_registers<Kernel::kProducerRegisters>();
+      if (warp % 4 == 0) {
+        if (ptx::elect_one()) Kernel::produce(shared, job, maps);
+      } else if (warp % 4 <= summing_warps) {
+        Kernel::sum_rows(shared, job, warp % 4 - 1);
+      }
     } else {
-      if constexpr (Kernel::kConsumers > 1) ptx::grow_registers<Kernel::kConsumers == 2 ? 240 : 160>();
+      if constexpr (Kernel::kConsumers > 1) ptx::grow_registers<Kernel::kConsumerRegisters>();
       Kernel::consume(shared, job, warp);
     }
   }

@@ -9,21 +9,20 @@ struct TileShape {
   int m, n;
   int stages;
   bool fuses_all;          // Otherwise only Fusion::none and Fusion::residual are compiled in.
-  int row_sum_shares;      // Partial row sums that one tile leaves; 0 if it cannot make them.
   int consumers = 0;       // sm90: warpgroups that multiply
   bool ping_pong = false;  // sm90: each consumer has a tile of its own, rather than a part of the block's
 };
 
 constexpr TileShape shape_of(TileName name) {
   // clang-format off
-  switch (name) {  //                  m    n   stages  fuses all  shares  consumers  ping-pong
-    case TileName::simt:      return {128, 128,    2,     false,     1};
-    case TileName::sm80:      return {128, 128,    3,     true,      1};
-    case TileName::wide:      return {128, 256,    4,     false,     4,       2,      false};
-    case TileName::ping_pong: return {128, 192,    4,     true,      0,       2,      true};
-    case TileName::square:    return {192, 192,    4,     false,     4,       3,      false};
-    case TileName::medium:    return {128, 128,    6,     false,     4,       2,      false};
-    case TileName::thin:      return { 64,  64,   12,     false,     4,       1,      false};
+  switch (name) {  //                  m    n  stages  fuses all  consumers  ping-pong
+    case TileName::simt:      return {128, 128,   2,     false};
+    case TileName::sm80:      return {128, 128,   3,     true};
+    case TileName::wide:      return {128, 256,   4,     false,       2,       false};
+    case TileName::ping_pong: return {128, 192,   4,     true,        2,       true};
+    case TileName::square:    return {192, 192,   4,     false,       3,       false};
+    case TileName::medium:    return {128, 128,   6,     false,       2,       false};
+    case TileName::thin:      return { 64,  64,  12,     false,       1,       false};
   }
   // clang-format on
   return {};

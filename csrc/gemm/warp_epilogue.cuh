@@ -51,6 +51,21 @@ struct Strips {
   int row_step;
 };
 
+// Called before the mainloop, so that the epilogue finds its inputs in L2.
+template <int kStrips, int kCols>
+FASTOPS_DEVICE void prefetch_inputs(const Problem& p, const Strips& at) {
+  const Epilogue& e = p.epilogue;
+  const int lane = threadIdx.x % kWarpSize, element_bytes = size_of(e.dtype);
+  const int64_t row = at.row + lane / 16 * at.row_step + lane % 16;
+  if (!e.inputs[0] || lane >= 16 * kStrips || row >= p.m) return;
+  const int64_t start = ((at.matrix * p.m + row) * e.stride + at.col) * element_bytes;
+#pragma unroll 1
+  for (int line = 0, end = smaller(p.n - at.col, kCols) * element_bytes; line < end; line += 128) {
+    ptx::prefetch_to_l2(static_cast<const char*>(e.inputs[0]) + start + line);
+    if (e.inputs[1]) ptx::prefetch_to_l2(static_cast<const char*>(e.inputs[1]) + start + line);
+  }
+}
+
 // A lane reads two columns in each 64, and shuffles hand them to the threads that need them.
 template <int kStrips, int kValues>
 FASTOPS_DEVICE void add_bias(float (&accumulators)[kStrips][kValues], const Problem& p, int64_t col) {
@@ -78,6 +93,8 @@ FASTOPS_DEVICE void finish_strip(const float (&accumulators)[kValues], const Pro
   constexpr int kUsed = Function::kGated ? kValues / 2 : kValues;  // The second half is the up projection.
   constexpr int kPerPanel = Window::kCols / 2, kPanels = ceil_div(kUsed, kPerPanel);
   constexpr int kSets = kBuffers / Function::kOutputs;
+  // Inputs are read in batches, because the compiler will not move a read above a write to the same panel.
+  constexpr int kPairsAtOnce = 4;
   const Epilogue& e = p.epilogue;
 
   const auto misalignment = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16; };
@@ -105,18 +122,24 @@ FASTOPS_DEVICE void finish_strip(const float (&accumulators)[kValues], const Pro
   static_for<kPanels>([&](auto panel) FASTOPS_INLINE {
     if constexpr (Function::kInputs > 0) ptx::await_copies<kSets - 1>(), __syncwarp();
     FASTOPS_UNROLL
-    for (int j = 0; j < smaller(kPerPanel, kUsed - panel * kPerPanel); j += 2) {
-      const auto place = [&](int i) { return buffer(panel, i).at(accumulator_row(j), accumulator_col(j)); };
-      Vec<float, 2> inputs[2] = {};
+    for (int first = 0; first < smaller(kPerPanel, kUsed - panel * kPerPanel); first += 2 * kPairsAtOnce) {
+      Packed<Out, 2> inputs[kPairsAtOnce][2] = {};
       FASTOPS_UNROLL
-      for (int i = 0; i < Function::kInputs; ++i) inputs[i] = load_aligned<2>(place(i)).unpack();
-      const auto result = [&](int odd) {
-        const int at = panel * kPerPanel + j + odd;
-        return Function::apply(accumulators[at], accumulators[at + kValues - kUsed], inputs[0][odd], inputs[1][odd]);
-      };
-      const auto even = result(0), odd = result(1);
+      for (int j = 0; j < kPairsAtOnce * Function::kInputs; ++j) {
+        inputs[j % kPairsAtOnce][j / kPairsAtOnce] = load_aligned<2>(buffer(panel, j / kPairsAtOnce).at_accumulator(first + j % kPairsAtOnce * 2));
+      }
       FASTOPS_UNROLL
-      for (int i = 0; i < Function::kOutputs; ++i) store_aligned(place(i), pack<Out>(Vec<float, 2>{even[i], odd[i]}));
+      for (int j = 0; j < kPairsAtOnce; ++j) {
+        const auto result = [&](int odd) {
+          const int at = panel * kPerPanel + first + 2 * j + odd;
+          return Function::apply(accumulators[at], accumulators[at + kValues - kUsed], inputs[j][0].unpack()[odd], inputs[j][1].unpack()[odd]);
+        };
+        const auto even = result(0), odd = result(1);
+        FASTOPS_UNROLL
+        for (int i = 0; i < Function::kOutputs; ++i) {
+          store_aligned(buffer(panel, i).at_accumulator(first + 2 * j), pack<Out>(Vec<float, 2>{even[i], odd[i]}));
+        }
+      }
     }
     __syncwarp();
     FASTOPS_UNROLL
@@ -146,16 +169,6 @@ FASTOPS_DEVICE void finish_strips(float (&accumulators)[kStrips][kValues], const
     }
     FASTOPS_UNROLL
     for (int i = 0; i < (kStrips - 1) * kValues; ++i) accumulators[i / kValues][i % kValues] = accumulators[i / kValues + 1][i % kValues];
-  }
-}
-
-// Calls visit(transpose A, transpose B) with constants. One kernel holds all four mainloops, since they are short, and the epilogue that they share is not.
-template <typename Visit>
-FASTOPS_DEVICE void with_layout(const Problem& p, Visit&& visit) {
-  if (p.a.transposed) {
-    p.b.transposed ? visit(Constant<true>{}, Constant<true>{}) : visit(Constant<true>{}, Constant<false>{});
-  } else {
-    p.b.transposed ? visit(Constant<false>{}, Constant<true>{}) : visit(Constant<false>{}, Constant<false>{});
   }
 }
 

@@ -25,15 +25,19 @@ def widen(x: Tensor) -> Tensor:
     return x.to(accumulator(x.dtype))
 
 
+def _device_type(x: Tensor) -> str:
+    return "cuda" if x.is_cuda else x.device.type  # The first form is several times quicker.
+
+
 def is_autocast(x: Tensor) -> bool:
-    return x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(_device_type(x))
 
 
 def matmul_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which `x` enters a matrix product."""
-    return torch.get_autocast_dtype(x.device.type) if is_autocast(x) else x.dtype
+    return torch.get_autocast_dtype(_device_type(x)) if is_autocast(x) else x.dtype
 
 
 def result_dtype(torch_op: str, x: Tensor) -> torch.dtype:
     """The dtype that the named op of torch returns for `x`."""
-    return torch.float32 if is_autocast(x) and _UPCAST.get((torch_op, x.device.type)) else x.dtype
+    return torch.float32 if is_autocast(x) and _UPCAST.get((torch_op, _device_type(x))) else x.dtype

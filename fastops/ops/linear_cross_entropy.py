@@ -14,7 +14,7 @@ from fastops.ops.arithmetic import plus
 from fastops.ops.checks import check_floats, check_indices, check_shape, complaint, shape_error
 from fastops.ops.copy import as_rows, copy_into, merge_dims, to_dtype
 from fastops.ops.dtypes import accumulator, matmul_dtype, result_dtype
-from fastops.ops.gemm import allows_tf32, gemm_into, padded_rows
+from fastops.ops.gemm import allows_tf32, gemm_into
 from fastops.ops.layout import empty_if
 from fastops.ops.loss_kernels import (
     OPTIONS_SCHEMA,
@@ -25,7 +25,7 @@ from fastops.ops.loss_kernels import (
     loss_outputs,
     rescale,
 )
-from fastops.ops.projection import check_layer, operand, rounded_copy
+from fastops.ops.projection import check_layer
 from fastops.ops.reduce import sum_middle
 from fastops.ops.registry import composite
 
@@ -67,11 +67,12 @@ def _run_chunks(
     *options: Any,
 ) -> tuple[Tensor, ...]:
     """Returns each token's loss, and the scaled gradients of their sum, in the accumulator dtype."""
-    tokens, classes, tf32 = x.shape[0], weight.shape[0], allows_tf32(x)
+    tokens, classes, tf32 = x.shape[0], weight.shape[0], allows_tf32()
     losses = x.new_empty(tokens, dtype=accumulator(x.dtype))
     grad_x, grad_weight, grad_bias = _gradient_buffers(x, weight, needs)
     chunk = _chunk_rows(tokens, classes * x.element_size(), workspace_bytes)
-    workspace = padded_rows(x, chunk, classes)
+    workspace = x.new_empty((chunk, (classes + 63) // 64 * 64))  # padded, so that every row is aligned
+    weight = to_dtype(weight, x.dtype)
     row_scale, *shared_scales = scales
     for start in range(0, max(tokens, 1), chunk):
         rows = slice(start, start + chunk)
@@ -97,14 +98,13 @@ def _run_chunks(
 
 
 @composite(
-    "(Tensor x, Tensor weight, Tensor? bias, Tensor? rounded, Tensor target, Tensor? class_weight, str reduction,"
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, str reduction,"
     f" ScalarType dtype, {_SETTINGS_SCHEMA}) -> (Tensor loss, Tensor factor, Tensor, Tensor, Tensor)"
 )
 def projected_loss(
     x: Tensor,
     weight: Tensor,
     bias: MaybeTensor,
-    rounded: MaybeTensor,
     target: Tensor,
     class_weight: MaybeTensor,
     reduction: str,
@@ -112,13 +112,13 @@ def projected_loss(
     *settings: Any,
 ) -> tuple[Tensor, ...]:
     scales = (None, None, _headroom(x, class_weight))
-    losses, *grads = _run_chunks(x, operand(weight, rounded), bias, target, class_weight, scales, *settings)
+    losses, *grads = _run_chunks(x, weight, bias, target, class_weight, scales, *settings)
     return *finish_losses(losses, target, class_weight, settings[2], reduction, dtype), *grads
 
 
 @projected_loss.outputs
 def _(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    reduction, dtype, needs = rest[4:7]
+    reduction, dtype, needs = rest[3:6]
     return *loss_outputs(x, reduction, dtype), *_gradient_buffers(x, weight, needs)
 
 
@@ -136,7 +136,7 @@ projected_loss_backward.outputs(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, bias, rounded, target, class_weight, reduction, _, computed, *ctx.settings = inputs
+    x, weight, bias, target, class_weight, reduction, _, computed, *ctx.settings = inputs
     _, factor, *grads = output
     ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
     ctx.is_ready = all(
@@ -146,9 +146,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
         ctx.headroom = _headroom(x, class_weight)
         ctx.save_for_backward(factor, *grads)
     else:
-        ctx.save_for_backward(
-            None if reduction == "none" else factor, x, operand(weight, rounded), bias, target, class_weight
-        )
+        ctx.save_for_backward(None if reduction == "none" else factor, x, weight, bias, target, class_weight)
 
 
 @projected_loss.gradient(_save)
@@ -164,7 +162,7 @@ def _(ctx: Any, grad: Tensor) -> list[MaybeTensor]:
             else to_dtype(unfinished, dtype)
         )
 
-    return [finish(grads[i], ctx.dtypes[i]) if needs[i] else None for i in range(3)] + [None] * 3
+    return [finish(grads[i], ctx.dtypes[i]) if needs[i] else None for i in range(3)] + [None] * 2
 
 
 def linear_cross_entropy(
@@ -204,16 +202,11 @@ def linear_cross_entropy(
         early and tensor is not None and tensor.requires_grad
         for tensor in (input, linear_weight, linear_bias)
     ]
-    x, rounded, labels = (
-        as_rows(to_dtype(input, dtype)),
-        rounded_copy(linear_weight, dtype),
-        merge_dims(target, 0, target.dim()),
-    )
+    x, labels = as_rows(to_dtype(input, dtype)), merge_dims(target, 0, target.dim())
     loss = projected_loss(
         x,
         linear_weight,
         linear_bias,
-        rounded,
         labels,
         weight,
         reduction,

@@ -10,7 +10,7 @@ from fastops.ops.checks import broadcast_shape, check_dtype, check_floats, shape
 from fastops.ops.copy import can_merge, contiguous, to_dtype
 from fastops.ops.dtypes import accumulator, matmul_dtype
 from fastops.ops.gemm import allows_tf32, gemm
-from fastops.ops.linear import affine
+from fastops.ops.linear import linear
 from fastops.ops.reduce import sum_to
 from fastops.ops.registry import composite
 
@@ -32,8 +32,8 @@ def batched_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     batch = broadcast_shape("matmul", "the batch of b", b.shape[:-2], a.shape[:-2])
     a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
     if len(batch) <= 2:
-        return gemm(a, b, None, None, dtype, allows_tf32(a))
-    product = gemm(*_with_two_batch_dims(a, b), None, None, dtype, allows_tf32(a))
+        return gemm(a, b, dtype, allows_tf32())
+    product = gemm(*_with_two_batch_dims(a, b), dtype, allows_tf32())
     return torch.ops.aten._unsafe_view(product, (*batch, *product.shape[-2:]))
 
 
@@ -84,7 +84,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     broadcast_shape("matmul", "the batch of b", right.shape[:-2], left.shape[:-2])
 
     if right.dim() == 2 and can_merge(left, 0, left.dim() - 1):
-        product = affine(left, right.t(), None, None, None, dtype)  # One product, and one for b's gradient.
+        product = linear(left, right.t())  # One product, and one for b's gradient.
     else:
         product = batched_product(to_dtype(left, dtype), to_dtype(right, dtype), dtype)
     if a.dim() == 1:

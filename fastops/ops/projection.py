@@ -1,15 +1,110 @@
-"""What linear, the MLPs and the fused loss share about one weight matrix."""
+"""The kernels behind linear and the MLPs: x @ weight.T with each epilogue, and one backward for them all.
 
-from typing import NamedTuple
+A weight whose dtype differs from that of x, as under autocast, is rounded first, and the copy is returned for
+backward. Its gradient then leaves the GEMM in the weight's own dtype, with no cast.
+"""
+
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastops.ops.checks import check_dtype, check_shape, shape_error
-from fastops.ops.copy import convert, to_dtype
-from fastops.ops.dtypes import accumulator, matmul_dtype
-from fastops.ops.gemm import allows_tf32, gemm, gemm_and_row_sums
-from fastops.ops.reduce import sum_to
+from fastops.ops.activation import ACTIVATIONS
+from fastops.ops.checks import check_dtype, check_shape, complaint, shape_error
+from fastops.ops.copy import to_dtype
+from fastops.ops.dtypes import accumulator, matmul_dtype, widen
+from fastops.ops.gemm import allows_tf32
+from fastops.ops.layout import empty_if, empty_like, optional_output
+from fastops.ops.registry import kernel
+
+MaybeTensor = Tensor | None
+
+
+def _affine(x: Tensor, weight: Tensor, bias: MaybeTensor = None) -> Tensor:
+    return widen(x) @ widen(weight.to(x.dtype)).T + (0 if bias is None else bias)
+
+
+def _result(x: Tensor, weight: Tensor, wanted: bool = True, dtype: torch.dtype | None = None) -> Tensor:
+    return empty_if(wanted, x, (*x.shape[:-1], weight.shape[0]), dtype)
+
+
+def _rounded(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty(0) if weight.dtype == x.dtype else empty_like(weight, x.dtype)
+
+
+@kernel(
+    "gemm",
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, ScalarType dtype, bool tf32) -> (Tensor y, Tensor rounded)",
+)
+def project(
+    x: Tensor, weight: Tensor, bias: MaybeTensor, residual: MaybeTensor, *_: Any
+) -> tuple[Tensor, ...]:
+    return _affine(x, weight, bias) + (0 if residual is None else residual), weight
+
+
+@kernel(
+    "gemm",
+    "(Tensor x, Tensor weight, Tensor? bias, str activation, bool keep, bool tf32)"
+    " -> (Tensor y, Tensor rounded, Tensor slope)",
+)
+def project_activated(
+    x: Tensor, weight: Tensor, bias: MaybeTensor, activation: str, *_: Any
+) -> tuple[Tensor, ...]:
+    value, slope = ACTIVATIONS[activation](_affine(x, weight, bias))
+    return value, weight, slope
+
+
+@kernel(
+    "gemm",
+    "(Tensor x, Tensor w_gate, Tensor w_up, str activation, bool keep, bool tf32)"
+    " -> (Tensor y, Tensor rounded_gate, Tensor rounded_up, Tensor gate_slope, Tensor up_slope)",
+)
+def project_gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str, *_: Any) -> tuple[Tensor, ...]:
+    (value, slope), up = ACTIVATIONS[activation](_affine(x, w_gate)), _affine(x, w_up)
+    return value * up, w_gate, w_up, slope * up, value
+
+
+project.outputs(lambda x, w, bias, residual, dtype, tf32: (_result(x, w, dtype=dtype), _rounded(x, w)))
+project_activated.outputs(
+    lambda x, w, bias, name, keep, tf32: (_result(x, w), _rounded(x, w), _result(x, w, keep))
+)
+
+
+@project_gated.outputs
+def _(x: Tensor, gate: Tensor, up: Tensor, activation: str, keep: bool, tf32: bool) -> tuple[Tensor, ...]:
+    return _result(x, up), _rounded(x, gate), _rounded(x, up), _result(x, up, keep), _result(x, up, keep)
+
+
+@kernel(
+    "gemm",
+    "(Tensor grad, Tensor? x, Tensor? weight, ScalarType? weight_dtype, ScalarType? bias_dtype,"
+    " Tensor? slope, Tensor? second_slope, Tensor? addend, bool tf32)"
+    " -> (Tensor grad_x, Tensor second_grad_x, Tensor grad_weight, Tensor grad_bias)",
+)
+def project_backward(
+    grad: Tensor, x: MaybeTensor, weight: MaybeTensor, *rest: Any
+) -> tuple[MaybeTensor, ...]:
+    *slopes, addend = rest[2:5]
+    count = math.prod(grad.shape[:-1])
+    rows = widen(grad).reshape(count, grad.shape[-1])
+    of_x: list[MaybeTensor] = [None, None]
+    if weight is not None:
+        z = widen(grad) @ widen(weight) + (0 if addend is None else addend)
+        of_x = [z if slope is None else z * slope for slope in slopes]
+    return *of_x, None if x is None else rows.T @ widen(x).reshape(count, x.shape[-1]), rows.sum(0)
+
+
+@project_backward.outputs
+def _(grad: Tensor, x: MaybeTensor, weight: MaybeTensor, *rest: Any) -> tuple[Tensor, ...]:
+    weight_dtype, bias_dtype, _, second_slope = rest[:4]
+    x_shape = () if weight is None else (*grad.shape[:-1], weight.shape[1])
+    return (
+        empty_if(weight is not None, grad, x_shape),
+        empty_if(second_slope is not None, grad, x_shape),
+        optional_output(grad, (grad.shape[-1], 0 if x is None else x.shape[-1]), weight_dtype),
+        optional_output(grad, grad.shape[-1:], bias_dtype),
+    )
 
 
 class Wanted(NamedTuple):
@@ -19,31 +114,35 @@ class Wanted(NamedTuple):
     bias: torch.dtype | None = None
 
 
-def check_layer(
-    op: str, names: tuple[str, str], weight: Tensor, bias: Tensor | None, width: int, dtype: torch.dtype
-) -> None:
-    """Checks a layer that takes `width` features in `dtype`."""
-    if not isinstance(weight, Tensor):
-        raise TypeError(f"fastops.{op}: {names[0]} is None; expected a tensor")
-    if weight.dim() != 2 or weight.shape[1] != width:
-        raise shape_error(op, names[0], weight, f"[out_features, {width}]")
-    check_dtype(op, names[0], matmul_dtype(weight), dtype)
-    if bias is not None:
-        check_shape(op, names[1], bias, weight.shape[:1])
-        check_dtype(op, names[1], matmul_dtype(bias), dtype)
+def dtype_if(needed: bool, tensor: MaybeTensor) -> torch.dtype | None:
+    return tensor.dtype if needed and tensor is not None else None
 
 
-def rounded_copy(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """Under autocast, the copy that is multiplied.
-
-    It travels beside the weight, outside autograd, so that the weight's gradient leaves the GEMM in the
-    weight's own dtype, unrounded and with no cast.
-    """
-    return None if weight.dtype == dtype else convert(weight.detach(), dtype, False)
+def operand(weight: Tensor, rounded: Tensor) -> Tensor:
+    """Whichever of the two was multiplied."""
+    return rounded if rounded.dim() == 2 else weight
 
 
-def operand(weight: Tensor, rounded: Tensor | None) -> Tensor:
-    return weight if rounded is None else rounded
+def layer_gradients(
+    grad: Tensor,
+    x: MaybeTensor,
+    weight: MaybeTensor,
+    wanted: Wanted,
+    *,
+    slopes: tuple[MaybeTensor, MaybeTensor] = (None, None),
+    addend: MaybeTensor = None,
+) -> tuple[Tensor, ...]:
+    """`project_backward`. `x` is given if the weight's gradient is wanted, and `weight` if that of x is."""
+    dtype = wanted.weight
+    if dtype is None or dtype in (grad.dtype, torch.float32):
+        return project_backward(
+            grad, None if dtype is None else x, weight, *wanted, *slopes, addend, allows_tf32()
+        )
+    # A weight in one half type, under autocast to the other.
+    *of_x, of_weight, of_bias = project_backward(
+        grad, x, weight, accumulator(dtype), wanted.bias, *slopes, addend, allows_tf32()
+    )
+    return *of_x, to_dtype(of_weight, dtype), of_bias
 
 
 def keeps_slopes() -> bool:
@@ -51,42 +150,17 @@ def keeps_slopes() -> bool:
     return torch.is_grad_enabled() or torch.compiler.is_exporting()
 
 
-def dtype_if(needed: bool, tensor: Tensor | None) -> torch.dtype | None:
-    return tensor.dtype if needed and tensor is not None else None
-
-
-def product(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    return gemm(a, b, bias, residual, dtype or a.dtype, allows_tf32(a))
-
-
-def unflatten_rows(rows: Tensor, like: Tensor) -> Tensor:
-    """Restores the leading dimensions of `like`. A true view could not be modified in place after a Function."""
-    return (
-        rows
-        if like.dim() == 2
-        else torch.ops.aten._unsafe_view.default(rows, (*like.shape[:-1], rows.shape[1]))
-    )
-
-
-def parameter_gradients(
-    grad: Tensor, x: Tensor | None, wanted: Wanted
-) -> tuple[Tensor | None, Tensor | None]:
-    """For y = x @ weight.T + bias, from [rows, features] matrices. `x` is needed only for the weight."""
-    grad_weight = grad_bias = None
-    if wanted.weight is not None:
-        assert x is not None
-        dtype = wanted.weight if wanted.weight == grad.dtype else accumulator(grad.dtype)
-        if wanted.bias is not None and x.shape[1] > 0:
-            grad_weight, grad_bias = gemm_and_row_sums(grad.t(), x, dtype, wanted.bias, allows_tf32(x))
-        else:
-            grad_weight = product(grad.t(), x, dtype=dtype)
-        grad_weight = to_dtype(grad_weight, wanted.weight)
-    if wanted.bias is not None and grad_bias is None:
-        grad_bias = sum_to(grad, grad.shape[1:], wanted.bias)
-    return grad_weight, grad_bias
+def check_layer(
+    op: str, names: tuple[str, str], weight: Tensor, bias: MaybeTensor, width: int, dtype: torch.dtype
+) -> None:
+    """Checks a layer that takes `width` features in `dtype`."""
+    if weight is None:
+        raise TypeError(complaint(op, names[0], None, "a tensor"))
+    if weight.dim() != 2 or weight.shape[1] != width:
+        raise shape_error(op, names[0], weight, f"[out_features, {width}]")
+    if weight.dtype != dtype:
+        check_dtype(op, names[0], matmul_dtype(weight), dtype)
+    if bias is not None:
+        check_shape(op, names[1], bias, (weight.shape[0],))
+        if bias.dtype != weight.dtype:
+            check_dtype(op, names[1], matmul_dtype(bias), dtype)

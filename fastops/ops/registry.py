@@ -51,7 +51,7 @@ class Operator:
             return self.op(*args)
         if self._function is not None and torch.is_grad_enabled():
             return self._function.apply(*args)
-        return self._dispatch(*args)
+        return self.without_gradient(*args)
 
     def outputs(self, allocate: Body) -> Body:
         """Registers the fake. The plain implementation's results are rounded into what it allocates."""
@@ -75,7 +75,7 @@ class Operator:
                     save(ctx, inputs, output)
 
             def forward(ctx: Any, *args: Any) -> Any:
-                output = self._dispatch(*args) if self.family else self.body(*args)
+                output = self.without_gradient(*args) if self.family else self.body(*args)
                 setup(ctx, args, output)
                 return output
 
@@ -98,7 +98,8 @@ class Operator:
 
         return register
 
-    def _dispatch(self, *args: Any) -> Any:
+    def without_gradient(self, *args: Any) -> Any:
+        """For the body of a composite, which has a gradient of its own."""
         with torch._C._AutoDispatchBelowAutograd():
             return self.op(*args)
 

@@ -28,7 +28,7 @@ def norm_case(op, reference, has_bias, adds):
         x, rest = (args[0] + args[1], args[2:]) if adds else (args[0], args[1:])
         widest = rest[1].dtype if len(rest) > 1 else x.dtype
         y = reference(x.to(widest), *rest, **options)
-        if widest != x.dtype:
+        if widest != x.dtype and not torch.is_autocast_enabled(x.device.type):
             y = y.to(x.dtype)
         return (y, x) if adds else y
 

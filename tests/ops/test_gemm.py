@@ -1,10 +1,12 @@
 """The GEMM family: every tile, split and cluster, and a seeded sweep of shapes, layouts and epilogues."""
 
+import contextlib
 import random
 from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastops import functional as F
 from tests.cases import matrix
@@ -23,19 +25,25 @@ def tf32():
     torch.set_float32_matmul_precision("highest")
 
 
-def with_tf32_operands(reference):
-    """The CPU has no TF32, so its peer gets operands of that precision, which float16 shares."""
+class Tf32Products(TorchDispatchMode):
+    """Gives the peer TF32's precision in every product. The CPU has no TF32, and cuBLAS skips it for some shapes."""
 
-    def run(*tensors):
-        on_cpu = tensors[0].is_cpu and tensors[0].dtype == torch.float32
-        return reference(*[x.half() for x in tensors]).float() if on_cpu else reference(*tensors)
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "bmm", "addmm") and args[0].dtype == torch.float32:
+            args = (
+                *args[:-2],
+                *[((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for x in args[-2:]],
+            )
+        return func(*args, **(kwargs or {}))
 
-    return run
 
-
-def check(op, reference, sample, dtype, device, lay_out=lambda x: x, adapt=lambda reference: reference):
+def check(op, reference, sample, dtype, device, lay_out=lambda x: x):
     tensors, call = sample.make(dtype, device)
-    assert_matches_reference(partial(call, op), adapt(partial(call, reference)), tensors, lay_out)
+    assert_matches_reference(partial(call, op), partial(call, reference), tensors, lay_out)
+
+
+def any_layout(rng, x):
+    return rng.choice([*LAYOUTS, reversed_strides, torch.clone, torch.clone])(x)
 
 
 def draw_problem(rng, largest):
@@ -92,17 +100,9 @@ def test_sweep(kernels, request, monkeypatch, group, path):
         torch.manual_seed(seed)
         op, reference, sample = draw_problem(rng, 1500 if on_gpu else 200)
         monkeypatch.setenv("FASTOPS_GEMM_PLAN", rng.choice(["", rng.choice(SM90_PLANS)]))
-        layouts = [*LAYOUTS, reversed_strides, torch.clone, torch.clone]
         print(f"seed {seed}")
-        check(
-            op,
-            reference,
-            sample,
-            rng.choice(dtypes),
-            kernels.device,
-            lambda x, rng=rng, layouts=layouts: rng.choice(layouts)(x),
-            with_tf32_operands if path == "tf32" else lambda reference: reference,
-        )
+        with Tf32Products() if path == "tf32" else contextlib.nullcontext():
+            check(op, reference, sample, rng.choice(dtypes), kernels.device, partial(any_layout, rng))
 
 
 @pytest.mark.parametrize("plan", [*SM90_PLANS, "sm80,1,1", "sm80,3,1", "simt,3,1"])

@@ -25,14 +25,19 @@ def snapshot(x):
 
 @functools.cache
 def first_calls(backend_name, device):
-    calls, original = {}, Operator.__call__
+    calls = {}
 
-    def record(op, *args):
-        if op.name not in calls:
-            calls[op.name] = tree_map_only(torch.Tensor, snapshot, args)
-        return original(op, *args)
+    def recording(method):
+        original = getattr(Operator, method)
 
-    with mock.patch.object(Operator, "__call__", record):
+        def record(op, *args):
+            if op.name not in calls:
+                calls[op.name] = tree_map_only(torch.Tensor, snapshot, args)
+            return original(op, *args)
+
+        return mock.patch.object(Operator, method, record)
+
+    with recording("__call__"), recording("without_gradient"):
         for case in CASES:
             for sample in (case.small, *case.samples[:3]):
                 tensors, call = sample.make(torch.float32, device)

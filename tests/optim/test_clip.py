@@ -33,7 +33,9 @@ def test_matches_torch(backend, max_norm, norm_type, dtype):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_strides(backend, layout):
     ours = clipped(optim.clip_grad_norm_, backend.device, torch.float64, 1.0, lay_out=layout)
-    torch.testing.assert_close(ours, clipped(torch.nn.utils.clip_grad_norm_, backend.device, torch.float64, 1.0))
+    torch.testing.assert_close(
+        ours, clipped(torch.nn.utils.clip_grad_norm_, backend.device, torch.float64, 1.0)
+    )
 
 
 @pytest.mark.parametrize("norm_type", [2, math.inf])

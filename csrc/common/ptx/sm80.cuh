@@ -28,6 +28,12 @@ FASTOPS_DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+FASTOPS_DEVICE uint32_t load_shared(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
 // Loads four 8x8 matrices of 16-bit elements. Lane 8i + r gives the address of row r of matrix i.
 template <bool kTransposed>
 FASTOPS_DEVICE void load_matrices(uint32_t (&m)[4], uint32_t row_address) {
@@ -46,7 +52,11 @@ FASTOPS_DEVICE void load_matrices(uint32_t (&m)[4], uint32_t row_address) {
 
 // The tensor cores would truncate.
 FASTOPS_DEVICE uint32_t round_to_tf32(uint32_t bits) {
+#if __CUDA_ARCH__ >= 900  // One instruction, where the other form takes three.
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
   return bits;
 }
 

@@ -30,6 +30,10 @@ void await_copies() {
   emulator::current->copies->await(kPending);
 }
 
+inline uint32_t load_shared(uint32_t address) {
+  return *reinterpret_cast<uint32_t*>(emulator::shared_pointer(address, 4));
+}
+
 template <bool kTransposed>
 void load_matrices(uint32_t (&m)[4], uint32_t row_address) {
   struct Operands {

@@ -1,0 +1,41 @@
+"""The checks that stand in for a GPU can themselves fail."""
+
+import ctypes
+import json
+from pathlib import Path
+
+import pytest
+
+from fastops.toolchain import sources
+from tests import emulator, gpu_record, kernel_report
+
+
+def ptxas_log(kernel, spilled):
+    return f"ptxas info    : Function properties for {kernel}\n    8 bytes stack frame, {spilled} bytes spill stores, 0 bytes spill loads\n"
+
+
+def test_kernel_report_finds_spills_and_serialised_wgmma():
+    assert kernel_report.problems_in(ptxas_log("_Z1kIfEvv", 0) + ptxas_log("_Z1kIdEvv", 16)) == []
+    assert kernel_report.problems_in(ptxas_log("_Z1kIfEvv", 40)) == ["40 bytes spilled in void k<float>()"]
+    assert kernel_report.problems_in("ptxas info    : (C7510) Potential Performance Loss: serialized") == [
+        "serialized"
+    ]
+
+
+def test_gpu_record_lists_what_changed_or_failed(tmp_path, monkeypatch):
+    record = {
+        family: {"sources": sources.family_digest(family), "failed": 0} for family in sources.families()
+    }
+    record["gemm"]["sources"], record["norm"]["failed"] = "older", 1
+    del record["rope"]
+    monkeypatch.setattr(gpu_record, "RECORD", tmp_path / "record.json")
+    gpu_record.RECORD.write_text(json.dumps(record))
+    assert gpu_record.unchecked_families() == ["gemm", "norm", "rope"]
+
+
+@pytest.mark.skipif(emulator.why_unavailable() is not None, reason=str(emulator.why_unavailable()))
+@pytest.mark.parametrize("kernel", ["read_across_warps", "read_async_copy", "wait_for_arrival"])
+def test_the_emulator_exposes_missing_synchronisation(kernel):
+    library = ctypes.CDLL(str(emulator.build("faults", [Path(emulator.__file__).with_name("faults.cu")])))
+    assert getattr(library, kernel)(1) == 1
+    assert getattr(library, kernel)(0) == 0

@@ -1,0 +1,62 @@
+"""Dependencies point one way, and the public surface is what it claims to be."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastops
+from fastops.toolchain.sources import CSRC, families
+
+PACKAGE = Path(fastops.__file__).parent
+LAYERS = {"toolchain": 0, "ops": 1, "functional": 2, "nn": 3, "optim": 3, "models": 4, "cli": 4}
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = [(prefix + alias.name).split(".") for alias in node.names]
+            yield from (name[1] for name in names if name[0] == "fastops" and len(name) > 1)
+
+
+def test_python_imports_point_downwards():
+    for path in PACKAGE.rglob("*.py"):
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        if not part.startswith("__"):
+            upward = {
+                other for other in imported_parts(path) if other != part and LAYERS[other] >= LAYERS[part]
+            }
+            assert not upward, path
+
+
+@pytest.mark.parametrize("folder", ["common", "binding", *families()])
+def test_kernel_sources_keep_to_their_layer(folder):
+    for path in filter(Path.is_file, (CSRC / folder).rglob("*")):
+        text = path.read_text()
+        included = set(re.findall(r'#include ["<](\w+)/', text))
+        is_host_code = path.suffix in (".h", ".cpp") and folder != "common"
+        assert included <= {"common", folder, *(["binding", "torch"] if is_host_code else [])}, path
+        assert "torch" not in included or folder == "binding", path
+        assert path.parent.name == "ptx" or not re.search(r"\basm\b|__CUDA_ARCH", text), path
+        assert "<<<" not in text, path
+
+
+@pytest.mark.parametrize(
+    "name", ["layer_norm", "rms_norm", "softmax", "log_softmax", "embedding", "cross_entropy"]
+)
+def test_signatures_match_torch(name):
+    def positional(module):
+        parameters = inspect.signature(getattr(module, name)).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.kind != p.KEYWORD_ONLY]
+
+    assert positional(fastops.functional) == positional(torch.nn.functional)
+
+
+def test_the_api_page_names_everything_public():
+    page = (PACKAGE.parent / "docs" / "api.md").read_text()
+    modules = (fastops.functional, fastops.nn, fastops.optim, fastops.models)
+    assert [name for module in modules for name in module.__all__ if not re.search(rf"`{name}\b", page)] == []

@@ -1,0 +1,143 @@
+import ctypes
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastops import cli, toolchain
+from fastops.toolchain import BuildError, compiler, sources, toolkit
+
+
+@pytest.fixture
+def nvcc():
+    try:
+        toolkit.find_toolkit()
+    except BuildError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+@pytest.fixture
+def no_toolkit(tmp_path, monkeypatch):
+    for variable in ("CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
+    monkeypatch.setattr(toolkit, "_USUAL_HOME", tmp_path / "usual")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+
+
+def fake_nvcc(home, version, top=None):
+    (home / "bin").mkdir(parents=True)
+    (home / "bin" / "nvcc").write_text(
+        f"#!/bin/sh\necho 'release {version},'\necho '#$ TOP={top or home}/bin/..'\n"
+    )
+    (home / "bin" / "nvcc").chmod(0o755)
+
+
+def test_builds_with_no_gpu_and_then_needs_no_compiler(nvcc, toy_sources, monkeypatch, capsys):
+    assert cli.main(["build", "--arch", "9.0", "toy"]) == 0
+    first = capsys.readouterr()
+    assert "building the toy kernels for sm_90a" in first.err
+    assert ctypes.CDLL(first.out.strip()).answer() == 42
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert cli.main(["build", "--arch", "sm_90a"]) == 0
+    assert capsys.readouterr() == (first.out, "")
+
+
+def test_a_failed_build_leads_with_its_cause_and_its_log(nvcc, toy_sources):
+    (toy_sources / "kernel.cu").write_text("#include <no_such_header.h>\n")
+    with pytest.raises(BuildError) as failure:
+        toolchain.build("toy", ["8.0"])
+    cause, whereabouts = str(failure.value).splitlines()
+    assert "no_such_header.h: No such file" in cause
+    assert "ninja" in Path(whereabouts.split("Full log: ")[1]).read_text()
+
+
+@pytest.mark.parametrize(
+    ("log", "status", "cause"),
+    [
+        (
+            "FAILED: a.o\nc++: fatal error: Killed signal terminated program cc1plus\n",
+            1,
+            "Killed signal.*MAX_JOBS=1",
+        ),
+        ("nvcc error   : 'cicc' died due to signal 9 (Kill signal)\n", 1, "cicc.*MAX_JOBS=1"),
+        ("", -9, "killed by signal 9"),
+        (
+            "[1/2] nvcc\nnvcc fatal   : Unsupported gpu architecture 'compute_99'\nRuntimeError: ninja\n",
+            1,
+            "Unsupported gpu",
+        ),
+        ("Traceback\nOSError: CUDA_HOME is not set\n", 1, "OSError: CUDA_HOME"),
+    ],
+)
+def test_failures_are_told_apart(log, status, cause):
+    assert re.search(cause, compiler.explain(log, status))
+
+
+@pytest.mark.parametrize("place", ["", "home", "site/nvidia/cu13", "usual"])
+def test_finds_nvcc_of_any_minor_version(no_toolkit, tmp_path, monkeypatch, place):
+    fake_nvcc(tmp_path / place, "13.1")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
+    assert toolkit.find_toolkit() == toolkit.Toolkit((tmp_path / place).resolve(), "13.1")
+
+
+def test_sees_through_a_wrapper_script(no_toolkit, tmp_path):
+    fake_nvcc(tmp_path, "13.0", top=tmp_path / "real")
+    assert toolkit.find_toolkit().home == (tmp_path / "real").resolve()
+
+
+def test_a_wrong_major_version_names_both_and_the_places_searched(no_toolkit, tmp_path):
+    fake_nvcc(tmp_path, "12.8")
+    with pytest.raises(
+        BuildError, match=r"CUDA 13\.0.*CUDA_HOME \(unset\): no nvcc.*PATH: CUDA 12\.8.*set CUDA_HOME"
+    ):
+        toolkit.find_toolkit()
+
+
+def test_doctor_says_how_to_mend(no_toolkit, capsys):
+    assert cli.main(["doctor"]) == 1
+    lines = {line.split()[1]: line for line in capsys.readouterr().out.splitlines()}
+    assert list(lines) == ["torch", "GPU", "nvcc", "compiler", "ninja", "cache"]
+    assert (
+        lines["torch"].startswith("ok")
+        and "set CUDA_HOME" in lines["nvcc"]
+        and "Install g++" in lines["compiler"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--arch", "9.0", "norm", "nrom"], "unknown kernel family 'nrom'"),
+        (["--arch", "6.1"], "expected 7.5 or later"),
+        (["--arch", "hopper"], "as in 9.0"),
+    ],
+)
+def test_bad_build_arguments(capsys, arguments, message):
+    assert cli.main(["build", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_wheel_carries_the_sources_and_works_outside_the_checkout(tmp_path):
+    root = Path(__file__).parents[2]
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, root],
+        capture_output=True,
+        check=True,
+    )
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    program = "from fastops.toolchain.sources import *; print(CSRC, *map(family_digest, families()))"
+    output = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path / "site", capture_output=True, text=True, check=True
+    )
+    assert output.stdout.split() == [
+        str(tmp_path / "site/fastops/csrc"),
+        *map(sources.family_digest, sources.families()),
+    ]

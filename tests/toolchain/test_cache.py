@@ -1,0 +1,92 @@
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from fastops.toolchain import BuildError, cache, sources
+from fastops.toolchain.recipe import Recipe
+
+# Loads the cache module alone: importing torch in each of several processes would take long.
+BUILDER = """
+import runpy, sys, time, types
+from pathlib import Path
+sys.modules["fastops.toolchain.errors"] = types.SimpleNamespace(BuildError=RuntimeError)
+module, entry, seconds = sys.argv[1:]
+def make(scratch, log):
+    with open(Path(entry).with_name("builds"), "a") as builds:
+        builds.write("x")
+    (scratch / "out").write_text("half")
+    time.sleep(float(seconds))
+    (scratch / "out").write_text("whole")
+    return scratch / "out"
+print(runpy.run_path(module)["get_or_make"](Path(entry), make).read_text())
+"""
+
+
+def start_builder(entry, seconds):
+    return subprocess.Popen(
+        [sys.executable, "-c", BUILDER, cache.__file__, entry, str(seconds)],
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def test_many_processes_share_one_build(tmp_path):
+    builders = [start_builder(tmp_path / "cache" / "entry", 0.5) for _ in range(8)]
+    assert [builder.communicate(timeout=60)[0] for builder in builders] == ["whole\n"] * 8
+    assert (tmp_path / "cache" / "builds").read_text() == "x"
+
+
+def test_many_threads_share_one_build(tmp_path):
+    builds = []
+
+    def make(scratch, log):
+        builds.append(scratch / "out")
+        time.sleep(0.2)
+        builds[-1].touch()
+        return builds[-1]
+
+    with ThreadPoolExecutor(8) as pool:
+        libraries = set(pool.map(lambda _: cache.get_or_make(tmp_path / "entry", make), range(8)))
+    assert len(builds) == len(libraries) == 1
+
+
+def test_recovers_from_a_killed_build(tmp_path):
+    victim, deadline = start_builder(tmp_path / "entry", 600), time.monotonic() + 60
+    while not list(tmp_path.glob("entry/scratch-*/out")) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    victim.kill()
+    victim.communicate()
+    assert start_builder(tmp_path / "entry", 0).communicate(timeout=60)[0] == "whole\n"
+    assert (tmp_path / "builds").read_text() == "xx" and not list(tmp_path.glob("entry/scratch-*"))
+
+
+def test_an_unwritable_cache_names_the_remedy(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(BuildError, match="Set FASTOPS_CACHE to a writable folder"):
+        cache.get_or_make(tmp_path / "file" / "entry", None)
+
+
+def test_the_key_follows_sources_flags_architecture_and_cuda(toy_sources, monkeypatch):
+    keys = [Recipe("toy", (90,)).entry, Recipe("toy", (80,)).entry]
+    for change in (
+        lambda: (toy_sources / "answer.h").write_text("constexpr int kAnswer = 43;\n"),
+        lambda: monkeypatch.setenv("FASTOPS_NVCC_FLAGS", "-DCHANGED"),
+        lambda: monkeypatch.setattr(torch.version, "cuda", "99.0"),
+    ):
+        change()
+        keys.append(Recipe("toy", (90,)).entry)
+    assert len(set(keys)) == 5
+
+
+def test_the_key_ignores_paths_and_the_version_of_torch(toy_sources, tmp_path, monkeypatch):
+    before = Recipe("toy", (90,)).entry
+    monkeypatch.setattr(sources, "CSRC", shutil.copytree(toy_sources.parent, tmp_path / "elsewhere"))
+    monkeypatch.setattr(torch, "__version__", "9.9.9")
+    monkeypatch.setattr(torch.version, "cuda", torch.version.cuda.split(".")[0] + ".9")
+    (sources.CSRC / "toy" / "unused.h").write_text("// not included\n")
+    assert Recipe("toy", (90,)).entry == before
