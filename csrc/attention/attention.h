@@ -28,6 +28,7 @@ struct Params {
   int heads, kv_heads, head_size;
   Mask mask;
   double scale;
+  float scale_log2;  // scale * log2(e), for exp2
 
   constexpr int group() const { return heads / kv_heads; }
 };

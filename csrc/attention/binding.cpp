@@ -1,3 +1,5 @@
+#include <numbers>
+
 #include "attention/attention.h"
 #include "binding/call.h"
 
@@ -16,7 +18,7 @@ class Attention {
     p.dtype = dtype_of(q);
     p.batch = q.size(0), p.heads = q.size(2), p.kv_heads = k.size(2), p.head_size = q.size(3);
     p.mask = (causal ? Mask::causal : Mask::full)(q.size(1), k.size(1));
-    p.scale = scale;
+    p.scale = scale, p.scale_log2 = scale * std::numbers::log2e;
     path = path_for(call.gpu(), p.dtype, p.head_size, scale);
     p.q = input(q, q), p.k = input(k, k), p.v = input(v, k);
   }

@@ -16,7 +16,7 @@ struct BackwardShared {
                        kStreamed = kStreamedRows;
   SharedTile<T, kOwned, kHead> owned[2];
   SharedTile<T, kStreamed, kHead> streamed[2][2];
-  alignas(16) float row_terms[2][2 * kStreamed];
+  alignas(16) float row_terms[4 * 64];  // for the owned queries, or for two tiles of streamed ones
 };
 
 // The sizes fill the registers without spilling.
@@ -58,7 +58,6 @@ __global__ void __launch_bounds__(kThreads, 2) sm80_query_gradient_kernel(const 
     const int kv_head = at.head / p.group(), first = (tiles - 1 - at.rank) * Shared::kOwned;
     const int warp_row = warp_index() * Shared::kWarpRows, warp_first = first + warp_row;
     const int key_end = p.grad_q.data ? mask.key_end(first + Shared::kOwned - 1) : 0;
-    const float scale_log2 = p.scale * kLog2e;
 
     const auto fetch_keys = [&](int key) {
       fetch(shared.streamed[key / kKeys % 2][0], p, p.k, at.batch, kv_head, key, mask.keys);
@@ -75,10 +74,13 @@ __global__ void __launch_bounds__(kThreads, 2) sm80_query_gradient_kernel(const 
     FASTOPS_UNROLL
     for (int r = 0; r < 2 * kStrips; ++r) terms[r] = row_terms_of<T, kHead>(p, at, warp_first + 8 * r + accumulator_row(0));
     float* saved = static_cast<float*>(p.row_terms) + 2 * ((int64_t{at.batch} * p.heads + at.head) * p.padded_queries() + warp_first);
+    float* kept = shared.row_terms + 2 * (warp_row + accumulator_row(0));
     FASTOPS_UNROLL
     for (int r = 0; r < 2 * kStrips; ++r) {
       terms[r][1] = reduce_lanes<Sum>(terms[r][1], 4);
-      if (threadIdx.x % 4 == 0) store_aligned(saved + 2 * (8 * r + accumulator_row(0)), pack<float>(terms[r]));
+      if (threadIdx.x % 4 > 0) continue;
+      store_aligned(saved + 2 * (8 * r + accumulator_row(0)), pack<float>(terms[r]));
+      store_aligned(kept + 16 * r, pack<float>(terms[r]));
     }
     if (!p.grad_q.data) return;
 
@@ -99,8 +101,8 @@ __global__ void __launch_bounds__(kThreads, 2) sm80_query_gradient_kernel(const 
       }
       grads.add_dots(shared.owned[1], warp_row, v);
       grads.each([&](int s, int i) {
-        const auto& row = terms[2 * s + half_of(i)];
-        grads.values[s][i] = ptx::exp2_approx(scores.values[s][i] * scale_log2 - row[0]) * (grads.values[s][i] - row[1]);
+        const auto row = load_aligned<2>(kept + 16 * (2 * s + half_of(i))).unpack();
+        grads.values[s][i] = ptx::exp2_approx(scores.values[s][i] * p.scale_log2 - row[0]) * (grads.values[s][i] - row[1]);
       });
       grad_q.add_weighted_rows(grads, k);
     }
@@ -119,13 +121,12 @@ __global__ void __launch_bounds__(kThreads, 2) sm80_key_gradient_kernel(const __
     const BlockPlace at(p.kv_heads, ceil_div(mask.keys, Shared::kOwned));
     const int first = at.rank * Shared::kOwned, warp_row = warp_index() * Shared::kWarpRows, warp_first = first + warp_row;
     const int query_begin = mask.first_query(first) / kQueries * kQueries, head_end = (at.head + 1) * p.group();
-    const float scale_log2 = p.scale * kLog2e;
 
     const auto fetch_queries = [&](int buffer, int head, int query) {
       fetch(shared.streamed[buffer][0], p, p.q, at.batch, head, query, mask.queries);
       fetch(shared.streamed[buffer][1], p, p.grad_out, at.batch, head, query, mask.queries);
       const float* terms = static_cast<const float*>(p.row_terms) + 2 * ((int64_t{at.batch} * p.heads + head) * p.padded_queries() + query);
-      if (threadIdx.x < kQueries / 2) ptx::copy_async(ptx::shared_address(shared.row_terms[buffer] + 4 * threadIdx.x), terms + 4 * threadIdx.x, 16);
+      if (threadIdx.x < kQueries / 2) ptx::copy_async(ptx::shared_address(shared.row_terms + 2 * kQueries * buffer + 4 * threadIdx.x), terms + 4 * threadIdx.x, 16);
       ptx::commit_copies();
     };
     // The block walks every query head of its group, so no other block adds to its rows.
@@ -157,11 +158,11 @@ __global__ void __launch_bounds__(kThreads, 2) sm80_key_gradient_kernel(const __
       grads.add_dots(shared.owned[1], warp_row, grad_out);
       FASTOPS_UNROLL
       for (int group = 0; group < kQueries / 2; group += 4) {
-        const auto terms = load_aligned<4>(shared.row_terms[buffer] + 2 * accumulator_col(group)).unpack();
+        const auto terms = load_aligned<4>(shared.row_terms + 2 * kQueries * buffer + 2 * accumulator_col(group)).unpack();
         FASTOPS_UNROLL
         for (int j = 0; j < 4 * kStrips; ++j) {
           float &score = scores.values[j / 4][group + j % 4], &grad = grads.values[j / 4][group + j % 4];
-          score = ptx::exp2_approx(score * scale_log2 - terms[j % 2 * 2]);
+          score = ptx::exp2_approx(score * p.scale_log2 - terms[j % 2 * 2]);
           grad = score * (grad - terms[j % 2 * 2 + 1]);
         }
       }

@@ -59,7 +59,6 @@ __global__ void __launch_bounds__(kThreads, 2) sm80_forward_kernel(const __grid_
     const int kv_head = at.head / p.group(), first = (tiles - 1 - at.rank) * kQueries;
     const int warp_row = warp_index() * kWarpQueries, warp_first = first + warp_row;
     const int key_end = mask.key_end(first + kQueries - 1);
-    const float scale_log2 = p.scale * kLog2e;
 
     const auto fetch_keys = [&](int buffer, int key) {
       fetch(shared.k[buffer], p, p.k, at.batch, kv_head, key, mask.keys);
@@ -85,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, 2) sm80_forward_kernel(const __grid_
           if (!mask.allows(warp_first + 16 * s + accumulator_row(i), key + accumulator_col(i))) scores.values[s][i] = -kInfinity<float>;
         });
       }
-      softmax.step(scores, out, scale_log2);
+      softmax.step(scores, out, p.scale_log2);
       out.add_weighted_rows(scores, shared.v[buffer]);
     }
 

@@ -12,8 +12,18 @@ struct Activated {
   A value, slope;
 };
 
+// For a result that is rounded to a half type, one tanh replaces an exponential and a reciprocal.
+template <typename Out, typename A>
+FASTOPS_DEVICE A sigmoid_of_twice(A x) {
+  if constexpr (is_half<Out>) {
+    return 0.5f + 0.5f * ptx::tanh_approx(x);
+  } else {
+    return fast_reciprocal(1 + fast_exp(-2 * x));
+  }
+}
+
 struct Relu {
-  template <typename A>
+  template <typename Out = float, typename A>
   static FASTOPS_DEVICE Activated<A> at(A x) {
     return {x <= 0 ? A(0) : x, x <= 0 ? A(0) : A(1)};  // In this order, so that NaN passes through.
   }
@@ -21,7 +31,7 @@ struct Relu {
 
 // x * Phi(x)
 struct Gelu {
-  template <typename A>
+  template <typename Out = float, typename A>
   static FASTOPS_DEVICE Activated<A> at(A x) {
     constexpr A kRootHalf = 0.7071067811865476, kNormalPeak = 0.3989422804014327;
     const A cumulative = A(0.5) + A(0.5) * erf(x * kRootHalf);
@@ -29,13 +39,12 @@ struct Gelu {
   }
 };
 
-// x * (1 + tanh(u)) / 2 with u = sqrt(2 / pi) * (x + 0.044715 x^3). Computed as x * sigmoid(2u), which does
-// not cancel for negative x.
+// x * (1 + tanh(u)) / 2 = x * sigmoid(2u), with u = sqrt(2 / pi) * (x + 0.044715 x^3)
 struct GeluTanh {
-  template <typename A>
+  template <typename Out = float, typename A>
   static FASTOPS_DEVICE Activated<A> at(A x) {
     constexpr A kLinear = 1.5957691216057308, kCubic = 1.5957691216057308 * 0.044715;
-    const A gate = sigmoid(x * (kLinear + kCubic * (x * x)));
+    const A gate = sigmoid_of_twice<Out>(x * (kLinear / 2 + kCubic / 2 * (x * x)));
     const A value = x * gate;
     return {value, gate + (value - value * gate) * (kLinear + 3 * kCubic * (x * x))};
   }
@@ -43,9 +52,9 @@ struct GeluTanh {
 
 // x * sigmoid(x)
 struct Silu {
-  template <typename A>
+  template <typename Out = float, typename A>
   static FASTOPS_DEVICE Activated<A> at(A x) {
-    const A gate = sigmoid(x);
+    const A gate = sigmoid_of_twice<Out>(x / 2);
     const A value = x * gate;
     return {value, gate + (value - value * gate)};
   }

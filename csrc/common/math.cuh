@@ -19,11 +19,6 @@ FASTOPS_DEVICE double fast_exp(double x) { return exp(x); }
 FASTOPS_DEVICE float fast_reciprocal(float x) { return ptx::reciprocal_approx(x); }
 FASTOPS_DEVICE double fast_reciprocal(double x) { return 1 / x; }
 
-template <typename A>
-FASTOPS_DEVICE A sigmoid(A x) {
-  return fast_reciprocal(1 + fast_exp(-x));
-}
-
 // What to subtract before exponentiating: a wholly masked row must not compute -inf - -inf.
 template <typename A>
 FASTOPS_DEVICE A finite_or_zero(A maximum) {

@@ -88,18 +88,26 @@ struct SharedTile {
     load_fragment<kTransposed, true>(fragment, n, k);
   }
 
+  // This lane's row of the A operand at (m, k), as ldmatrix and stmatrix take it.
+  FASTOPS_DEVICE uint32_t address_of_a(int m, int k) const {
+    const int lane = threadIdx.x % kWarpSize;
+    return address(offset(lane % 16, lane / 16 * kChunk), m, k);
+  }
+
  private:
+  // `of_lane` moved down and right. The twist is applied last, to the whole address, or the compiler would keep each variant in a register.
+  FASTOPS_DEVICE uint32_t address(int of_lane, int rows, unsigned cols) const {
+    constexpr unsigned kSize = sizeof(T);
+    const uint32_t start = ptx::shared_address(elements) + of_lane * kSize;
+    return (start ^ cols * kSize % 128) + cols * kSize / 128 * 128 + rows * kCols * kSize;
+  }
+
   // A fragment is four blocks of 8 by 16 bytes, which A lists m first and B lists k first.
   template <bool kTransposed, bool kDepthFirst>
   FASTOPS_DEVICE void load_fragment(uint32_t (&fragment)[4], int outer, int k) const {
     const int lane = threadIdx.x % kWarpSize;
     const auto outer_of = [](int block) { return 8 * (kDepthFirst ? block / 2 : block % 2); };
     const auto k_of = [](int block) { return kChunk * (kDepthFirst ? block % 2 : block / 2); };
-    // The twist is applied last, to the whole address, or the compiler would keep each variant in a register.
-    const auto address = [&](int of_lane, int row, unsigned col) {
-      const uint32_t start = ptx::shared_address(elements) + of_lane * sizeof(T);
-      return (start ^ static_cast<uint32_t>(col * sizeof(T) % 128)) + static_cast<uint32_t>(col * sizeof(T) / 128 * 128 + row * kCols * sizeof(T));
-    };
     if constexpr (kTransposed && !is_half<T>) {  // ldmatrix transposes only 16-bit elements.
       FASTOPS_UNROLL
       for (int block = 0; block < 4; ++block) {

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kFinishThreads)
   for (int i = 0; i < Function::kInputs; ++i) inputs[i] = read_four({const_cast<void*>(e.inputs[i]), e.dtype}, offset);
   FASTOPS_UNROLL
   for (int j = 0; j < 4; ++j) {
-    const auto result = Function::apply(z[j], up[j], inputs[0][j], inputs[1][j]);
+    const auto result = Function::template apply<A>(z[j], up[j], inputs[0][j], inputs[1][j]);
     FASTOPS_UNROLL
     for (int i = 0; i < Function::kOutputs; ++i) outputs[i][j] = result[i];
   }

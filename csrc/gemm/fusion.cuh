@@ -14,14 +14,14 @@ struct Signature {
 };
 
 struct Plain : Signature<0, 1> {
-  template <typename A>
+  template <typename Out, typename A>
   static FASTOPS_DEVICE Vec<A, 1> apply(A z, A, A, A) {
     return {z};
   }
 };
 
 struct AddResidual : Signature<1, 1> {
-  template <typename A>
+  template <typename Out, typename A>
   static FASTOPS_DEVICE Vec<A, 1> apply(A z, A, A residual, A) {
     return {z + residual};
   }
@@ -30,31 +30,31 @@ struct AddResidual : Signature<1, 1> {
 // Backward gets the slope rather than z. It takes the same bytes, and leaves backward a mere product.
 template <typename Function>
 struct Activate : Signature<0, 2> {
-  template <typename A>
+  template <typename Out, typename A>
   static FASTOPS_DEVICE Vec<A, 2> apply(A z, A, A, A) {
-    const auto [value, slope] = Function::at(z);
+    const auto [value, slope] = Function::template at<Out>(z);
     return {value, slope};
   }
 };
 
 template <typename Function>
 struct Gate : Signature<0, 3, true> {
-  template <typename A>
+  template <typename Out, typename A>
   static FASTOPS_DEVICE Vec<A, 3> apply(A z, A up, A, A) {
-    const auto [value, slope] = Function::at(z);
+    const auto [value, slope] = Function::template at<Out>(z);
     return {value * up, slope * up, value};
   }
 };
 
 struct Chain : Signature<1, 1> {
-  template <typename A>
+  template <typename Out, typename A>
   static FASTOPS_DEVICE Vec<A, 1> apply(A z, A, A slope, A) {
     return {z * slope};
   }
 };
 
 struct ChainGate : Signature<2, 2> {
-  template <typename A>
+  template <typename Out, typename A>
   static FASTOPS_DEVICE Vec<A, 2> apply(A z, A, A gate_slope, A up_slope) {
     return {z * gate_slope, z * up_slope};
   }

@@ -13,8 +13,16 @@ int64_t row_sum_shares(const Problem& p, const Plan& plan) {
   return p.row_sums ? int64_t{plan.splits} * Schedule(p, plan).columns : 0;
 }
 
+// Whether every row of every input and output starts on a multiple of 16 bytes.
+bool has_aligned_rows(const Epilogue& e) {
+  uintptr_t bits = e.stride * size_of(e.dtype);
+  for (const void* input : e.inputs) bits |= reinterpret_cast<uintptr_t>(input);
+  for (const void* output : e.outputs) bits |= reinterpret_cast<uintptr_t>(output);
+  return bits % 16 == 0;
+}
+
 void launch_tiles(const Gpu& gpu, const Problem& p, const Plan& plan) {
-  const Job job{p, Schedule(p, plan)};
+  const Job job{p, Schedule(p, plan), has_aligned_rows(p.epilogue)};
   if (plan.tile == TileName::simt) return launch_simt(gpu, job);
   if (p.dtype == DType::f32) return launch_sm80<float>(gpu, job);
   with_half_type(p.dtype, [&]<typename T>(T) {

@@ -42,7 +42,8 @@ struct Problem {
   DType dtype;
   int64_t m, n, k;
   int64_t batch[2] = {1, 1};
-  Operand a, b, b_up;
+  Operand a, b;
+  Operand b_up;  // For Fusion::gate. On tensor cores, it and b have k contiguous, and the same stride.
   Epilogue epilogue;
   Buffer row_sums;  // Optional: the sums of a transposed A over k, which are a bias gradient.
 

@@ -53,8 +53,7 @@ struct Matrix {
   // Tensor cores load rows in 16-byte pieces. A matrix that does not come in those is copied into padded
   // rows.
   Matrix with_addressable_rows(Call& call) const {
-    const DType dtype = dtype_of(tensor);
-    const int vector = 16 / size_of(dtype);
+    const int vector = 16 / size_of(dtype_of(tensor));
     Matrix result = *this;
     if (cols() == 1) result.strides[kCols] = 1;
     if (rows() == 1) result.strides[kRows] = vector;
@@ -64,12 +63,18 @@ struct Matrix {
     const int64_t* steps = result.strides;
     const bool aligned = reinterpret_cast<uintptr_t>(call.buffer(tensor).data) % 16 == 0 &&
                          (steps[0] | steps[1] | steps[kRows]) % vector == 0;
-    if (tensor.numel() == 0 || (aligned && steps[kCols] == 1 && steps[kRows] > 0)) return result;
+    return tensor.numel() == 0 || (aligned && steps[kCols] == 1 && steps[kRows] > 0) ? result
+                                                                                     : with_padded_rows(call);
+  }
 
-    // A broadcast batch is copied once.
-    const Shape shape{steps[0] ? sizes[0] : 1, steps[1] ? sizes[1] : 1, rows(), cols()};
-    const int64_t pitch = round_up(cols(), cols() > 256 ? 8 * vector : vector);
-    const Shape padded{steps[0] ? shape[1] * rows() * pitch : 0, steps[1] ? rows() * pitch : 0, pitch, 1};
+  // A copy. A broadcast batch is copied once, and long rows start on a cache line.
+  Matrix with_padded_rows(Call& call) const {
+    const DType dtype = dtype_of(tensor);
+    const Shape shape{strides[0] ? sizes[0] : 1, strides[1] ? sizes[1] : 1, rows(), cols()};
+    const int64_t pitch = round_up(cols(), (cols() > 256 ? 128 : 16) / size_of(dtype));
+    const Shape padded{shape[0] > 1 ? shape[1] * rows() * pitch : 0, shape[1] > 1 ? rows() * pitch : 0, pitch,
+                       1};
+    Matrix result = *this;
     result.tensor = call.keep_alive(call.empty(shape, padded, dtype));
     call.copy_into(result.tensor, view_of(tensor, shape, Shape(strides, strides + 4)));
     std::copy(padded.begin(), padded.end(), result.strides);
@@ -126,6 +131,10 @@ class Product {
     p.a = operand(a_, p.row_sums || a_.is_column_major());
     p.b = operand(b_, !b_up && b_.is_column_major());
     if (b_up) p.b_up = operand(b_up->t(), false);
+    if (b_up && path_ != Path::simt && p.b.outer_stride != p.b_up.outer_stride) {
+      p.b = operand(b_.with_padded_rows(call_), false);
+      p.b_up = operand(b_up->t().with_padded_rows(call_), false);
+    }
     const Plan plan = make_plan(call_.gpu(), p, path_);
     const int64_t size = workspace_size(p, plan);
     gemm::run(call_.gpu(), p, plan, size ? call_.workspace(size, accumulator_of(p.dtype)).data : nullptr);

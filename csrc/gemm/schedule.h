@@ -63,6 +63,7 @@ struct Schedule {
 struct Job {
   Problem p;
   Schedule schedule;
+  bool has_aligned_rows;  // in the epilogue's inputs and outputs
 };
 
 // The first element of a tile's rows of A, or of its rows of B.

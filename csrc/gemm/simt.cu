@@ -1,12 +1,13 @@
 // The portable GEMM: exact float32 and float64, any strides, any GPU.
 //
 // A block of 256 threads owns a 128x128 tile, and a thread four 4x4 patches of it, so each value read from
-// shared memory feeds eight multiply-adds. The next stage waits in registers meanwhile.
-// Bound by the FMA units: 2 * m * n * k operations.
+// shared memory feeds eight multiply-adds. The next stage waits in registers meanwhile. Bound by the FMA
+// units: 2 * m * n * k operations.
+#include <utility>
+
 #include "common/memory.cuh"
 #include "common/runtime/launch.cuh"
 #include "gemm/kernels.h"
-#include "gemm/layout.cuh"
 
 namespace fastops::gemm {
 
@@ -22,26 +23,31 @@ struct alignas(16) SimtTile {
   Accumulator<T> values[kDepth<T>][kPitch];
 };
 
-// Moves an operand's stages into shared memory, four elements at a time along the contiguous side. With
-// kWhole, every vector exists and is aligned, and `Transposed` is a constant.
-template <typename T, bool kWhole, typename Transposed>
+// The first two promise whole, aligned vectors of four along that side.
+enum class Access { along_k, along_outer, any };
+
+// Moves an operand's stages into shared memory, four elements at a time.
+template <typename T, Access kAccess>
 class SimtLoader {
  public:
-  FASTOPS_DEVICE SimtLoader(const Operand& operand, Transposed transposed, const Work& work, int64_t first,
-                            int64_t extent, int step)
-      : operand_(operand), transposed_(transposed), outers_(smaller(extent - first, kSide)) {
+  FASTOPS_DEVICE SimtLoader(const Operand& operand, const Work& work, int64_t first, int64_t extent)
+      : operand_(operand), outers_(smaller(extent - first, kSide)) {
     next_ = tile_start<T>(operand, work, first) + outer(0) * outer_stride() +
-            (int64_t{step} * kDepth<T> + k(0)) * k_stride();
+            (int64_t{work.k_begin} * kDepth<T> + k(0)) * k_stride();
   }
 
   // `depth` is how much of the stage lies within k.
   FASTOPS_DEVICE void fetch(int depth) {
     FASTOPS_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const T* source = next_ + (transposed_ ? 8 * v * k_stride() : 64 * v * outer_stride());
-      const int outers = outers_ - outer(v), ks = depth - k(v);
-      const int count = smaller(outers, ks) <= 0 ? 0 : transposed_ ? outers : ks;
-      held_[v] = kWhole ? load_aligned<4>(source) : load_packed<4>(source, count, transposed_ ? outer_stride() : k_stride());
+      const T* source = next_ + (transposed() ? 8 * v * k_stride() : 64 * v * outer_stride());
+      const bool exists = outer(v) < outers_ && k(v) < depth;
+      if constexpr (kAccess == Access::any) {
+        const int count = transposed() ? outers_ - outer(v) : depth - k(v);
+        held_[v] = load_packed<4>(source, exists ? count : 0, transposed() ? outer_stride() : k_stride());
+      } else {
+        held_[v] = exists ? load_aligned<4>(source) : Packed<T, 4>{};
+      }
     }
     next_ += kDepth<T> * k_stride();
   }
@@ -51,7 +57,7 @@ class SimtLoader {
     for (int v = 0; v < kVectors; ++v) {
       const auto values = held_[v].unpack();
       Accumulator<T>* place = &tile.values[k(v)][outer(v)];
-      if (transposed_) {
+      if (transposed()) {
         store_aligned(place, pack<Accumulator<T>>(values));
       } else {
         FASTOPS_UNROLL
@@ -63,24 +69,17 @@ class SimtLoader {
  private:
   static constexpr int kVectors = kSide * kDepth<T> / (4 * kThreads), kLanesAlongK = kDepth<T> / 4;
 
-  FASTOPS_DEVICE int outer(int v) const { return transposed_ ? threadIdx.x % 32 * 4 : threadIdx.x / kLanesAlongK + 64 * v; }
-  FASTOPS_DEVICE int k(int v) const { return transposed_ ? threadIdx.x / 32 + 8 * v : threadIdx.x % kLanesAlongK * 4; }
-  FASTOPS_DEVICE int64_t outer_stride() const { return kWhole && transposed_ ? 1 : operand_.outer_stride; }
-  FASTOPS_DEVICE int64_t k_stride() const { return kWhole && !transposed_ ? 1 : operand_.k_stride; }
+  FASTOPS_DEVICE bool transposed() const { return kAccess == Access::any ? operand_.transposed : kAccess == Access::along_outer; }
+  FASTOPS_DEVICE int outer(int v) const { return transposed() ? threadIdx.x % 32 * 4 : threadIdx.x / kLanesAlongK + 64 * v; }
+  FASTOPS_DEVICE int k(int v) const { return transposed() ? threadIdx.x / 32 + 8 * v : threadIdx.x % kLanesAlongK * 4; }
+  FASTOPS_DEVICE int64_t outer_stride() const { return kAccess == Access::along_outer ? 1 : operand_.outer_stride; }
+  FASTOPS_DEVICE int64_t k_stride() const { return kAccess == Access::along_k ? 1 : operand_.k_stride; }
 
   const Operand& operand_;
-  Transposed transposed_;
   int outers_;
   const T* next_;
   Packed<T, 4> held_[kVectors];
 };
-
-template <typename T>
-FASTOPS_DEVICE bool is_whole(const Operand& operand, const Work& work, int64_t first, int64_t extent) {
-  const int64_t along = operand.transposed ? operand.outer_stride : operand.k_stride;
-  const int64_t across = operand.transposed ? operand.k_stride : operand.outer_stride;
-  return first + kSide <= extent && along == 1 && across % 4 == 0 && is_aligned_for<4>(tile_start<T>(operand, work, first));
-}
 
 template <typename A>
 FASTOPS_DEVICE void finish_patch_row(const Problem& p, Vec<A, 4> z, int64_t matrix, int64_t row, int64_t col) {
@@ -95,58 +94,48 @@ FASTOPS_DEVICE void finish_patch_row(const Problem& p, Vec<A, 4> z, int64_t matr
   });
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2) simt_kernel(const __grid_constant__ Job job) {
+template <typename T, Access kAccessA, Access kAccessB>
+__global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2) simt_kernel(const __grid_constant__ Job job) {
   using A = Accumulator<T>;
   __shared__ SimtTile<T> a_tiles[2], b_tiles[2];
   __shared__ double row_sums[kSide];
   const Problem& p = job.p;
-  const Work work = job.schedule.work(blockIdx.x);
+  __shared__ Work work;  // The mainloop has no registers to spare for it.
+  if (threadIdx.x == 0) work = job.schedule.work(blockIdx.x);
+  __syncthreads();
+  SimtLoader<T, kAccessA> a(p.a, work, work.m, p.m);
+  SimtLoader<T, kAccessB> b(p.b, work, work.n, p.n);
   // A warp covers 4 by 8 patches. Lanes 1 apart share their B, and lanes 2 apart their A, which is the pattern
   // that lets a 16-byte read of shared memory serve half a warp at once.
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int row = (warp / 2 * 4 + lane / 16 * 2 + lane % 2) * 4, col = (warp % 2 * 8 + lane / 2 % 8) * 4;
+  const bool sums_rows = kAccessA != Access::along_k && p.row_sums && threadIdx.x < kSide;
+  if (sums_rows) row_sums[threadIdx.x] = 0;
 
+  // How much of k this split has yet to multiply.
+  int64_t left = smaller(int64_t{work.k_end} * kDepth<T>, p.k) - int64_t{work.k_begin} * kDepth<T>;
+  const auto fetch = [&]() FASTOPS_INLINE { a.fetch(smaller(left, kDepth<T>)), b.fetch(smaller(left, kDepth<T>)); };
   Vec<A, 4> accumulators[8][2] = {};
-  if (threadIdx.x < kSide) row_sums[threadIdx.x] = 0;
-  int step = work.k_begin;
-  const auto run_until = [&](int end, auto whole, auto transpose_a, auto transpose_b) FASTOPS_INLINE {
-    SimtLoader<T, whole.value, decltype(transpose_a)> a(p.a, transpose_a, work, work.m, p.m, step);
-    SimtLoader<T, whole.value, decltype(transpose_b)> b(p.b, transpose_b, work, work.n, p.n, step);
-    const auto fetch = [&](int fetched) FASTOPS_INLINE {
-      const int depth = smaller(p.k - int64_t{fetched} * kDepth<T>, kDepth<T>);
-      if (fetched < end) a.fetch(depth), b.fetch(depth);
-    };
-    for (fetch(step); step < end; ++step) {
-      auto &a_tile = a_tiles[step % 2], &b_tile = b_tiles[step % 2];
-      a.deposit(a_tile), b.deposit(b_tile);
-      __syncthreads();
-      fetch(step + 1);
+  fetch();
+  for (int buffer = 0; left > 0; buffer ^= 1) {
+    auto &a_tile = a_tiles[buffer], &b_tile = b_tiles[buffer];
+    a.deposit(a_tile), b.deposit(b_tile);
+    __syncthreads();
+    if (sums_rows && work.column == 0) {
+      row_sums[threadIdx.x] += Vec<A, kDepth<T>>::from([&](int k) { return a_tile.values[k][threadIdx.x]; }).sum();
+    }
+    left -= kDepth<T>;
+    fetch();
+    FASTOPS_UNROLL
+    for (int k = 0; k < kDepth<T>; ++k) {
+      const auto four = [&](const SimtTile<T>& tile, int from) { return load_aligned<4>(&tile.values[k][from]).unpack(); };
+      const Vec<A, 4> of_a[2] = {four(a_tile, row), four(a_tile, row + 64)}, of_b[2] = {four(b_tile, col), four(b_tile, col + 64)};
       FASTOPS_UNROLL
-      for (int k = 0; k < kDepth<T>; ++k) {
-        const auto four = [&](const SimtTile<T>& tile, int from) { return load_aligned<4>(&tile.values[k][from]).unpack(); };
-        const Vec<A, 4> left[2] = {four(a_tile, row), four(a_tile, row + 64)}, right[2] = {four(b_tile, col), four(b_tile, col + 64)};
-        FASTOPS_UNROLL
-        for (int i = 0; i < 16; ++i) accumulators[i / 2][i % 2] += right[i % 2] * left[i / 8][i / 2 % 4];
-      }
-      if (transpose_a && p.row_sums && work.column == 0 && threadIdx.x < kSide) {
-        row_sums[threadIdx.x] += Vec<A, kDepth<T>>::from([&](int k) { return a_tile.values[k][threadIdx.x]; }).sum();
-      }
-    }
-  };
-  // Only float32 is worth four more mainloops.
-  if constexpr (std::is_same_v<T, float>) {
-    if (is_whole<T>(p.a, work, work.m, p.m) && is_whole<T>(p.b, work, work.n, p.n)) {
-      with_layout(p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
-        run_until(smaller(p.k / kDepth<T>, work.k_end), Constant<true>{}, transpose_a, transpose_b);
-      });
+      for (int i = 0; i < 16; ++i) accumulators[i / 2][i % 2] += of_b[i % 2] * of_a[i / 8][i / 2 % 4];
     }
   }
-  run_until(work.k_end, Constant<false>{}, p.a.transposed, p.b.transposed);
 
-  if (p.row_sums && threadIdx.x < kSide && work.m + threadIdx.x < p.m) {
-    p.row_sums.as<A>()[work.share * p.m + work.m + threadIdx.x] = row_sums[threadIdx.x];
-  }
+  if (sums_rows && work.m + threadIdx.x < p.m) p.row_sums.as<A>()[work.share * p.m + work.m + threadIdx.x] = row_sums[threadIdx.x];
 #pragma unroll 1
   for (int i = 0; i < 8; ++i) {
     FASTOPS_UNROLL
@@ -158,10 +147,22 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2) simt_kernel(
   }
 }
 
+static bool has_float_vectors(const Operand& operand, int64_t outers, int64_t k) {
+  const auto [along, across] = operand.transposed ? std::pair(operand.outer_stride, operand.k_stride) : std::pair(operand.k_stride, operand.outer_stride);
+  const int64_t steps = across | operand.batch_strides[0] | operand.batch_strides[1] | (operand.transposed ? outers : k);
+  return along == 1 && steps % 4 == 0 && reinterpret_cast<uintptr_t>(operand.data) % 16 == 0;
+}
+
 void launch_simt(const Gpu& gpu, const Job& job) {
-  with_float_type(job.p.dtype, [&]<typename T>(T) {
-    launch(simt_kernel<T>, gpu, {.blocks = job.schedule.items(), .threads = kThreads}, job);
-  });
+  const Problem& p = job.p;
+  const LaunchShape shape{.blocks = job.schedule.items(), .threads = kThreads};
+  // Only float32 is worth four more kernels.
+  if (p.dtype == DType::f32 && has_float_vectors(p.a, p.m, p.k) && has_float_vectors(p.b, p.n, p.k)) {
+    void (*const kernels[2][2])(Job) = {{simt_kernel<float, Access::along_k, Access::along_k>, simt_kernel<float, Access::along_k, Access::along_outer>},
+                                        {simt_kernel<float, Access::along_outer, Access::along_k>, simt_kernel<float, Access::along_outer, Access::along_outer>}};
+    return launch(kernels[p.a.transposed][p.b.transposed], gpu, shape, job);
+  }
+  with_float_type(p.dtype, [&]<typename T>(T) { launch(simt_kernel<T, Access::any, Access::any>, gpu, shape, job); });
 }
 
 }  // namespace fastops::gemm

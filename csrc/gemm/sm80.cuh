@@ -16,7 +16,7 @@ template <typename T>
 struct Sm80 {
   static constexpr int kSide = 128, kThreads = 128, kStages = shape_of(TileName::sm80).stages;
   static constexpr int kDepth = 128 / sizeof(T), kStep = kDepth / 4;
-  static constexpr int kSharedBytes = kStages * 2 * kSide * kDepth * sizeof(T);
+  static constexpr int kSharedBytes = kStages * 2 * kSide * kDepth * sizeof(T) + kSide * sizeof(double);
 
   template <bool kTransposed>
   using Tile = std::conditional_t<kTransposed, SharedTile<T, kDepth, kSide>, SharedTile<T, kSide, kDepth>>;
@@ -60,6 +60,7 @@ struct Sm80 {
     Stream<kTransposeA> a(p.a, work, work.m, p.m);
     Stream<kTransposeB, kTransposeB ? kSide : 64> b(p.b, work, work.n, p.n);
     Stream<false, 64> b_second(gated ? p.b_up : p.b, work, gated ? work.n : work.n + 64, p.n);
+    b_second.stride = b.stride;  // Equal anyway. Saying so spares two registers.
     const auto fetch = [&](auto whole, int step, Stage& stage) FASTOPS_INLINE {
       if (whole || step < work.k_end) {
         const int depth = whole ? kDepth : smaller(p.k - int64_t{step} * kDepth, kDepth);
@@ -87,7 +88,7 @@ struct Sm80 {
 
     // The tiles of one row see the same A, so they take turns at summing it.
     int next_summed = kTransposeA && p.row_sums ? work.k_begin + work.column : -1;
-    double row_sum = 0;
+    double& row_sum = reinterpret_cast<double*>(stages + kStages)[threadIdx.x] = 0;  // There is no register for it.
     int step = work.k_begin, current = 0;
     const auto run_stage = [&](auto whole) FASTOPS_INLINE {
       if (kTransposeA && step == next_summed) {
@@ -143,7 +144,8 @@ __global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid
     __syncthreads();  // The epilogue reuses the stages.
     const int warp = warp_index();
     const Strips strips{work.matrix, work.m + warp / 2 * 64, work.n + warp % 2 * job.schedule.tile_n / 2, 16};
-    finish_strips<T, true, kBuffers>(accumulators, job.p, strips, dynamic_shared<char>() + warp * kBuffers * kStagingPanelBytes);
+    CopyPort<kBuffers> port{dynamic_shared<StagingPanel>() + warp * kBuffers, job.has_aligned_rows};
+    finish_strips<T, true>(accumulators, job.p, strips, port);
   }
 }
 

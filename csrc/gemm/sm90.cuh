@@ -17,6 +17,8 @@ namespace fastops::gemm {
 struct TensorMaps {
   TensorMap a;
   TensorMap b[2];  // for the two halves of a tile's width: different weights if gated
+  TensorMap outputs[3];
+  int b_boxes, stage_bytes;  // Both are smaller for a thin operand.
 };
 
 template <typename T, TileName kName>
@@ -35,7 +37,7 @@ struct Sm90 {
   };
   struct Shared {
     Stage stages[kStages];
-    char staging[4 * kConsumers][kBuffers * kStagingPanelBytes];
+    StagingPanel staging[4 * kConsumers][kBuffers];
     Ring<kStages> ring;
     ptx::Mbarrier turn[2];
   };
@@ -61,7 +63,7 @@ struct Sm90 {
       };
       for (int step = work.k_begin; step < work.k_end; ++step, cursor.advance()) {
         Stage& stage = shared.stages[cursor.stage];
-        ptx::Mbarrier& full = shared.ring.acquire(cursor, sizeof(Stage));
+        ptx::Mbarrier& full = shared.ring.acquire(cursor, maps.stage_bytes);
         const int k = step * kPanelCols;
         if (p.a.transposed) {
           for (int i = 0; i < kM / 64; ++i)
@@ -78,7 +80,7 @@ struct Sm90 {
           for (int i = 0; i < kN / 64; ++i)
             load_b(i, stage.b + i * kSquarePanelBytes, maps.b[0], place(p.b, work.n + 64 * i, k));
         } else {
-          for (int i = 0; i < 2; ++i) {
+          for (int i = 0; i < maps.b_boxes; ++i) {
             load_b(i, stage.b + i * sizeof(stage.b) / 2, maps.b[i],
                    place(p.b, k, work.n + (gated ? 0 : i * kN / 2)));
           }
@@ -89,33 +91,28 @@ struct Sm90 {
   }
 
   // A spare warp of the producer's warpgroup sums one panel of A over k, as it passes through the ring. The
-  // tiles of one row see the same A, so they take turns.
+  // tiles of one row see the same A, so they take turns, four k at a time.
   static FASTOPS_DEVICE void sum_rows(Shared& shared, const Job& job, int panel) {
-    const int lane = threadIdx.x % kWarpSize, col = lane % 16 * 4;
+    const int lane = threadIdx.x % kWarpSize, col = lane % 8 * 8;
     Cursor cursor;
     each_work(job.schedule, [&](const Work& work) FASTOPS_INLINE {
-      Vec<float, 4> sums = {};
-      for (int step = work.k_begin, next = step + work.column; step < work.k_end; ++step, cursor.advance()) {
+      Vec<float, 8> sums = {};
+      for (int step = work.k_begin, k = 4 * work.column; step < work.k_end;
+           ++step, k -= 64, cursor.advance()) {
+        const auto& a =
+            reinterpret_cast<const SharedTile<T, 64, kPanelCols>*>(shared.stages[cursor.stage].a)[panel];
         shared.ring.await(cursor);
-        if (step == next) {
-          const auto& a =
-              reinterpret_cast<const SharedTile<T, 64, kPanelCols>*>(shared.stages[cursor.stage].a)[panel];
 #pragma unroll 1
-          for (int k = 0; k < 8; k += 2) {
-            const T* first = a.at(k + lane / 16, col);
-#pragma unroll 4
-            for (int down = 0; down < 64; down += 8)
-              sums += load_aligned<4>(first + down * kPanelCols).unpack();
-          }
-          next += job.schedule.columns;
-        }
+        for (; k < 64; k += 4 * job.schedule.columns)
+          sums += load_aligned<8>(a.at(k + lane / 8, col)).unpack();
         __syncwarp();
         shared.ring.release(cursor.stage, job.schedule.cluster);
       }
-      sums = sums.map([](float half) { return half + __shfl_xor_sync(kAllLanes, half, 16); });
+      for (int distance : {8, 16})
+        sums = sums.map([&](float part) { return part + __shfl_xor_sync(kAllLanes, part, distance); });
       const int64_t row = work.m + 64 * panel + col;
-      if (lane < 16)
-        store(job.p.row_sums.as<float>() + work.share * job.p.m + row, sums, smaller(job.p.m - row, 4));
+      if (lane < 8)
+        store(job.p.row_sums.as<float>() + work.share * job.p.m + row, sums, smaller(job.p.m - row, 8));
     });
   }
 
@@ -152,7 +149,8 @@ struct Sm90 {
     shared.ring.release(previous, job.schedule.cluster);
   }
 
-  static FASTOPS_DEVICE void consume(Shared& shared, const Job& job, int warp) {
+  static FASTOPS_DEVICE void consume(Shared& shared, const Job& job, const TensorMaps& maps, int warp) {
+    TmaPort<kBuffers> port{{shared.staging[warp], job.has_aligned_rows}, maps.outputs};
     const int consumer = warp / 4;
     Cursor cursor;
     int tiles_seen = 0;
@@ -166,8 +164,9 @@ struct Sm90 {
       with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
         multiply<transpose_a.value, transpose_b.value>(accumulators, shared, cursor, job, work, consumer);
       });
-      finish_strips<T, kFusesAll, kBuffers>(accumulators, job.p, strips, shared.staging[warp]);
+      finish_strips<T, kFusesAll>(accumulators, job.p, strips, port);
     });
+    port.template reclaim<0>();  // Shared memory must outlive the stores that read it.
   }
 };
 
@@ -185,6 +184,7 @@ __global__ void __launch_bounds__(Sm90<T, kName>::kThreads, 1)
       shared.turn[0].init(4), shared.turn[1].init(4);
       ptx::publish_barriers();
     }
+    if (threadIdx.x == kWarpSize && job.has_aligned_rows) ptx::prefetch(maps.outputs[0]);
     __syncthreads();
     if (job.schedule.cluster > 1) ptx::sync_cluster();
     ptx::await_previous_kernel();
@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(Sm90<T, kName>::kThreads, 1)
       }
     } else {
       if constexpr (Kernel::kConsumers > 1) ptx::grow_registers<Kernel::kConsumerRegisters>();
-      Kernel::consume(shared, job, warp);
+      Kernel::consume(shared, job, maps, warp);
     }
   }
 }
@@ -212,12 +212,31 @@ inline TensorMap operand_map(const Gpu& gpu, const Problem& p, const Operand& op
                                .box_rows = transposed ? 64 : box_rows});
 }
 
+inline TensorMap output_map(const Gpu& gpu, const Job& job, int output) {
+  const Problem& p = job.p;
+  const int64_t units = size_of(p.epilogue.dtype) / 2, stride = p.epilogue.stride * units;
+  return make_tensor_map(gpu, {.data = p.epilogue.outputs[output],
+                               .sizes = {p.n * units, p.m, p.matrices() * job.schedule.splits, 1},
+                               .strides = {stride, p.m * stride, 0},
+                               .box_rows = 16});
+}
+
 template <typename T, TileName kName>
 void launch_sm90(const Gpu& gpu, const Job& job) {
   using Kernel = Sm90<T, kName>;
   const Problem& p = job.p;
-  TensorMaps maps{operand_map(gpu, p, p.a, p.m, Kernel::kM), {operand_map(gpu, p, p.b, p.n, Kernel::kN / 2)}};
-  maps.b[1] = p.epilogue.fusion == Fusion::gate ? operand_map(gpu, p, p.b_up, p.n, Kernel::kN / 2) : maps.b[0];
+  const bool gated = p.epilogue.fusion == Fusion::gate;
+  // TMA is slow at filling rows with zeros, so a thin operand loads only the rows it has. The rest of the stage
+  // keeps stale values, which reach only outputs that are never stored.
+  const int a_rows = p.a.transposed ? Kernel::kM : smaller(p.m, Kernel::kM);
+  const int b_rows = p.b.transposed ? Kernel::kN / 2 : smaller(p.n, Kernel::kN / 2);
+  TensorMaps maps{operand_map(gpu, p, p.a, p.m, a_rows), {operand_map(gpu, p, p.b, p.n, b_rows)}};
+  maps.b[1] = gated ? operand_map(gpu, p, p.b_up, p.n, b_rows) : maps.b[0];
+  maps.b_boxes = p.b.transposed || gated || p.n > b_rows ? 2 : 1;
+  maps.stage_bytes = (a_rows + maps.b_boxes * b_rows) * kPanelRowBytes;
+  for (int i = 0; i < 3; ++i) {
+    if (job.has_aligned_rows && p.epilogue.outputs[i]) maps.outputs[i] = output_map(gpu, job, i);
+  }
   const int cluster = job.schedule.cluster;
   launch(sm90_kernel<T, kName>, gpu,
          {.blocks = smaller(job.schedule.items(), gpu.multiprocessors / cluster) * cluster,

@@ -5,45 +5,10 @@
 // sees only whole lines. Inputs are fetched as many panels ahead as there are buffers.
 #pragma once
 
-#include "common/shared_tile.cuh"
 #include "gemm/fusion.cuh"
+#include "gemm/panel_port.cuh"
 
 namespace fastops::gemm {
-
-constexpr int kStagingPanelBytes = 16 * 128;
-
-// The part of a matrix that lies under a panel: `rows` and `cols` may exceed the panel, or be negative.
-template <typename Out>
-struct PanelWindow {
-  static constexpr int kCols = 128 / sizeof(Out);
-  using Panel = SharedTile<Out, 16, kCols>;
-  int64_t offset, stride;
-  int rows, cols;
-  bool aligned;
-
-  FASTOPS_DEVICE void fetch(Panel& panel, const void* matrix) const {
-    const Out* source = static_cast<const Out*>(matrix) + offset;
-    if (aligned) return panel.template fill_async<kWarpSize>(source, stride, rows, cols);
-    each_element([&](int row, int col) { *panel.at(row, col) = source[row * stride + col]; });
-  }
-
-  FASTOPS_DEVICE void flush(const Panel& panel, void* matrix) const {
-    Out* destination = static_cast<Out*>(matrix) + offset;
-    if (aligned && (cols >= kCols || cols % Panel::kChunk == 0)) {
-      return panel.template drain<kWarpSize>(destination, stride, rows, cols);
-    }
-    each_element([&](int row, int col) { destination[row * stride + col] = *panel.at(row, col); });
-  }
-
-  template <typename Visit>
-  FASTOPS_DEVICE void each_element(Visit&& visit) const {
-#pragma unroll 1
-    for (int col = threadIdx.x % kWarpSize; col < smaller(cols, kCols); col += kWarpSize) {
-#pragma unroll 2
-      for (int row = 0; row < smaller(rows, 16); ++row) visit(row, col);
-    }
-  }
-};
 
 // Where a warp's strips lie. Strip s starts at row + s * row_step.
 struct Strips {
@@ -86,81 +51,103 @@ FASTOPS_DEVICE void add_bias(float (&accumulators)[kStrips][kValues], const Prob
   }
 }
 
-template <typename Out, typename Function, int kBuffers, int kValues>
-FASTOPS_DEVICE void finish_strip(const float (&accumulators)[kValues], const Problem& p, int64_t matrix, int64_t row,
-                                 int64_t col, void* staging) {
-  using Window = PanelWindow<Out>;
-  constexpr int kUsed = Function::kGated ? kValues / 2 : kValues;  // The second half is the up projection.
-  constexpr int kPerPanel = Window::kCols / 2, kPanels = ceil_div(kUsed, kPerPanel);
-  constexpr int kSets = kBuffers / Function::kOutputs;
-  // Inputs are read in batches, because the compiler will not move a read above a write to the same panel.
-  constexpr int kPairsAtOnce = 4;
-  const Epilogue& e = p.epilogue;
-
-  const auto misalignment = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16; };
-  const bool aligned = e.stride * sizeof(Out) % 16 == 0 && !(misalignment(e.inputs[0]) | misalignment(e.inputs[1]) | misalignment(e.outputs[0]));
-  const int64_t offset = (matrix * p.m + row) * e.stride + col;
-  const int rows = smaller(p.m - row, 16), cols = smaller(p.n - col, 2 * kUsed);
-  const auto window = [&](int panel) {
-    return Window{offset + panel * Window::kCols, e.stride, rows, cols - panel * Window::kCols, aligned};
+// Runs the fusion on 16 columns, from `col` of the panels and `first` of the accumulators. Output i overwrites input i.
+template <typename Out, typename Function, typename Port, int kValues>
+FASTOPS_DEVICE void finish_columns(const float (&accumulators)[kValues], int first, StagingPanel* panels, int col) {
+  const auto place_of_floats = [&](int panel, int pair) {
+    return reinterpret_cast<float*>(panels[panel].at(accumulator_row(2 * pair), 2 * (col + accumulator_col(2 * pair))));
   };
-  // Output i overwrites input i.
-  const auto buffer = [&](int panel, int i) -> auto& {
-    return static_cast<typename Window::Panel*>(staging)[panel % kSets * Function::kOutputs + i];
-  };
-  const auto fetch = [&](int panel) FASTOPS_INLINE {
-    if constexpr (Function::kInputs > 0) {
+  Packed<Out, 8> inputs[2] = {};
+  FASTOPS_UNROLL
+  for (int i = 0; i < Function::kInputs; ++i) {
+    if constexpr (is_half<Out>) {
+      panels[i].load_a(inputs[i].words, 0, col);
+    } else {
       FASTOPS_UNROLL
-      for (int i = 0; i < Function::kInputs; ++i) {
-        if (panel < kPanels) window(panel).fetch(buffer(panel, i), e.inputs[i]);
+      for (int pair = 0; pair < 4; ++pair) {
+        const auto two = load_aligned<2>(place_of_floats(i, pair));
+        inputs[i].words[2 * pair] = two.words[0], inputs[i].words[2 * pair + 1] = two.words[1];
       }
-      ptx::commit_copies();
     }
-  };
+  }
 
-  static_for<kSets>(fetch);
-  static_for<kPanels>([&](auto panel) FASTOPS_INLINE {
-    if constexpr (Function::kInputs > 0) ptx::await_copies<kSets - 1>(), __syncwarp();
+  Vec<float, 8> outputs[Function::kOutputs];
+  FASTOPS_UNROLL
+  for (int j = 0; j < 8; ++j) {
+    const float z = accumulators[first + j], up = Function::kGated ? accumulators[kValues / 2 + first + j] : 0;
+    const auto result = Function::template apply<Out>(z, up, inputs[0].unpack()[j], inputs[1].unpack()[j]);
     FASTOPS_UNROLL
-    for (int first = 0; first < smaller(kPerPanel, kUsed - panel * kPerPanel); first += 2 * kPairsAtOnce) {
-      Packed<Out, 2> inputs[kPairsAtOnce][2] = {};
+    for (int i = 0; i < Function::kOutputs; ++i) outputs[i][j] = result[i];
+  }
+
+  FASTOPS_UNROLL
+  for (int i = 0; i < Function::kOutputs; ++i) {
+    if constexpr (is_half<Out>) {
+      Port::put(panels[i], pack<Out>(outputs[i]).words, col);
+    } else {
       FASTOPS_UNROLL
-      for (int j = 0; j < kPairsAtOnce * Function::kInputs; ++j) {
-        inputs[j % kPairsAtOnce][j / kPairsAtOnce] = load_aligned<2>(buffer(panel, j / kPairsAtOnce).at_accumulator(first + j % kPairsAtOnce * 2));
-      }
-      FASTOPS_UNROLL
-      for (int j = 0; j < kPairsAtOnce; ++j) {
-        const auto result = [&](int odd) {
-          const int at = panel * kPerPanel + first + 2 * j + odd;
-          return Function::apply(accumulators[at], accumulators[at + kValues - kUsed], inputs[j][0].unpack()[odd], inputs[j][1].unpack()[odd]);
-        };
-        const auto even = result(0), odd = result(1);
-        FASTOPS_UNROLL
-        for (int i = 0; i < Function::kOutputs; ++i) {
-          store_aligned(buffer(panel, i).at_accumulator(first + 2 * j), pack<Out>(Vec<float, 2>{even[i], odd[i]}));
-        }
+      for (int pair = 0; pair < 4; ++pair) {
+        store_aligned(place_of_floats(i, pair), Packed<float, 2>{outputs[i][2 * pair], outputs[i][2 * pair + 1]});
       }
     }
-    __syncwarp();
+  }
+}
+
+template <typename Out, typename Function, typename Port, int kValues>
+FASTOPS_DEVICE void finish_strip(const float (&accumulators)[kValues], const Problem& p, int64_t matrix, int64_t row, int64_t col, Port& port) {
+  constexpr int kCols = Function::kGated ? kValues : 2 * kValues;  // The second half is the up projection.
+  constexpr int kUnits = sizeof(Out) / 2, kPanelCols = 64 / kUnits, kPanels = ceil_div(kCols, kPanelCols);
+  // A set is the panels of all the outputs. One set drains while the others are filled.
+  constexpr int kSets = Port::kBuffers / Function::kOutputs, kDraining = kSets > 2 ? 1 : 0;
+  const Epilogue& e = p.epilogue;
+  const StripWindow window{.matrix = matrix, .row = row, .col = col * kUnits,
+                           .offset = ((matrix * p.m + row) * e.stride + col) * kUnits,
+                           .stride = e.stride * kUnits,
+                           .rows = static_cast<int>(smaller(p.m - row, 16)),
+                           .cols = static_cast<int>(smaller(p.n - col, kCols)) * kUnits};
+  const unsigned first_set = port.next_set;
+  port.next_set = (first_set + kPanels) % kSets;
+  const auto set_of = [&](int panel) { return port.buffers + (first_set + panel) % kSets * Function::kOutputs; };
+  const auto fetch = [&](int panel) FASTOPS_INLINE {
+    FASTOPS_UNROLL
+    for (int i = 0; i < Function::kInputs; ++i) {
+      if (panel < kPanels) port.fetch(set_of(panel)[i], e.inputs[i], window, 64 * panel);
+    }
+    ptx::commit_copies();
+  };
+
+  static_for<kPanels>([&](auto panel) FASTOPS_INLINE {
+    if constexpr (Function::kInputs == 0) {
+      port.template reclaim<kSets - 1>();
+    } else {
+      constexpr int kAhead = kSets - kDraining - 1;
+      port.template reclaim<kDraining>();
+      if constexpr (panel.value == 0) static_for<kAhead>(fetch);
+      fetch(panel + kAhead);
+      ptx::await_copies<kAhead>();
+      __syncwarp();
+    }
+    constexpr int kWidth = smaller(kPanelCols, kCols - panel.value * kPanelCols);
+    FASTOPS_UNROLL
+    for (int c = 0; c < kWidth; c += 16) finish_columns<Out, Function, Port>(accumulators, (panel * kPanelCols + c) / 2, set_of(panel), c);
+    port.publish();
     FASTOPS_UNROLL
     for (int i = 0; i < Function::kOutputs; ++i) {
-      if (i == 0 || e.outputs[i]) window(panel).flush(buffer(panel, i), e.outputs[i]);
+      if (i == 0 || e.outputs[i]) port.template flush<kWidth == kPanelCols>(set_of(panel)[i], e, i, window, 64 * panel);
     }
-    __syncwarp();
-    fetch(panel + kSets);
+    port.commit();
   });
 }
 
-// `staging` is the warp's own kBuffers panels.
-template <typename T, bool kFusesAll, int kBuffers, int kStrips, int kValues>
-FASTOPS_DEVICE void finish_strips(float (&accumulators)[kStrips][kValues], const Problem& p, const Strips& at, void* staging) {
+template <typename T, bool kFusesAll, typename Port, int kStrips, int kValues>
+FASTOPS_DEVICE void finish_strips(float (&accumulators)[kStrips][kValues], const Problem& p, const Strips& at, Port& port) {
   if (at.col >= p.n) return;
   if (p.epilogue.bias) add_bias(accumulators, p, at.col);
   // The loop stays rolled, and moves each strip to the front, because the fusions are long.
 #pragma unroll 1
   for (int s = 0; s < kStrips && at.row + s * at.row_step < p.m; ++s) {
     const auto finish = [&]<typename Out, typename Function>(Out, Function) FASTOPS_INLINE {
-      finish_strip<Out, Function, kBuffers>(accumulators[0], p, at.matrix, at.row + s * at.row_step, at.col, staging);
+      finish_strip<Out, Function>(accumulators[0], p, at.matrix, at.row + s * at.row_step, at.col, port);
     };
     if (is_half<T> && p.epilogue.dtype == DType::f32) {
       with_fusion<false>(p.epilogue, [&](auto function) FASTOPS_INLINE { finish(float{}, function); });

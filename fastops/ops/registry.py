@@ -100,8 +100,14 @@ class Operator:
 
     def without_gradient(self, *args: Any) -> Any:
         """For the body of a composite, which has a gradient of its own."""
-        with torch._C._AutoDispatchBelowAutograd():
-            return self.op(*args)
+        try:
+            with torch._C._AutoDispatchBelowAutograd():
+                return self.op(*args)
+        except RuntimeError as error:
+            # The stable ABI cannot throw torch's own type, which code that shrinks a batch catches.
+            if type(error) is RuntimeError and str(error).startswith("CUDA out of memory"):
+                raise torch.OutOfMemoryError(*error.args) from None
+            raise
 
     def _load_or_run_plain(self, *args: Any) -> Any:
         """Serves every device that has no kernel. Once a family is loaded, its CUDA kernels outrank this."""

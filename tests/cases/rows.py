@@ -26,9 +26,10 @@ def norm_case(op, reference, has_bias, adds):
 
     def reference_with_options(*args, **options):
         x, rest = (args[0] + args[1], args[2:]) if adds else (args[0], args[1:])
-        widest = rest[1].dtype if len(rest) > 1 else x.dtype
+        # Outside autocast, torch's CUDA kernels take no float32 weight beside a half input.
+        widest = rest[1].dtype if len(rest) > 1 and not torch.is_autocast_enabled(x.device.type) else x.dtype
         y = reference(x.to(widest), *rest, **options)
-        if widest != x.dtype and not torch.is_autocast_enabled(x.device.type):
+        if widest != x.dtype:
             y = y.to(x.dtype)
         return (y, x) if adds else y
 

@@ -31,7 +31,7 @@ constexpr int kMaxCluster = 2, kMaxThreads = 1024, kMaxSharedBytes = 227 * 1024;
 constexpr size_t kStackBytes = 128 * 1024 + 64 * 17;  // Off a power of two, or all stacks share cache sets.
 
 alignas(1024) char shared_memory[kMaxCluster][kMaxSharedBytes];
-AsyncQueue copy_queues[kMaxCluster * kMaxThreads];
+ThreadQueues thread_queues[kMaxCluster * kMaxThreads];
 std::vector<Block> blocks;
 Rendezvous cluster_rendezvous;
 const std::function<void()>* running_kernel;
@@ -47,8 +47,7 @@ void release_if_complete(Rendezvous& rendezvous) {
 
 [[noreturn]] void thread_main() {
   (*running_kernel)();
-  current->copies->commit();
-  current->copies->await(0);
+  current->queues->copies.clear(), current->queues->stores.clear();
   current->finished = true;
   for (Rendezvous* left : {&current->warp->rendezvous, &current->block->rendezvous, &cluster_rendezvous}) {
     --left->members;
@@ -107,7 +106,7 @@ void run_cluster(const fastops::LaunchShape& shape, unsigned first_block) {
                   t % 32,
                   &warps[t / 32],
                   &blocks[t / per_block],
-                  &copy_queues[t],
+                  &thread_queues[t],
                   fresh_stack(t)};
     ++warps[t / 32].rendezvous.members;
   }
@@ -129,7 +128,7 @@ void run(const fastops::LaunchShape& shape, const std::function<void()>& kernel)
   failure = nullptr;
   for (int64_t block = 0; block < shape.blocks && !failure; block += shape.cluster) run_cluster(shape, block);
   if (!failure) return;
-  for (AsyncQueue& queue : copy_queues) queue = {};
+  for (ThreadQueues& queues : thread_queues) queues = {};
   throw std::runtime_error(std::string("emulator: ") + failure);
 }
 

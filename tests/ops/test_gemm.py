@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastops import functional as F
 from tests.cases import matrix
 from tests.cases.spec import Random
-from tests.ops.comparison import HALF_DTYPES, LAYOUTS, assert_matches_reference, reversed_strides
+from tests.ops.comparison import HALF_DTYPES, LAYOUTS, assert_matches_reference, padded_rows, reversed_strides
 
 SM90_TILES = ["wide", "ping_pong", "square", "medium", "thin"]
 SM90_PLANS = [f"{tile},{splits},{cluster}" for tile in SM90_TILES for splits in (1, 3) for cluster in (1, 2)]
@@ -162,3 +162,22 @@ def test_a_bad_switch_is_an_error(kernels, monkeypatch, name, value):
     ones = torch.ones(8, 8, dtype=torch.bfloat16, device=kernels.device)
     with pytest.raises(ValueError, match=f"{name} is '{value}'; expected"):
         F.matmul(ones, ones)
+
+
+@pytest.mark.parametrize("path", ["sm90", "sm80", "simt"])
+def test_gated_weights_with_unlike_strides(kernels, monkeypatch, path):
+    monkeypatch.setenv("FASTOPS_PATH", path)
+    monkeypatch.setenv("FASTOPS_GEMM_PLAN", "ping_pong,1,1")
+    tensors, _ = matrix.gated_layers((20,), 32, 40).make(torch.bfloat16, kernels.device)
+    assert_matches_reference(
+        lambda x, gate, up, down: F.gated_mlp(x, gate, padded_rows(up), down),
+        matrix.gated_mlp_reference,
+        tensors,
+    )
+
+
+@pytest.mark.parametrize("plan", [f"{tile},1,{cluster}" for tile in SM90_TILES for cluster in (1, 2)])
+def test_thin_operands_on_every_tile(kernels, monkeypatch, plan):
+    monkeypatch.setenv("FASTOPS_GEMM_PLAN", plan)
+    for m, n in ((1, 300), (300, 4), (13, 30)):
+        check(F.linear, matrix.linear_reference, matrix.layer((m,), n, 136), torch.bfloat16, kernels.device)

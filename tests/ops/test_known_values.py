@@ -188,3 +188,10 @@ def test_an_index_out_of_range_is_never_silent(backend, call):
     else:
         with pytest.raises((IndexError, RuntimeError), match=r"out of range|trap"):
             exec(program)
+
+
+def test_running_out_of_memory_raises_torch_s_error(gpu):
+    one = torch.ones(1, device="cuda")
+    with pytest.raises(torch.OutOfMemoryError):
+        F.gelu(one.expand(1 << 42))
+    assert F.add(one, one) == 2

@@ -50,6 +50,12 @@ FASTOPS_DEVICE float reciprocal_approx(float x) {
   return x;
 }
 
+// Good to 11 bits.
+FASTOPS_DEVICE float tanh_approx(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 FASTOPS_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -92,6 +92,32 @@ FASTOPS_DEVICE void tma_load_to_pair(void* destination, const TensorMap& map, Co
       : "memory");
 }
 
+// The inverse of load_matrices().
+FASTOPS_DEVICE void store_matrices(uint32_t row_address, const uint32_t (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to TMA and wgmma.
+FASTOPS_DEVICE void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Stores the part of the box at `at` that is in bounds.
+FASTOPS_DEVICE void tma_store(const TensorMap& map, Coordinates at, const void* source) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
+      "r"(shared_address(source)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
+      : "memory");
+}
+
+FASTOPS_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's groups of stores still read shared memory.
+template <int kPending>
+FASTOPS_DEVICE void await_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
 // True in one lane of a converged warp. Unlike a test of the lane number, it lets the compiler keep the code
 // that follows in uniform registers.
 FASTOPS_DEVICE bool elect_one() {

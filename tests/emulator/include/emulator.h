@@ -19,6 +19,7 @@ class AsyncQueue {
  public:
   void add(std::function<void()> operation) { open_.push_back(std::move(operation)); }
   void commit() { groups_.push_back(std::move(open_)), open_.clear(); }
+  void clear() { open_.clear(), groups_.clear(); }
   void await(size_t pending) {
     for (; groups_.size() > pending; groups_.pop_front()) {
       for (const auto& operation : groups_.front()) operation();
@@ -49,12 +50,16 @@ struct Block {
   int shared_bytes;
 };
 
+struct ThreadQueues {
+  AsyncQueue copies, stores;
+};
+
 struct Thread {
   dim3 index;
   int lane;
   Warp* warp;
   Block* block;
-  AsyncQueue* copies;
+  ThreadQueues* queues;
   void* stack_pointer;
   const uint64_t* watched;  // The thread sleeps for as long as this equals `watched_value`.
   uint64_t watched_value;

@@ -21,6 +21,7 @@ uint32_t narrow_pair(float low, float high) {
 
 inline float exp2_approx(float x) { return exp2f(x); }
 inline float reciprocal_approx(float x) { return 1 / x; }
+inline float tanh_approx(float x) { return tanhf(x); }
 inline void prefetch_to_l2(const void*) {}
 inline void await_previous_kernel() {}
 

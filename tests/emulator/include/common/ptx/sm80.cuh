@@ -17,17 +17,17 @@ inline void copy_async(uint32_t destination, const void* source, int bytes) {
   if (reinterpret_cast<uintptr_t>(source) % 16 && bytes > 0) emulator::fail("misaligned cp.async");
   char* place = emulator::shared_pointer(destination, 16);
   std::memset(place, 0xff, 16);  // The old contents are gone at once; the new ones come at the wait.
-  emulator::current->copies->add([=] {
+  emulator::current->queues->copies.add([=] {
     std::memset(place, 0, 16);
     std::memcpy(place, source, bytes);
   });
 }
 
-inline void commit_copies() { emulator::current->copies->commit(); }
+inline void commit_copies() { emulator::current->queues->copies.commit(); }
 
 template <int kPending>
 void await_copies() {
-  emulator::current->copies->await(kPending);
+  emulator::current->queues->copies.await(kPending);
 }
 
 inline uint32_t load_shared(uint32_t address) {

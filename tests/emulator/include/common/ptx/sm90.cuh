@@ -72,4 +72,41 @@ inline void tma_load_to_pair(void* destination, const TensorMap& map, Coordinate
   }
 }
 
+inline void store_matrices(uint32_t row_address, const uint32_t (&m)[4]) {
+  struct Operands {
+    const uint32_t* values;
+    uint32_t* row;
+  } mine{m, reinterpret_cast<uint32_t*>(emulator::shared_pointer(row_address, 16))};
+  emulator::collective(mine, [](Operands** lanes) {
+    for (int lane = 0; lane < 32; ++lane) {
+      for (int i = 0; i < 4; ++i) lanes[8 * i + lane / 4]->row[lane % 4] = lanes[lane]->values[i];
+    }
+  });
+}
+
+inline void publish_shared_writes() {}
+
+// Reads shared memory only at the wait, and never if the thread exits first.
+inline void tma_store(const TensorMap& map, Coordinates at, const void* source) {
+  const uint32_t address = shared_address(source);
+  if (address % 1024) emulator::fail("a TMA box is not aligned for its swizzle");
+  emulator::current->queues->stores.add([=] {
+    auto* data =
+        static_cast<uint16_t*>(const_cast<void*>(map.data)) + at[2] * map.strides[1] + at[3] * map.strides[2];
+    for (int row = 0; row < map.box_rows && at[1] + row < map.sizes[1]; ++row) {
+      for (int col = 0; col < 64 && at[0] + col < map.sizes[0]; ++col) {
+        data[(at[1] + row) * map.strides[0] + at[0] + col] = *reinterpret_cast<uint16_t*>(
+            emulator::current->block->shared + swizzled(address + 128 * row + 2 * col));
+      }
+    }
+  });
+}
+
+inline void commit_stores() { emulator::current->queues->stores.commit(); }
+
+template <int kPending>
+void await_store_reads() {
+  emulator::current->queues->stores.await(kPending);
+}
+
 }  // namespace fastops::ptx

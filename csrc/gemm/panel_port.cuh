@@ -1,0 +1,109 @@
+// How a warp's staging panels get from and to global memory.
+#pragma once
+
+#include "common/ptx/sm90.cuh"
+#include "common/shared_tile.cuh"
+#include "gemm/gemm.h"
+
+namespace fastops::gemm {
+
+// 16 rows of 128 bytes. Columns count 16-bit units, so a float takes two.
+using StagingPanel = SharedTile<f16, 16, 64>;
+
+// A strip's place in the inputs and outputs, in the panels' units.
+struct StripWindow {
+  int64_t matrix, row, col;
+  int64_t offset, stride;
+  int rows, cols;  // that exist
+};
+
+// By cp.async and plain stores.
+template <int kPanels>
+struct CopyPort {
+  static constexpr int kBuffers = kPanels;
+  StagingPanel* buffers;
+  bool aligned;
+  int next_set = 0;
+
+  FASTOPS_DEVICE void fetch(StagingPanel& panel, const void* matrix, const StripWindow& w, int col) const {
+    const f16* source = static_cast<const f16*>(matrix) + w.offset + col;
+    if (aligned) return panel.fill_async<kWarpSize>(source, w.stride, w.rows, w.cols - col);
+    each_element(w, col, [&](int r, int c) { *panel.at(r, c) = source[r * w.stride + c]; });
+  }
+
+  // Four registers of a thread's accumulators, rounded: 16 columns from `col` on.
+  static FASTOPS_DEVICE void put(StagingPanel& panel, const uint32_t (&pairs)[4], int col) {
+    FASTOPS_UNROLL
+    for (int i = 0; i < 4; ++i) *reinterpret_cast<uint32_t*>(panel.at_accumulator(col / 2 + 2 * i)) = pairs[i];
+  }
+
+  static FASTOPS_DEVICE void publish() { __syncwarp(); }
+
+  template <bool kFullWidth>
+  FASTOPS_DEVICE void flush(const StagingPanel& panel, const Epilogue& e, int output, const StripWindow& w, int col) const {
+    f16* destination = static_cast<f16*>(e.outputs[output]) + w.offset + col;
+    if (aligned && (w.cols - col >= 64 || w.cols % 8 == 0)) return panel.drain<kWarpSize>(destination, w.stride, w.rows, w.cols - col);
+    flush_elements(panel, destination, w, col);
+  }
+
+  static FASTOPS_DEVICE void commit() {}
+
+  // Returns once all but the last kPending sets of panels may be written again.
+  template <int kPending>
+  static FASTOPS_DEVICE void reclaim() {
+    __syncwarp();
+  }
+
+ protected:
+  static FASTOPS_DEVICE void flush_elements(const StagingPanel& panel, f16* destination, const StripWindow& w, int col) {
+    each_element(w, col, [&](int r, int c) { destination[r * w.stride + c] = *panel.at(r, c); });
+  }
+
+  template <typename Visit>
+  static FASTOPS_DEVICE void each_element(const StripWindow& w, int col, Visit&& visit) {
+#pragma unroll 1
+    for (int c = threadIdx.x % kWarpSize; c < smaller(w.cols - col, 64); c += kWarpSize) {
+#pragma unroll 4
+      for (int r = 0; r < 16; ++r) {
+        if (r < w.rows) visit(r, c);
+      }
+    }
+  }
+};
+
+// By stmatrix and TMA. A running wgmma leaves little of shared memory's bandwidth, and these need the least.
+template <int kPanels>
+struct TmaPort : CopyPort<kPanels> {
+  const TensorMap* maps;
+
+  static FASTOPS_DEVICE void put(StagingPanel& panel, const uint32_t (&pairs)[4], int col) {
+    ptx::store_matrices(panel.address_of_a(0, col), pairs);
+  }
+
+  static FASTOPS_DEVICE void publish() {
+    ptx::publish_shared_writes();
+    __syncwarp();
+  }
+
+  // TMA clips a box at the matrix's edge, but not at the edge of a gated tile, whose last panel is half full.
+  template <bool kFullWidth>
+  FASTOPS_DEVICE void flush(const StagingPanel& panel, const Epilogue& e, int output, const StripWindow& w, int col) const {
+    if constexpr (!kFullWidth) {
+      CopyPort<kPanels>::template flush<false>(panel, e, output, w, col);
+    } else if (!this->aligned) {
+      this->flush_elements(panel, static_cast<f16*>(e.outputs[output]) + w.offset + col, w, col);
+    } else if (ptx::elect_one()) {
+      ptx::tma_store(maps[output], {int(w.col + col), int(w.row), int(w.matrix), 0}, &panel);
+    }
+  }
+
+  static FASTOPS_DEVICE void commit() { ptx::commit_stores(); }
+
+  template <int kPending>
+  static FASTOPS_DEVICE void reclaim() {
+    ptx::await_store_reads<kPending>();
+    __syncwarp();
+  }
+};
+
+}  // namespace fastops::gemm
