@@ -16,15 +16,9 @@ SUITES = ("gemm", "mlp", "attention", "memory_bound", "loss", "steps")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)"
-    )
-    parser.add_argument(
-        "--only", default="", metavar="TEXT", help="run only the races whose name has this text"
-    )
-    parser.add_argument(
-        "--out", type=Path, default=Path("build/benchmarks"), help="the folder for SUITE.json"
-    )
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run only the races whose name has this text")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder for SUITE.json")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite {', '.join(sorted(unknown))}")

@@ -23,9 +23,7 @@ SHAPES = [
 def torch_attention(q: Tensor, k: Tensor, v: Tensor, *, backend: SDPBackend, causal: bool) -> Tensor:
     with sdpa_kernel(backend):
         by_head = (x.transpose(1, 2) for x in (q, k, v))
-        return scaled_dot_product_attention(
-            *by_head, is_causal=causal, enable_gqa=q.shape != k.shape
-        ).transpose(1, 2)
+        return scaled_dot_product_attention(*by_head, is_causal=causal, enable_gqa=q.shape != k.shape).transpose(1, 2)
 
 
 def races() -> Iterator[Race]:

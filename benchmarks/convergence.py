@@ -39,9 +39,7 @@ def main() -> None:
     for options in ({"style": "gpt2"}, {"style": "llama", "kv_heads": 2}):
         torch.manual_seed(0)
         model = GPT(GPTConfig(len(corpus.alphabet), LENGTH, layers=4, width=256, heads=4, **options)).cuda()
-        ours, plain = (
-            validation_loss_after(arguments.steps, each, corpus) for each in (model, PlainGPT(model))
-        )
+        ours, plain = (validation_loss_after(arguments.steps, each, corpus) for each in (model, PlainGPT(model)))
         print(f"{options['style']}: fastops {ours:.4f}, PyTorch {plain:.4f}, difference {ours - plain:+.4f}")
 
 

@@ -11,13 +11,7 @@ from benchmarks.gemm import LARGE_SHAPES, THIN_SHAPES
 from benchmarks.harness import Runner, time_on_gpu
 from fastops import functional as F
 
-TILES = {
-    "wide": (128, 256),
-    "ping_pong": (128, 192),
-    "square": (192, 192),
-    "medium": (128, 128),
-    "thin": (64, 64),
-}
+TILES = {"wide": (128, 256), "ping_pong": (128, 192), "square": (192, 192), "medium": (128, 128), "thin": (64, 64)}
 
 
 def plans(m: int, n: int, k: int) -> Iterator[str]:

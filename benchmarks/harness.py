@@ -68,9 +68,7 @@ def forward_and_backward(
     yield Race(f"{name} backward", backward, group and f"{group} backward", **{unit: work[1]})
 
 
-def with_gradients(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor | None = None
-) -> Runner:
+def with_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor | None = None) -> Runner:
     def run() -> tuple[Tensor, ...]:
         output = function(*inputs)
         return output, *torch.autograd.grad(output, inputs, grad)
@@ -91,9 +89,7 @@ def check(race: Race) -> None:
         mine, theirs = mine.detach(), theirs.detach()
         error = float((mine - theirs).norm(dtype=torch.float32) / theirs.norm(dtype=torch.float32))
         if not error <= race.tolerance:
-            raise AssertionError(
-                f"{race.name}: our result differs from the peer's by {error:.2g} of its norm"
-            )
+            raise AssertionError(f"{race.name}: our result differs from the peer's by {error:.2g} of its norm")
 
 
 def time_on_gpu(runners: dict[str, Runner], repeats: int = 15) -> dict[str, float]:
@@ -110,10 +106,7 @@ def time_on_gpu(runners: dict[str, Runner], repeats: int = 15) -> dict[str, floa
             stop.record()
             events[who].append((start, stop))
     torch.cuda.synchronize()
-    return {
-        who: statistics.median(start.elapsed_time(stop) for start, stop in pairs)
-        for who, pairs in events.items()
-    }
+    return {who: statistics.median(start.elapsed_time(stop) for start, stop in pairs) for who, pairs in events.items()}
 
 
 def time_by_wall_clock(runners: dict[str, Runner], rounds: int = 3, steps: int = 10) -> dict[str, float]:
@@ -144,12 +137,7 @@ def run_race(race: Race) -> Result:
     memory = {who: round(peak_mib(run), 1) for who, run in race.runners.items()}
     times = (time_by_wall_clock if race.whole_step else time_on_gpu)(race.runners)
     return Result(
-        race.name,
-        race.group,
-        race.flops,
-        race.bytes,
-        {who: round(ms, 5) for who, ms in times.items()},
-        memory,
+        race.name, race.group, race.flops, race.bytes, {who: round(ms, 5) for who, ms in times.items()}, memory
     )
 
 
@@ -169,12 +157,6 @@ def table_row(result: Result) -> str:
 def group_rows(results: Sequence[Result]) -> Iterator[str]:
     for group in dict.fromkeys(result.group for result in results if result.group):
         members = [result for result in results if result.group == group]
-        peers = [
-            who
-            for who in members[0].milliseconds
-            if who != OURS and all(who in m.milliseconds for m in members)
-        ]
+        peers = [who for who in members[0].milliseconds if who != OURS and all(who in m.milliseconds for m in members)]
         means = {who: math.prod(m.speedup(who) for m in members) ** (1 / len(members)) for who in peers}
-        yield f"{'geometric mean, ' + group:<78}" + "  ".join(
-            f"{mean:5.2f}x {who}" for who, mean in means.items()
-        )
+        yield f"{'geometric mean, ' + group:<78}" + "  ".join(f"{mean:5.2f}x {who}" for who, mean in means.items())

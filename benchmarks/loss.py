@@ -19,12 +19,7 @@ def races() -> Iterator[Race]:
         inputs = [random(tokens, width), random(vocabulary, width, scale=width**-0.5)]
         target = torch.randint(vocabulary, (tokens,), device="cuda")
         functions = {OURS: F.linear_cross_entropy, "eager": unfused, "compile": compiled(unfused)}
-        runners = {
-            who: with_gradients(partial(function, target=target), inputs)
-            for who, function in functions.items()
-        }
+        runners = {who: with_gradients(partial(function, target=target), inputs) for who, function in functions.items()}
         yield Race(
-            f"linear + cross-entropy {tokens}x{width}x{vocabulary}",
-            runners,
-            flops=6 * tokens * width * vocabulary,
+            f"linear + cross-entropy {tokens}x{width}x{vocabulary}", runners, flops=6 * tokens * width * vocabulary
         )

@@ -44,9 +44,7 @@ def adamw_step(optimizer_class: type[torch.optim.AdamW]) -> Runner:
 def races() -> Iterator[Race]:
     for rows, cols in ((16384, 768), (32768, 4096)):
         x, weight, bias = random(rows, cols), random(cols), random(cols)
-        yield from against_torch(
-            "RMSNorm", lambda ops, x, w: ops.rms_norm(x, w.shape, w, 1e-5), [x, weight], (2, 3)
-        )
+        yield from against_torch("RMSNorm", lambda ops, x, w: ops.rms_norm(x, w.shape, w, 1e-5), [x, weight], (2, 3))
         yield from against_torch(
             "LayerNorm", lambda ops, x, w, b: ops.layer_norm(x, w.shape, w, b), [x, weight, bias], (2, 3)
         )

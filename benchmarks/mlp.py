@@ -18,9 +18,7 @@ def swiglu_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return linear(silu(linear(x, gate)) * linear(x, up), down)
 
 
-def race(
-    name: str, ours: Callable[..., Tensor], plain: Callable[..., Tensor], x: Tensor, *parameters: Tensor
-) -> Race:
+def race(name: str, ours: Callable[..., Tensor], plain: Callable[..., Tensor], x: Tensor, *parameters: Tensor) -> Race:
     grad = torch.randn_like(x)
     functions = {OURS: ours, "eager": plain, "compile": compiled(plain)}
     flops = 6 * len(x) * sum(parameter.numel() for parameter in parameters if parameter.dim() == 2)

@@ -46,6 +46,4 @@ def races() -> Iterator[Race]:
         # The check then compares losses that three updates have led to.
         for step in 3 * [runners[OURS], runners["eager"]]:
             step()
-        yield Race(
-            f"{name} step, {batch}x{config.context_length} tokens", runners, tolerance=2e-3, whole_step=True
-        )
+        yield Race(f"{name} step, {batch}x{config.context_length} tokens", runners, tolerance=2e-3, whole_step=True)

@@ -47,9 +47,7 @@ class PlainGPT(torch.nn.Module):
 
     def _mlp(self, mlp: torch.nn.Module, x: Tensor) -> Tensor:
         up = _linear(mlp.up, x)
-        return _linear(
-            mlp.down, F.silu(_linear(mlp.gate, x)) * up if self.is_llama else F.gelu(up, approximate="tanh")
-        )
+        return _linear(mlp.down, F.silu(_linear(mlp.gate, x)) * up if self.is_llama else F.gelu(up, approximate="tanh"))
 
     def _attend(self, attention: torch.nn.Module, x: Tensor) -> Tensor:
         heads, kv_heads = attention.heads, attention.kv_heads

@@ -21,10 +21,7 @@ def _parser() -> argparse.ArgumentParser:
         help="compute capability, such as 9.0; repeat it for a machine with unlike GPUs (default: this one's)",
     )
     build.add_argument(
-        "families",
-        nargs="*",
-        metavar="FAMILY",
-        help=f"any of {', '.join(toolchain.families())} (default: all)",
+        "families", nargs="*", metavar="FAMILY", help=f"any of {', '.join(toolchain.families())} (default: all)"
     )
     return parser
 

@@ -61,9 +61,7 @@ def _run_on(request, monkeypatch):
         _poison_free_memory()
         yield backend
         torch.cuda.synchronize()
-        request.node.user_properties.append(
-            ("gpu", [torch.cuda.get_device_name(), sorted(families - {None})])
-        )
+        request.node.user_properties.append(("gpu", [torch.cuda.get_device_name(), sorted(families - {None})]))
 
 
 def _poison_free_memory():

@@ -7,9 +7,7 @@ from benchmarks import harness
 @pytest.mark.parametrize("factor", [0, 1.05, torch.nan])
 def test_a_wrong_result_is_never_timed(factor):
     right = torch.randn(100)
-    race = harness.Race(
-        "wrong", {harness.OURS: lambda: (right, right * factor), "peer": lambda: (right, right)}
-    )
+    race = harness.Race("wrong", {harness.OURS: lambda: (right, right * factor), "peer": lambda: (right, right)})
     with pytest.raises(AssertionError, match="wrong: our result differs"):
         harness.run_race(race)
 

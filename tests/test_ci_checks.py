@@ -11,21 +11,17 @@ from tests import emulator, gpu_record, kernel_report
 
 
 def ptxas_log(kernel, spilled):
-    return f"ptxas info    : Function properties for {kernel}\n    8 bytes stack frame, {spilled} bytes spill stores, 0 bytes spill loads\n"
+    return f"ptxas info    : Function properties for {kernel}\n    8 bytes stack frame, {spilled} bytes spill stores\n"
 
 
 def test_kernel_report_finds_spills_and_serialised_wgmma():
     assert kernel_report.problems_in(ptxas_log("_Z1kIfEvv", 0) + ptxas_log("_Z1kIdEvv", 16)) == []
     assert kernel_report.problems_in(ptxas_log("_Z1kIfEvv", 40)) == ["40 bytes spilled in void k<float>()"]
-    assert kernel_report.problems_in("ptxas info    : (C7510) Potential Performance Loss: serialized") == [
-        "serialized"
-    ]
+    assert kernel_report.problems_in("ptxas info    : (C7510) Potential Performance Loss: serialized") == ["serialized"]
 
 
 def test_gpu_record_lists_what_changed_or_failed(tmp_path, monkeypatch):
-    record = {
-        family: {"sources": sources.family_digest(family), "failed": 0} for family in sources.families()
-    }
+    record = {family: {"sources": sources.family_digest(family), "failed": 0} for family in sources.families()}
     record["gemm"]["sources"], record["norm"]["failed"] = "older", 1
     del record["rope"]
     monkeypatch.setattr(gpu_record, "RECORD", tmp_path / "record.json")

@@ -66,8 +66,7 @@ def test_a_bad_file_gets_one_line(tmp_path, monkeypatch, content, message):
 
 
 @pytest.mark.parametrize(
-    ("option", "value", "message"),
-    [("--device", "cuda:99", "no device 'cuda:99'"), ("--steps", 0, "at least 1")],
+    ("option", "value", "message"), [("--device", "cuda:99", "no device 'cuda:99'"), ("--steps", 0, "at least 1")]
 )
 def test_a_bad_option_gets_one_line(monkeypatch, option, value, message):
     with pytest.raises(SystemExit, match=message):

@@ -27,9 +27,7 @@ def test_python_imports_point_downwards():
     for path in PACKAGE.rglob("*.py"):
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         if not part.startswith("__"):
-            upward = {
-                other for other in imported_parts(path) if other != part and LAYERS[other] >= LAYERS[part]
-            }
+            upward = {other for other in imported_parts(path) if other != part and LAYERS[other] >= LAYERS[part]}
             assert not upward, path
 
 
@@ -45,9 +43,7 @@ def test_kernel_sources_keep_to_their_layer(folder):
         assert "<<<" not in text, path
 
 
-@pytest.mark.parametrize(
-    "name", ["layer_norm", "rms_norm", "softmax", "log_softmax", "embedding", "cross_entropy"]
-)
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "softmax", "log_softmax", "embedding", "cross_entropy"])
 def test_signatures_match_torch(name):
     def positional(module):
         parameters = inspect.signature(getattr(module, name)).parameters.values()

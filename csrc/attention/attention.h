@@ -33,8 +33,8 @@ struct Params {
   constexpr int group() const { return heads / kv_heads; }
 };
 
-// The query kernel runs first, and leaves the key kernel two numbers for each query. Without grad_q that is
-// all it does.
+// The query kernel runs first, and leaves the key kernel two numbers for each query. Without grad_q that is all it
+// does.
 struct BackwardParams : Params {
   Heads grad_out, grad_q, grad_k, grad_v;
   void* row_terms;  // workspace: [batch, heads, padded_queries(), 2]

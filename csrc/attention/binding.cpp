@@ -25,16 +25,14 @@ class Attention {
 
   // Copies a tensor whose rows the path cannot address.
   Heads input(const Tensor& tensor, const Tensor& model) {
-    call.require(dtype_of(tensor) == p.dtype && tensor.sizes().equals(model.sizes()),
-                 "matching shapes and one dtype");
+    call.require(dtype_of(tensor) == p.dtype && tensor.sizes().equals(model.sizes()), "matching shapes and one dtype");
     return heads_of(is_addressable(tensor) ? tensor : call.copy_of(tensor));
   }
 
   Heads output(const MaybeTensor& tensor, const Tensor& model) {
     if (!tensor) return {};
-    call.require(
-        dtype_of(*tensor) == p.dtype && tensor->sizes().equals(model.sizes()) && is_addressable(*tensor),
-        "outputs like the inputs, with aligned rows");
+    call.require(dtype_of(*tensor) == p.dtype && tensor->sizes().equals(model.sizes()) && is_addressable(*tensor),
+                 "outputs like the inputs, with aligned rows");
     return heads_of(*tensor);
   }
 
@@ -52,8 +50,7 @@ class Attention {
     const int vector = path == Path::simt ? 1 : 8;
     bool addressable = (tensor.stride(3) == 1 || p.head_size == 1) &&
                        reinterpret_cast<uintptr_t>(call.buffer(tensor).data) % (2 * vector) == 0;
-    for (int dim = 0; dim < 3; ++dim)
-      addressable &= tensor.size(dim) == 1 || tensor.stride(dim) % vector == 0;
+    for (int dim = 0; dim < 3; ++dim) addressable &= tensor.size(dim) == 1 || tensor.stride(dim) % vector == 0;
     return addressable;
   }
 };
@@ -70,8 +67,8 @@ std::tuple<Tensor, Tensor> attend(Tensor q, Tensor k, Tensor v, bool causal, dou
 }
 
 // The gradients may be views into one packed tensor.
-void attend_backward(MaybeTensor grad_q, MaybeTensor grad_k, MaybeTensor grad_v, Tensor grad_out, Tensor q,
-                     Tensor k, Tensor v, Tensor out, Tensor lse, bool causal, double scale) {
+void attend_backward(MaybeTensor grad_q, MaybeTensor grad_k, MaybeTensor grad_v, Tensor grad_out, Tensor q, Tensor k,
+                     Tensor v, Tensor out, Tensor lse, bool causal, double scale) {
   Attention attention("attention_backward_into", q, k, v, causal, scale);
   Call& call = attention.call;
   BackwardParams& p = attention.p;

@@ -1,9 +1,8 @@
-// Attention without tensor cores: float32, float64, odd head sizes, older GPUs. The mathematics and the split
-// of backward are those of the sm80 path.
+// Attention without tensor cores: float32, float64, odd head sizes, older GPUs. The mathematics and the split of
+// backward are those of the sm80 path.
 //
-// A warp owns four rows, and takes the other side's rows 32 at a time. For the dot products a lane takes one
-// of those rows; for the weighted sums it takes columns. Bound by the L1 cache, through which all operands
-// come.
+// A warp owns four rows, and takes the other side's rows 32 at a time. For the dot products a lane takes one of those
+// rows; for the weighted sums it takes columns. Bound by the L1 cache, through which all operands come.
 #include "attention/attention.h"
 #include "common/memory.cuh"
 #include "common/reduce.cuh"
@@ -33,8 +32,7 @@ struct HeadRows {
     PerRow<T> total = {};
     for (int col = 0; col < cols; col += 4) {
       const auto right = load<4>(other + col, cols - col);
-      total +=
-          total.from([&](int r) { return (load<4>((*this)[first + r] + col, cols - col) * right).sum(); });
+      total += total.from([&](int r) { return (load<4>((*this)[first + r] + col, cols - col) * right).sum(); });
     }
     return total;
   }

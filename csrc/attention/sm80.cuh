@@ -19,8 +19,8 @@ void with_instantiation(const Params& p, Visit&& visit) {
   });
 }
 
-// Causal tiles differ in length, so the longest (rank 0) go first; but only within a section of heads, whose
-// operands then stay in L2.
+// Causal tiles differ in length, so the longest (rank 0) go first; but only within a section of heads, whose operands
+// then stay in L2.
 struct BlockPlace {
   int batch, head, rank;
 

@@ -1,10 +1,9 @@
 // FlashAttention-2 backward on mma.sync. With P = exp(scale * Q K^T - lse) and delta = rowsum(dO * O):
 //   dS = P * (dO V^T - delta),  dQ = scale * dS K,  dK = scale * dS^T Q,  dV = P^T dO
 //
-// One kernel owns queries and streams keys, for dQ. A second owns keys and streams queries, for dK and dV; it
-// forms the transposed scores, so that they too go from registers into the next product. Forming P twice
-// costs seven products instead of five, and buys a deterministic result with no atomics and no float32
-// buffer.
+// One kernel owns queries and streams keys, for dQ. A second owns keys and streams queries, for dK and dV; it forms the
+// transposed scores, so that they too go from registers into the next product. Forming P twice costs seven products
+// instead of five, and buys a deterministic result with no atomics and no float32 buffer.
 #include "attention/sm80.cuh"
 
 namespace fastops::attention {
@@ -25,13 +24,12 @@ using QueryShared = BackwardShared<T, kHead, 2, kHead == 128 ? 32 : 64>;
 template <typename T, int kHead>
 using KeyShared = BackwardShared<T, kHead, kHead == 128 ? 1 : 2, kHead == 32 ? 64 : 32>;
 
-// Returns lse in base 2, and delta, for one query that four lanes share. A query that is padding, or sees no
-// key, gets an infinite lse, and so zero probabilities.
+// Returns lse in base 2, and delta, for one query that four lanes share. A query that is padding, or sees no key, gets
+// an infinite lse, and so zero probabilities.
 template <typename T, int kHead>
 FASTOPS_DEVICE Vec<float, 2> row_terms_of(const BackwardParams& p, const BlockPlace& at, int query) {
   const bool exists = query < p.mask.queries;
-  const T *out = p.out.at<T>(at.batch, query, at.head),
-          *grad_out = p.grad_out.at<T>(at.batch, query, at.head);
+  const T *out = p.out.at<T>(at.batch, query, at.head), *grad_out = p.grad_out.at<T>(at.batch, query, at.head);
   Packed<T, 8> left[kHead / 32] = {}, right[kHead / 32] = {};
   FASTOPS_UNROLL
   for (int i = 0; i < kHead / 32; ++i) {

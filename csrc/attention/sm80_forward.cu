@@ -1,8 +1,8 @@
 // FlashAttention-2 forward on mma.sync.
 //
-// A block owns 128 queries, 32 to a warp, and streams the keys in tiles. A running maximum and sum let each
-// tile's probabilities go straight from registers into the second product. K and V are double-buffered. Bound
-// by the tensor cores: 4 * queries * keys * head size operations.
+// A block owns 128 queries, 32 to a warp, and streams the keys in tiles. A running maximum and sum let each tile's
+// probabilities go straight from registers into the second product. K and V are double-buffered. Bound by the tensor
+// cores: 4 * queries * keys * head size operations.
 #include "attention/sm80.cuh"
 
 namespace fastops::attention {
@@ -17,8 +17,7 @@ struct ForwardShared {
 };
 
 struct OnlineSoftmax {
-  float largest[kStrips][2] = {{-kInfinity<float>, -kInfinity<float>},
-                               {-kInfinity<float>, -kInfinity<float>}};
+  float largest[kStrips][2] = {{-kInfinity<float>, -kInfinity<float>}, {-kInfinity<float>, -kInfinity<float>}};
   float total[kStrips][2] = {};  // this thread's share: lanes are added up only at the end
 
   // Turns scores into unnormalised probabilities, and moves `out` to the new maximum.

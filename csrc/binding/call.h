@@ -1,8 +1,7 @@
-// What every binding shares: the device scope, checks, allocation, and the step from tensors to plain
-// structs.
+// What every binding shares: the device scope, checks, allocation, and the step from tensors to plain structs.
 //
-// Users' arguments are validated in Python, the same on every device. The checks here guard memory against a
-// wrong direct call to torch.ops.fastops.
+// Users' arguments are validated in Python, the same on every device. The checks here guard memory against a wrong
+// direct call to torch.ops.fastops.
 #pragma once
 
 #include <optional>
@@ -64,8 +63,8 @@ inline bool is_dense(const Tensor& tensor) {
 // Another view of the same memory, starting `offset` elements further on.
 inline Tensor view_of(const Tensor& tensor, const Shape& shape, const Shape& strides, int64_t offset = 0) {
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), shape.size(), shape.data(),
-                                                        strides.data(), offset, &handle));
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch__reinterpret_tensor(tensor.get(), shape.size(), shape.data(), strides.data(), offset, &handle));
   return Tensor(handle);
 }
 
@@ -79,9 +78,8 @@ class Call : public DeviceScope {
   }
 
   Tensor empty(const Shape& shape, const Shape& strides, DType dtype) const {
-    static const int32_t codes[] = {aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
-                                    aoti_torch_dtype_float32(), aoti_torch_dtype_float64(),
-                                    aoti_torch_dtype_int32(),   aoti_torch_dtype_int64()};
+    static const int32_t codes[] = {aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float32(),
+                                    aoti_torch_dtype_float64(), aoti_torch_dtype_int32(),    aoti_torch_dtype_int64()};
     return allocate(shape.size(), shape.data(), strides.data(), codes[static_cast<int>(dtype)]);
   }
 
@@ -120,8 +118,8 @@ class Call : public DeviceScope {
     return {tensor.numel() ? const_cast<void*>(tensor.const_data_ptr()) : nullptr, dtype_of(tensor)};
   }
 
-  // The memory of a contiguous input with `count` elements. A strided input is copied, and the copy lives as
-  // long as this call.
+  // The memory of a contiguous input with `count` elements. A strided input is copied, and the copy lives as long as
+  // this call.
   Buffer contiguous(const MaybeTensor& tensor, int64_t count) {
     if (!tensor) return {};
     require(tensor->numel() == count, "operands of matching sizes");

@@ -19,8 +19,7 @@ class DeviceScope {
   explicit DeviceScope(const torch::stable::Tensor& tensor) : guard_(tensor.get_device_index()) {
     gpu_.index = tensor.get_device_index();
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(gpu_.index, &gpu_.stream));
-    gpu_.capability =
-        10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+    gpu_.capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
     gpu_.multiprocessors = attribute(cudaDevAttrMultiProcessorCount);
   }
 
@@ -31,11 +30,10 @@ class DeviceScope {
   }
 
  protected:
-  torch::stable::Tensor allocate(int64_t rank, const int64_t* sizes, const int64_t* strides,
-                                 int32_t dtype) const {
+  torch::stable::Tensor allocate(int64_t rank, const int64_t* sizes, const int64_t* strides, int32_t dtype) const {
     AtenTensorHandle handle;
-    if (aoti_torch_empty_strided(rank, sizes, strides, dtype, aoti_torch_device_type_cuda(), gpu_.index,
-                                 &handle) != AOTI_TORCH_SUCCESS) {
+    if (aoti_torch_empty_strided(rank, sizes, strides, dtype, aoti_torch_device_type_cuda(), gpu_.index, &handle) !=
+        AOTI_TORCH_SUCCESS) {
       // The stable ABI gives only a status. Tools that shrink a batch look for these words.
       throw std::runtime_error("CUDA out of memory. fastops could not allocate an output or a workspace.");
     }

@@ -1,5 +1,5 @@
-// Activations, for elementwise kernels and GEMM epilogues alike. Each gives its value and its derivative
-// together; the compiler drops the one that a kernel does not use.
+// Activations, for elementwise kernels and GEMM epilogues alike. Each gives its value and its derivative together; the
+// compiler drops the one that a kernel does not use.
 #pragma once
 
 #include "common/activation.h"

@@ -1,7 +1,7 @@
 // out[outer, slice, col] = sum over the slice's rows of in[outer, row, col]
 //
-// threadIdx.x runs along the columns and threadIdx.y down the rows. The order of additions is fixed, so this
-// also serves as the second stage of every deterministic parameter gradient. Bound by memory: one read.
+// threadIdx.x runs along the columns and threadIdx.y down the rows. The order of additions is fixed, so this also
+// serves as the second stage of every deterministic parameter gradient. Bound by memory: one read.
 #pragma once
 
 #include "common/memory.cuh"

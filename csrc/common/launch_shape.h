@@ -11,8 +11,8 @@ struct LaunchShape {
   int thread_rows = 1;  // blockDim.y
   int shared_bytes = 0;
   int cluster = 1;
-  // Lets the kernel start while the one before it drains. It must then call ptx::await_previous_kernel()
-  // before it touches global memory.
+  // Lets the kernel start while the one before it drains. It must then call ptx::await_previous_kernel() before it
+  // touches global memory.
   bool starts_early = false;
 };
 

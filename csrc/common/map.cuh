@@ -1,7 +1,7 @@
 // outputs = function(inputs...), element by element, over any strides: the base of every elementwise op.
 //
-// A thread takes two 16-byte vectors along the innermost dimension, and issues all its loads before it
-// computes. Bound by memory: each operand moves once.
+// A thread takes two 16-byte vectors along the innermost dimension, and issues all its loads before it computes. Bound
+// by memory: each operand moves once.
 #pragma once
 
 #include "common/memory.cuh"

@@ -1,5 +1,5 @@
-// Scalar mathematics for float and double. Float takes the special-function unit; double stays exact, so that
-// gradcheck can run on the real kernels.
+// Scalar mathematics for float and double. Float takes the special-function unit; double stays exact, so that gradcheck
+// can run on the real kernels.
 #pragma once
 
 #include <limits>

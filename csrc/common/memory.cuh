@@ -9,8 +9,8 @@ namespace fastops {
 template <typename T, typename U = T>
 constexpr int kVectorWidth = 16 / larger(sizeof(T), sizeof(U));
 
-// N elements as they lie in memory. Half types stay paired in 32-bit words until unpack(), so that a load
-// need not be waited for where it is issued, and takes half the registers.
+// N elements as they lie in memory. Half types stay paired in 32-bit words until unpack(), so that a load need not be
+// waited for where it is issued, and takes half the registers.
 template <typename T, int N>
 struct alignas(smaller(16, N * sizeof(T))) Packed {
   using Word = std::conditional_t<is_half<T>, uint32_t, T>;
@@ -103,8 +103,8 @@ FASTOPS_DEVICE void store(T* address, const Vec<A, N>& values, int count, int64_
   store_packed(address, pack<T>(values), count, stride);
 }
 
-// Calls visit(pointer) with the buffer's run-time type, among those that accumulate in A. The branch is
-// uniform, and spares an instantiation for each dtype of a side operand or an output.
+// Calls visit(pointer) with the buffer's run-time type, among those that accumulate in A. The branch is uniform, and
+// spares an instantiation for each dtype of a side operand or an output.
 template <typename A, typename Visit>
 FASTOPS_DEVICE auto with_pointer(Buffer buffer, Visit&& visit) {
   if constexpr (std::is_same_v<A, double>) {

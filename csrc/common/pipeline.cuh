@@ -24,10 +24,8 @@ struct PanelDescriptor {
 
   // The `step`-th slice of 16 in k, of the `block`-th 64 in m or n.
   FASTOPS_DEVICE uint64_t at(int step, int block = 0) const {
-    constexpr uint64_t kHigh = uint64_t{1} << 62 | uint64_t{8 * kPanelRowBytes >> 4}
-                                                       << 32;  // swizzle; 8-row pitch
-    return kHigh |
-           (low + ((step * (kTransposed ? 16 * kPanelRowBytes : 32) + block * kSquarePanelBytes) >> 4));
+    constexpr uint64_t kHigh = uint64_t{1} << 62 | uint64_t{8 * kPanelRowBytes >> 4} << 32;  // swizzle; 8-row pitch
+    return kHigh | (low + ((step * (kTransposed ? 16 * kPanelRowBytes : 32) + block * kSquarePanelBytes) >> 4));
   }
 };
 
@@ -47,8 +45,8 @@ struct RingCursor {
   }
 };
 
-// One producer fills stages by TMA, and consumer warps hand them back. With multicast, a stage is free only
-// when the consumers of every block in the cluster have released it.
+// One producer fills stages by TMA, and consumer warps hand them back. With multicast, a stage is free only when the
+// consumers of every block in the cluster have released it.
 template <int kStages>
 struct Ring {
   using Cursor = RingCursor<kStages>;

@@ -33,8 +33,8 @@ FASTOPS_DEVICE A reduce_lanes(A value, int lanes = kWarpSize) {
   return value;
 }
 
-// Over the threads that share threadIdx.y. blockDim.x is a power of two below 32, or a multiple of 32.
-// The whole block must call it.
+// Over the threads that share threadIdx.y. blockDim.x is a power of two below 32, or a multiple of 32. The whole block
+// must call it.
 template <typename Op, typename A>
 FASTOPS_DEVICE A reduce_thread_row(A value) {
   value = reduce_lanes<Op>(value, blockDim.x);
@@ -49,8 +49,8 @@ FASTOPS_DEVICE A reduce_thread_row(A value) {
   return reduce_lanes<Op>(lane < warps ? of_this_row[lane] : Op::template identity<A>);
 }
 
-// Sums over the threads that share threadIdx.x; those with threadIdx.y == 0 receive the result. blockDim.y is
-// a power of two, and the whole block must call it.
+// Sums over the threads that share threadIdx.x; those with threadIdx.y == 0 receive the result. blockDim.y is a power
+// of two, and the whole block must call it.
 template <int kMaxThreads, typename Value>
 FASTOPS_DEVICE Value sum_thread_column(Value value) {
   __shared__ Value of_thread[kMaxThreads];

@@ -190,8 +190,8 @@ struct RowBudget {
   int usual_threads;  // Short rows share a block of about this size.
 };
 
-// Picks the layout and block shape for rows of `cols` elements, and calls visit(Row*, shape) with a null
-// pointer that carries the type. The shape has enough blocks for `rows`.
+// Picks the layout and block shape for rows of `cols` elements, and calls visit(Row*, shape) with a null pointer that
+// carries the type. The shape has enough blocks for `rows`.
 template <typename A, int kWidth, RowBudget kBudget, typename Visit>
 void with_row_layout(int64_t rows, int64_t cols, std::initializer_list<Buffer> buffers, Visit&& visit) {
   constexpr int kSlots = kBudget.elements_per_thread * sizeof(float) / sizeof(A) / kWidth;

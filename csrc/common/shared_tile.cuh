@@ -6,13 +6,12 @@
 
 namespace fastops {
 
-// Accumulators of mma.sync and wgmma alike: a warp holds 16 rows, and a thread's i-th value lies at this
-// place.
+// Accumulators of mma.sync and wgmma alike: a warp holds 16 rows, and a thread's i-th value lies at this place.
 FASTOPS_DEVICE int accumulator_row(int i) { return threadIdx.x % kWarpSize / 4 + 8 * (i / 2 % 2); }
 FASTOPS_DEVICE int accumulator_col(int i) { return 8 * (i / 4) + 2 * (threadIdx.x % 4) + i % 2; }
 
-// The 16-byte chunks of a row are permuted by the row's number, so that walking down a column meets no bank
-// twice. The tile must start on a multiple of 1024 bytes.
+// The 16-byte chunks of a row are permuted by the row's number, so that walking down a column meets no bank twice. The
+// tile must start on a multiple of 1024 bytes.
 template <typename T, int kRows, int kCols>
 struct SharedTile {
   static constexpr int kChunk = 16 / sizeof(T), kChunksPerRow = kCols / kChunk;
@@ -20,9 +19,7 @@ struct SharedTile {
 
   static FASTOPS_DEVICE int offset(int row, int col) {
     // Float fragments read two chunks of four rows at a time, so there the twist starts in steps of two.
-    const unsigned r = row, twist = kChunksPerRow < 8 ? r / 2 % 4
-                                    : is_half<T>      ? r % 8
-                                                      : r % 4 * 2 + r / 4 % 2;
+    const unsigned r = row, twist = kChunksPerRow < 8 ? r / 2 % 4 : is_half<T> ? r % 8 : r % 4 * 2 + r / 4 % 2;
     return row * kCols + (col ^ twist * kChunk);
   }
 
@@ -36,8 +33,8 @@ struct SharedTile {
            (row + 8 * (i / 2 % 2)) * kCols;
   }
 
-  // Starts copying a 16-byte-aligned matrix into kCount rows from `first_row` on. What lies beyond `rows` and
-  // `cols` becomes zero.
+  // Starts copying a 16-byte-aligned matrix into kCount rows from `first_row` on. What lies beyond `rows` and `cols`
+  // becomes zero.
   template <int kThreads, int kCount = kRows>
   FASTOPS_DEVICE void fill_async(const T* source, int64_t stride, int rows, int cols, int first_row = 0) {
     constexpr int kRowsPerPass = kThreads / kChunksPerRow;

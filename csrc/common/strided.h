@@ -27,8 +27,8 @@ struct IndexSpace {
   int64_t strides[kOperands][kMaxRank];
   void* data[kOperands];
 
-  // Walks in the memory order of the first operand, and merges dimensions that are adjacent in all of them,
-  // so that most problems come out with rank 1 or 2.
+  // Walks in the memory order of the first operand, and merges dimensions that are adjacent in all of them, so that
+  // most problems come out with rank 1 or 2.
   IndexSpace(const Shape& shape, const std::array<const Strided*, kOperands>& operands) {
     std::vector<int> order(shape.size());
     std::iota(order.rbegin(), order.rend(), 0);

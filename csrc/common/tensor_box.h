@@ -5,8 +5,8 @@
 
 namespace fastops {
 
-// Dimensions run from the innermost, which is contiguous. A box is 64 elements wide and `box_rows` high, and
-// lands in shared memory with the 128-byte swizzle.
+// Dimensions run from the innermost, which is contiguous. A box is 64 elements wide and `box_rows` high, and lands in
+// shared memory with the 128-byte swizzle.
 struct TensorBox {
   const void* data;
   int64_t sizes[4];

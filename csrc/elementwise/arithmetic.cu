@@ -19,8 +19,7 @@ struct Multiply {
 };
 
 template <typename Function>
-static void combine(const Gpu& gpu, const Shape& shape, const Strided& out, const Strided& a,
-                    const Strided& b) {
+static void combine(const Gpu& gpu, const Shape& shape, const Strided& out, const Strided& a, const Strided& b) {
   with_mixed_types(a.buffer.dtype, b.buffer.dtype, [&]<typename T, typename U>(T, U) {
     if constexpr (sizeof(T) >= sizeof(U)) launch_map<MapTypes<T, T, U>>(gpu, shape, Function{}, out, a, b);
   });

@@ -21,24 +21,23 @@ Tensor activation(Tensor x, std::string name) {
 Tensor activation_backward(Tensor grad_y, Tensor x, std::string name) {
   Call call("activation_backward", x);
   Tensor grad_x = call.empty_like(x, dtype_of(x));
-  activate_backward(call.gpu(), activation_named(name), shape_of(x), like(call, x, grad_x),
-                    like(call, x, grad_y), like(call, x, x));
+  activate_backward(call.gpu(), activation_named(name), shape_of(x), like(call, x, grad_x), like(call, x, grad_y),
+                    like(call, x, x));
   return grad_x;
 }
 
 Tensor gated_activation(Tensor x, Tensor up, std::string name) {
   Call call("gated_activation", x);
   Tensor y = call.empty_like(x, dtype_of(x));
-  gate(call.gpu(), activation_named(name), shape_of(x), like(call, x, y), like(call, x, x),
-       like(call, x, up));
+  gate(call.gpu(), activation_named(name), shape_of(x), like(call, x, y), like(call, x, x), like(call, x, up));
   return y;
 }
 
 std::tuple<Tensor, Tensor> gated_activation_backward(Tensor grad_y, Tensor x, Tensor up, std::string name) {
   Call call("gated_activation_backward", x);
   Tensor grad_x = call.empty_like(x, dtype_of(x)), grad_up = call.empty_like(x, dtype_of(x));
-  gate_backward(call.gpu(), activation_named(name), shape_of(x), like(call, x, grad_x),
-                like(call, x, grad_up), like(call, x, grad_y), like(call, x, x), like(call, x, up));
+  gate_backward(call.gpu(), activation_named(name), shape_of(x), like(call, x, grad_x), like(call, x, grad_up),
+                like(call, x, grad_y), like(call, x, x), like(call, x, up));
   return {grad_x, grad_up};
 }
 
@@ -57,8 +56,7 @@ Tensor commutative(Tensor a, Tensor b) {
   const bool b_is_wider = size_of(dtype_of(b)) > size_of(dtype_of(a));
   const Tensor &wide = b_is_wider ? b : a, &other = b_is_wider ? a : b;
   Tensor out = shape == shape_of(a) ? call.empty_like(a, dtype_of(wide)) : call.empty(shape, dtype_of(wide));
-  launcher(call.gpu(), shape, call.broadcast(out, shape), call.broadcast(wide, shape),
-           call.broadcast(other, shape));
+  launcher(call.gpu(), shape, call.broadcast(out, shape), call.broadcast(wide, shape), call.broadcast(other, shape));
   return out;
 }
 

@@ -22,22 +22,20 @@ Tensor look_up(Tensor ids, Tensor table, int64_t, bool) {
   return out;
 }
 
-Tensor look_up_backward(Tensor grad_out, Tensor ids, int64_t vocabulary, int64_t padding_id,
-                        bool scale_by_frequency) {
+Tensor look_up_backward(Tensor grad_out, Tensor ids, int64_t vocabulary, int64_t padding_id, bool scale_by_frequency) {
   Call call("look_up_backward", grad_out);
   const auto [tokens, width] = call.as_rows(grad_out);
   Tensor grad_table = call.empty({vocabulary, width}, dtype_of(grad_out));
-  embedding_backward(call.gpu(),
-                     {.ids = call.indices(ids, tokens),
-                      .grad_out = call.contiguous(grad_out, tokens * width),
-                      .grad_table = call.buffer(grad_table),
-                      .keys = call.workspace(round_up(tokens, kSortedRun), DType::i64).as<uint64_t>(),
-                      .present = call.workspace(vocabulary, DType::i32).as<int32_t>(),
-                      .tokens = tokens,
-                      .vocabulary = vocabulary,
-                      .width = width,
-                      .padding_id = padding_id,
-                      .scale_by_frequency = scale_by_frequency});
+  embedding_backward(call.gpu(), {.ids = call.indices(ids, tokens),
+                                  .grad_out = call.contiguous(grad_out, tokens * width),
+                                  .grad_table = call.buffer(grad_table),
+                                  .keys = call.workspace(round_up(tokens, kSortedRun), DType::i64).as<uint64_t>(),
+                                  .present = call.workspace(vocabulary, DType::i32).as<int32_t>(),
+                                  .tokens = tokens,
+                                  .vocabulary = vocabulary,
+                                  .width = width,
+                                  .padding_id = padding_id,
+                                  .scale_by_frequency = scale_by_frequency});
   return grad_table;
 }
 

@@ -20,8 +20,7 @@ __global__ void __launch_bounds__(kThreads) embedding_forward_kernel(EmbeddingPa
   check_index(id, p.vocabulary);
   const int count = smaller(p.width - col, kWidth);
   const T* source = p.table.as<T>() + id * p.row_stride + col * p.col_stride;
-  store_packed(p.out.as<T>() + token * p.width + col, load_packed<kWidth>(source, count, p.col_stride),
-               count);
+  store_packed(p.out.as<T>() + token * p.width + col, load_packed<kWidth>(source, count, p.col_stride), count);
 }
 
 void embedding_forward(const Gpu& gpu, const EmbeddingParams& p) {

@@ -44,8 +44,7 @@ int64_t workspace_size(const Problem& p, const Plan& plan) {
 }
 
 void run(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace) {
-  if (Schedule(p, plan).items() > INT32_MAX)
-    throw std::length_error("fastops: the product has over 2^31 tiles");
+  if (Schedule(p, plan).items() > INT32_MAX) throw std::length_error("fastops: the product has over 2^31 tiles");
   const DType accumulator = accumulator_of(p.dtype);
   const auto workspace_at = [&](int64_t offset) {
     return static_cast<char*>(workspace) + offset * size_of(accumulator);

@@ -8,8 +8,7 @@
 
 namespace fastops::gemm {
 
-// A as [m, k], or B as [n, k]. On tensor cores one of the two strides is 1, and the rest are 16-byte
-// multiples.
+// A as [m, k], or B as [n, k]. On tensor cores one of the two strides is 1, and the rest are 16-byte multiples.
 struct Operand {
   const void* data = nullptr;
   int64_t outer_stride, k_stride;
@@ -56,8 +55,7 @@ struct Plan {
   TileName tile;
   int splits = 1;  // of k
   int cluster = 1;
-  // The kernel leaves raw accumulators in a workspace, and a second one adds the splits and runs the
-  // epilogue.
+  // The kernel leaves raw accumulators in a workspace, and a second one adds the splits and runs the epilogue.
   bool deferred = false;
 };
 

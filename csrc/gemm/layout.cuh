@@ -5,8 +5,8 @@
 
 namespace fastops::gemm {
 
-// Calls visit(transpose A, transpose B) with constants. One kernel holds all four mainloops, since they are
-// short, and the epilogue that they share is not.
+// Calls visit(transpose A, transpose B) with constants. One kernel holds all four mainloops, since they are short, and
+// the epilogue that they share is not.
 template <typename Visit>
 FASTOPS_DEVICE void with_layout(const Problem& p, Visit&& visit) {
   if (p.a.transposed) {

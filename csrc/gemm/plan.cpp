@@ -51,9 +51,8 @@ double estimate(const Gpu& gpu, const Problem& p, const Plan& plan, const TileCo
   const double epilogue = cost.epilogue * (moves_more ? 2 : 1);
 
   // Ping-pong runs each epilogue beside the next mainloop, so only the longer of them counts.
-  double clocks = shape_of(plan.tile).ping_pong
-                      ? mainloop + (waves - 1) * larger(mainloop, 0.75 * epilogue) + epilogue
-                      : waves * (mainloop + epilogue);
+  double clocks = shape_of(plan.tile).ping_pong ? mainloop + (waves - 1) * larger(mainloop, 0.75 * epilogue) + epilogue
+                                                : waves * (mainloop + epilogue);
   if (!plan.deferred) return clocks;
   if (p.epilogue.fusion == Fusion::gate) clocks *= 2;
   const double bytes = 4.0 * (workspace_size(p, plan) + p.matrices() * p.m * p.n);
@@ -111,8 +110,7 @@ Plan make_plan(const Gpu& gpu, const Problem& p, Path path) {
       const Schedule schedule(p, unsplit);
       const int64_t per_wave = cost.resident * gpu.multiprocessors / cluster;
       for (int waves = 1; waves <= kMostSplitWaves; ++waves) {
-        const int splits =
-            smaller(waves * per_wave / schedule.items(), schedule.k_stages / kFewestStagesPerSplit);
+        const int splits = smaller(waves * per_wave / schedule.items(), schedule.k_stages / kFewestStagesPerSplit);
         if (splits > 1) consider(candidate(p, cost.name, splits, cluster), cost);
       }
     }

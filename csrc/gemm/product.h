@@ -39,9 +39,7 @@ struct Matrix {
   int64_t cols() const { return sizes[kCols]; }
 
   Matrix t() const {
-    return {tensor,
-            {sizes[0], sizes[1], cols(), rows()},
-            {strides[0], strides[1], strides[kCols], strides[kRows]}};
+    return {tensor, {sizes[0], sizes[1], cols(), rows()}, {strides[0], strides[1], strides[kCols], strides[kRows]}};
   }
 
   // Whether the rows lie closer together than the columns. The stride of a single row or column says nothing.
@@ -50,8 +48,7 @@ struct Matrix {
     return cols() == 1 ? strides[kRows] == 1 : strides[kCols] > strides[kRows];
   }
 
-  // Tensor cores load rows in 16-byte pieces. A matrix that does not come in those is copied into padded
-  // rows.
+  // Tensor cores load rows in 16-byte pieces. A matrix that does not come in those is copied into padded rows.
   Matrix with_addressable_rows(Call& call) const {
     const int vector = 16 / size_of(dtype_of(tensor));
     Matrix result = *this;
@@ -63,8 +60,7 @@ struct Matrix {
     const int64_t* steps = result.strides;
     const bool aligned = reinterpret_cast<uintptr_t>(call.buffer(tensor).data) % 16 == 0 &&
                          (steps[0] | steps[1] | steps[kRows]) % vector == 0;
-    return tensor.numel() == 0 || (aligned && steps[kCols] == 1 && steps[kRows] > 0) ? result
-                                                                                     : with_padded_rows(call);
+    return tensor.numel() == 0 || (aligned && steps[kCols] == 1 && steps[kRows] > 0) ? result : with_padded_rows(call);
   }
 
   // A copy. A broadcast batch is copied once, and long rows start on a cache line.
@@ -72,8 +68,7 @@ struct Matrix {
     const DType dtype = dtype_of(tensor);
     const Shape shape{strides[0] ? sizes[0] : 1, strides[1] ? sizes[1] : 1, rows(), cols()};
     const int64_t pitch = round_up(cols(), (cols() > 256 ? 128 : 16) / size_of(dtype));
-    const Shape padded{shape[0] > 1 ? shape[1] * rows() * pitch : 0, shape[1] > 1 ? rows() * pitch : 0, pitch,
-                       1};
+    const Shape padded{shape[0] > 1 ? shape[1] * rows() * pitch : 0, shape[1] > 1 ? rows() * pitch : 0, pitch, 1};
     Matrix result = *this;
     result.tensor = call.keep_alive(call.empty(shape, padded, dtype));
     call.copy_into(result.tensor, view_of(tensor, shape, Shape(strides, strides + 4)));
@@ -88,25 +83,18 @@ class Product {
   Product(Call& call, const Matrix& a, const Matrix& b, bool allow_tf32) : call_(call), a_(a), b_(b.t()) {
     call.require(a.cols() == b.rows() && a.sizes[0] == b.sizes[0] && a.sizes[1] == b.sizes[1],
                  "matrices whose sizes agree");
-    p = {.dtype = dtype_of(a.tensor),
-         .m = a.rows(),
-         .n = b.cols(),
-         .k = a.cols(),
-         .batch = {a.sizes[0], a.sizes[1]}};
+    p = {.dtype = dtype_of(a.tensor), .m = a.rows(), .n = b.cols(), .k = a.cols(), .batch = {a.sizes[0], a.sizes[1]}};
     p.epilogue.dtype = p.dtype;
     p.epilogue.stride = p.n;
     path_ = path_for(call.gpu(), p, allow_tf32);
   }
 
   void set_output_dtype(DType dtype) {
-    call_.require(dtype == p.dtype || dtype == accumulator_of(p.dtype),
-                  "an output in the operands' dtype or float32");
+    call_.require(dtype == p.dtype || dtype == accumulator_of(p.dtype), "an output in the operands' dtype or float32");
     p.epilogue.dtype = dtype;
   }
 
-  void set_bias(const MaybeTensor& bias) {
-    p.epilogue.bias = call_.side_operand(bias, p.n, accumulator_of(p.dtype));
-  }
+  void set_bias(const MaybeTensor& bias) { p.epilogue.bias = call_.side_operand(bias, p.n, accumulator_of(p.dtype)); }
 
   void fuse(Fusion fusion, const MaybeTensor& first, const MaybeTensor& second = {}) {
     p.epilogue.fusion = fusion;

@@ -17,8 +17,8 @@ struct Weight {
   }
 };
 
-std::tuple<Tensor, Tensor> project(Tensor x, Tensor weight, MaybeTensor bias, MaybeTensor residual,
-                                   ScalarType dtype, bool allow_tf32) {
+std::tuple<Tensor, Tensor> project(Tensor x, Tensor weight, MaybeTensor bias, MaybeTensor residual, ScalarType dtype,
+                                   bool allow_tf32) {
   Call call("project", x);
   const Weight w(call, weight, dtype_of(x));
   Product product(call, Matrix::flattened(call, x), w.matrix.t(), allow_tf32);
@@ -30,9 +30,8 @@ std::tuple<Tensor, Tensor> project(Tensor x, Tensor weight, MaybeTensor bias, Ma
   return {y, w.rounded};
 }
 
-std::tuple<Tensor, Tensor, Tensor> project_activated(Tensor x, Tensor weight, MaybeTensor bias,
-                                                     std::string activation, bool keep_slope,
-                                                     bool allow_tf32) {
+std::tuple<Tensor, Tensor, Tensor> project_activated(Tensor x, Tensor weight, MaybeTensor bias, std::string activation,
+                                                     bool keep_slope, bool allow_tf32) {
   Call call("project_activated", x);
   const Weight w(call, weight, dtype_of(x));
   Product product(call, Matrix::flattened(call, x), w.matrix.t(), allow_tf32);
@@ -44,9 +43,9 @@ std::tuple<Tensor, Tensor, Tensor> project_activated(Tensor x, Tensor weight, Ma
   return {y, w.rounded, slope};
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> project_gated(Tensor x, Tensor gate_weight,
-                                                                 Tensor up_weight, std::string activation,
-                                                                 bool keep_slopes, bool allow_tf32) {
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> project_gated(Tensor x, Tensor gate_weight, Tensor up_weight,
+                                                                 std::string activation, bool keep_slopes,
+                                                                 bool allow_tf32) {
   Call call("project_gated", x);
   call.require(shape_of(gate_weight) == shape_of(up_weight), "two weights of one shape");
   const Weight gate(call, gate_weight, dtype_of(x)), up(call, up_weight, dtype_of(x));
@@ -60,10 +59,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> project_gated(Tensor x, Tenso
 }
 
 // The gradient of x, if there is a weight: times each slope, or plus the addend.
-std::pair<Tensor, Tensor> input_gradient(Call& call, Matrix& grad_rows, const Tensor& grad,
-                                         const MaybeTensor& weight, const MaybeTensor& slope,
-                                         const MaybeTensor& second_slope, const MaybeTensor& addend,
-                                         bool allow_tf32) {
+std::pair<Tensor, Tensor> input_gradient(Call& call, Matrix& grad_rows, const Tensor& grad, const MaybeTensor& weight,
+                                         const MaybeTensor& slope, const MaybeTensor& second_slope,
+                                         const MaybeTensor& addend, bool allow_tf32) {
   if (!weight) return {call.empty({0}, dtype_of(grad)), call.empty({0}, dtype_of(grad))};
   Product product(call, grad_rows, Matrix::batched(call, *weight), allow_tf32);
   call.require(slope ? !addend : !second_slope, "slopes or an addend, not both");
@@ -88,8 +86,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> project_backward(Tensor grad, MaybeTe
       input_gradient(call, grad_rows, grad, weight, slope, second_slope, addend, allow_tf32);
 
   const DType accumulator = accumulator_of(dtype_of(grad));
-  Tensor grad_weight =
-      call.optional_output(weight_dtype, {grad_rows.cols(), x ? x->size(-1) : 0}, accumulator);
+  Tensor grad_weight = call.optional_output(weight_dtype, {grad_rows.cols(), x ? x->size(-1) : 0}, accumulator);
   Tensor grad_bias = call.optional_output(bias_dtype, {grad_rows.cols()}, accumulator);
   const bool has_weight = grad_weight.numel() > 0;
   if (has_weight || grad_bias.numel() > 0) {

@@ -15,8 +15,8 @@ struct Work {
 };
 
 struct Schedule {
-  // Items walk down bands of this many clusters' rows, so that one wave covers a near-square patch and shares
-  // its operands in L2.
+  // Items walk down bands of this many clusters' rows, so that one wave covers a near-square patch and shares its
+  // operands in L2.
   static constexpr uint32_t kBand = 8;
 
   int tile_m, tile_n, cluster;
@@ -41,8 +41,7 @@ struct Schedule {
 
   constexpr Work work(uint32_t item, int rank = 0) const {
     const uint32_t matrix = item / (rows * columns), in_matrix = item % (rows * columns);
-    const uint32_t band_start = in_matrix / (kBand * columns) * kBand,
-                   in_band = in_matrix - band_start * columns;
+    const uint32_t band_start = in_matrix / (kBand * columns) * kBand, in_band = in_matrix - band_start * columns;
     const uint32_t band_rows = smaller(rows - band_start, kBand);
     const int row = band_start + in_band % band_rows, column = in_band / band_rows;
     const int split = matrix / matrices, batch = matrix % matrices;

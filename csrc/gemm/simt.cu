@@ -1,8 +1,8 @@
 // The portable GEMM: exact float32 and float64, any strides, any GPU.
 //
-// A block of 256 threads owns a 128x128 tile, and a thread four 4x4 patches of it, so each value read from
-// shared memory feeds eight multiply-adds. The next stage waits in registers meanwhile. Bound by the FMA
-// units: 2 * m * n * k operations.
+// A block of 256 threads owns a 128x128 tile, and a thread four 4x4 patches of it, so each value read from shared
+// memory feeds eight multiply-adds. The next stage waits in registers meanwhile. Bound by the FMA units: 2 * m * n * k
+// operations.
 #include <utility>
 
 #include "common/memory.cuh"
@@ -105,8 +105,8 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2) sim
   __syncthreads();
   SimtLoader<T, kAccessA> a(p.a, work, work.m, p.m);
   SimtLoader<T, kAccessB> b(p.b, work, work.n, p.n);
-  // A warp covers 4 by 8 patches. Lanes 1 apart share their B, and lanes 2 apart their A, which is the pattern
-  // that lets a 16-byte read of shared memory serve half a warp at once.
+  // A warp covers 4 by 8 patches. Lanes 1 apart share their B, and lanes 2 apart their A, which is the pattern that
+  // lets a 16-byte read of shared memory serve half a warp at once.
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int row = (warp / 2 * 4 + lane / 16 * 2 + lane % 2) * 4, col = (warp % 2 * 8 + lane / 2 % 8) * 4;
   const bool sums_rows = kAccessA != Access::along_k && p.row_sums && threadIdx.x < kSide;

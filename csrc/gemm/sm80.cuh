@@ -1,8 +1,8 @@
 // The Ampere GEMM, on cp.async and mma.sync, for float16, bfloat16 and TF32.
 //
-// A block of four warps owns a 128x128 tile, 64x64 to a warp. Three stages take 96 KB, which consumer GPUs
-// still have. Fragments are double-buffered, across stages too, so that the tensor cores never wait for
-// shared memory. Bound by the tensor cores: 2 * m * n * k operations.
+// A block of four warps owns a 128x128 tile, 64x64 to a warp. Three stages take 96 KB, which consumer GPUs still have.
+// Fragments are double-buffered, across stages too, so that the tensor cores never wait for shared memory. Bound by the
+// tensor cores: 2 * m * n * k operations.
 #pragma once
 
 #include "common/runtime/launch.cuh"

@@ -1,10 +1,9 @@
 // The Hopper GEMM: persistent, warp-specialised, on TMA and wgmma.
 //
-// One thread streams tiles of A and B into a ring of stages, running ahead across work items. Consumer
-// warpgroups multiply. They either share each tile, 64 rows each, or play ping-pong: they own alternate tiles
-// and take turns on the tensor cores, so that one's epilogue hides under the other's mainloop. The two blocks
-// of a cluster lie one above the other, and each loads half of B for both. Bound by the tensor cores: 2 * m *
-// n * k operations.
+// One thread streams tiles of A and B into a ring of stages, running ahead across work items. Consumer warpgroups
+// multiply. They either share each tile, 64 rows each, or play ping-pong: they own alternate tiles and take turns on
+// the tensor cores, so that one's epilogue hides under the other's mainloop. The two blocks of a cluster lie one above
+// the other, and each loads half of B for both. Bound by the tensor cores: 2 * m * n * k operations.
 #pragma once
 
 #include "common/pipeline.cuh"
@@ -29,8 +28,7 @@ struct Sm90 {
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kStrips = kPingPong ? kM / 64 : 1;
   static constexpr int kBuffers = kFusesAll ? 4 : kConsumers == 3 ? 1 : 2;
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40,
-                       kConsumerRegisters = kConsumers == 3 ? 160 : 232;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
 
   struct Stage {
     char a[kM * kPanelRowBytes], b[kN * kPanelRowBytes];
@@ -81,8 +79,7 @@ struct Sm90 {
             load_b(i, stage.b + i * kSquarePanelBytes, maps.b[0], place(p.b, work.n + 64 * i, k));
         } else {
           for (int i = 0; i < maps.b_boxes; ++i) {
-            load_b(i, stage.b + i * sizeof(stage.b) / 2, maps.b[i],
-                   place(p.b, k, work.n + (gated ? 0 : i * kN / 2)));
+            load_b(i, stage.b + i * sizeof(stage.b) / 2, maps.b[i], place(p.b, k, work.n + (gated ? 0 : i * kN / 2)));
           }
         }
       }
@@ -90,35 +87,31 @@ struct Sm90 {
     if (paired) shared.ring.drain(cursor);
   }
 
-  // A spare warp of the producer's warpgroup sums one panel of A over k, as it passes through the ring. The
-  // tiles of one row see the same A, so they take turns, four k at a time.
+  // A spare warp of the producer's warpgroup sums one panel of A over k, as it passes through the ring. The tiles of
+  // one row see the same A, so they take turns, four k at a time.
   static FASTOPS_DEVICE void sum_rows(Shared& shared, const Job& job, int panel) {
     const int lane = threadIdx.x % kWarpSize, col = lane % 8 * 8;
     Cursor cursor;
     each_work(job.schedule, [&](const Work& work) FASTOPS_INLINE {
       Vec<float, 8> sums = {};
-      for (int step = work.k_begin, k = 4 * work.column; step < work.k_end;
-           ++step, k -= 64, cursor.advance()) {
-        const auto& a =
-            reinterpret_cast<const SharedTile<T, 64, kPanelCols>*>(shared.stages[cursor.stage].a)[panel];
+      for (int step = work.k_begin, k = 4 * work.column; step < work.k_end; ++step, k -= 64, cursor.advance()) {
+        const auto& a = reinterpret_cast<const SharedTile<T, 64, kPanelCols>*>(shared.stages[cursor.stage].a)[panel];
         shared.ring.await(cursor);
 #pragma unroll 1
-        for (; k < 64; k += 4 * job.schedule.columns)
-          sums += load_aligned<8>(a.at(k + lane / 8, col)).unpack();
+        for (; k < 64; k += 4 * job.schedule.columns) sums += load_aligned<8>(a.at(k + lane / 8, col)).unpack();
         __syncwarp();
         shared.ring.release(cursor.stage, job.schedule.cluster);
       }
       for (int distance : {8, 16})
         sums = sums.map([&](float part) { return part + __shfl_xor_sync(kAllLanes, part, distance); });
       const int64_t row = work.m + 64 * panel + col;
-      if (lane < 8)
-        store(job.p.row_sums.as<float>() + work.share * job.p.m + row, sums, smaller(job.p.m - row, 8));
+      if (lane < 8) store(job.p.row_sums.as<float>() + work.share * job.p.m + row, sums, smaller(job.p.m - row, 8));
     });
   }
 
   template <bool kTransposeA, bool kTransposeB>
-  static FASTOPS_DEVICE void multiply(Accumulators& accumulators, Shared& shared, Cursor& cursor,
-                                      const Job& job, const Work& work, int consumer) {
+  static FASTOPS_DEVICE void multiply(Accumulators& accumulators, Shared& shared, Cursor& cursor, const Job& job,
+                                      const Work& work, int consumer) {
     const int a_offset = kPingPong ? 0 : consumer * kSquarePanelBytes;
     int step = work.k_begin, previous = 0;
 #pragma unroll 1
@@ -226,8 +219,8 @@ void launch_sm90(const Gpu& gpu, const Job& job) {
   using Kernel = Sm90<T, kName>;
   const Problem& p = job.p;
   const bool gated = p.epilogue.fusion == Fusion::gate;
-  // TMA is slow at filling rows with zeros, so a thin operand loads only the rows it has. The rest of the stage
-  // keeps stale values, which reach only outputs that are never stored.
+  // TMA is slow at filling rows with zeros, so a thin operand loads only the rows it has. The rest of the stage keeps
+  // stale values, which reach only outputs that are never stored.
   const int a_rows = p.a.transposed ? Kernel::kM : smaller(p.m, Kernel::kM);
   const int b_rows = p.b.transposed ? Kernel::kN / 2 : smaller(p.n, Kernel::kN / 2);
   TensorMaps maps{operand_map(gpu, p, p.a, p.m, a_rows), {operand_map(gpu, p, p.b, p.n, b_rows)}};

@@ -1,8 +1,8 @@
 // The epilogue of both tensor-core paths, whose accumulators have the same layout.
 //
-// Each warp finishes its own strip of 16 rows, so no barrier is needed. A thread's values are scattered in
-// pairs, so inputs and outputs pass through small panels of shared memory, 128 bytes wide, and global memory
-// sees only whole lines. Inputs are fetched as many panels ahead as there are buffers.
+// Each warp finishes its own strip of 16 rows, so no barrier is needed. A thread's values are scattered in pairs, so
+// inputs and outputs pass through small panels of shared memory, 128 bytes wide, and global memory sees only whole
+// lines. Inputs are fetched as many panels ahead as there are buffers.
 #pragma once
 
 #include "gemm/fusion.cuh"

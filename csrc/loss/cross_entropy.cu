@@ -1,10 +1,9 @@
 // With z = softcap * tanh(logits / softcap), lse = logsumexp(z), class weights w, target t and smoothing e:
 //   loss    = (1 - e) w[t] (lse - z[t]) + e / C * sum_c w[c] (lse - z[c]) + z_loss * lse^2
-//   grad[c] = softmax(z)[c] * ((1 - e) w[t] + e / C * sum(w) + 2 z_loss lse) - (1 - e) w[t] [c = t] - e / C
-//   w[c]
+//   grad[c] = softmax(z)[c] * ((1 - e) w[t] + e / C * sum(w) + 2 z_loss lse) - (1 - e) w[t] [c = t] - e / C w[c]
 //
-// A block owns one row. A first pass keeps a running maximum and sum; a second, which finds the row in L2,
-// writes the gradient. Bound by memory: one read, and one write for the gradient.
+// A block owns one row. A first pass keeps a running maximum and sum; a second, which finds the row in L2, writes the
+// gradient. Bound by memory: one read, and one write for the gradient.
 #include "common/index.cuh"
 #include "common/row.cuh"
 #include "loss/loss.h"
@@ -64,8 +63,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) cross_entropy_kernel(CrossEntr
   const A z_target = capped(widen(logits[target]));
 
   RunningSoftmax<A> softmax;
-  row.each(logits,
-           [&](Slot s, const Values& x) { softmax.add(x.map(capped).first(s.count, -kInfinity<A>)); });
+  row.each(logits, [&](Slot s, const Values& x) { softmax.add(x.map(capped).first(s.count, -kInfinity<A>)); });
   softmax.merge_across_row();
   // Distances are taken from `largest` first: lse itself loses its fraction under a large common offset.
   const A largest = softmax.largest, log_total = log(softmax.total), lse = largest + log_total;
@@ -73,9 +71,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) cross_entropy_kernel(CrossEntr
   const A on_target = A(1 - p.smoothing) * (labels.class_weight ? read<A>(labels.class_weight, target) : 1);
   A loss = on_target * (largest - z_target + log_total), mass = on_target;
   if (spread > 0) {
-    loss += spread * row.sum([&](Slot s) {
-      return (row.load(logits, s).map(capped) - largest - log_total) * weights(s) * -1;
-    });
+    loss += spread *
+            row.sum([&](Slot s) { return (row.load(logits, s).map(capped) - largest - log_total) * weights(s) * -1; });
     mass += spread * row.sum(weights);
   }
   if (p.z_loss > 0) loss += A(p.z_loss) * lse * lse, mass += 2 * A(p.z_loss) * lse;
@@ -101,8 +98,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) cross_entropy_kernel(CrossEntr
 void cross_entropy(const Gpu& gpu, const CrossEntropyParams& p) {
   with_float_type(p.logits.dtype, [&]<typename T>(T) {
     const int64_t vectors = ceil_div(p.labels.classes, kVectorWidth<T>);
-    const int threads =
-        smaller(round_up(vectors / 8 + 1, kWarpSize), vectors > 8192 ? kMaxThreads : kMaxThreads / 2);
+    const int threads = smaller(round_up(vectors / 8 + 1, kWarpSize), vectors > 8192 ? kMaxThreads : kMaxThreads / 2);
     const bool plain = p.smoothing == 0 && p.softcap == 0;
     launch(plain ? cross_entropy_kernel<T, true> : cross_entropy_kernel<T, false>, gpu,
            {.blocks = p.labels.rows, .threads = threads}, p);

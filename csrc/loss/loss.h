@@ -39,7 +39,7 @@ struct ReduceLossesParams {
 void reduce_losses(const Gpu& gpu, const ReduceLossesParams& p);
 
 // out = x * first[0] * second[0] * constant, with one rounding. x is in the accumulator type.
-void rescale(const Gpu& gpu, const Shape& shape, const Strided& out, const Strided& x, Buffer first,
-             Buffer second, double constant);
+void rescale(const Gpu& gpu, const Shape& shape, const Strided& out, const Strided& x, Buffer first, Buffer second,
+             double constant);
 
 }  // namespace fastops

@@ -1,5 +1,5 @@
-// From per-row losses to one number, and from unscaled gradients to final ones. The count of valid labels
-// stays on the device throughout.
+// From per-row losses to one number, and from unscaled gradients to final ones. The count of valid labels stays on the
+// device throughout.
 #include "common/index.cuh"
 #include "common/map.cuh"
 #include "common/reduce.cuh"
@@ -44,8 +44,8 @@ struct Rescale {
   }
 };
 
-void rescale(const Gpu& gpu, const Shape& shape, const Strided& out, const Strided& x, Buffer first,
-             Buffer second, double constant) {
+void rescale(const Gpu& gpu, const Shape& shape, const Strided& out, const Strided& x, Buffer first, Buffer second,
+             double constant) {
   with_float_type(out.buffer.dtype, [&]<typename T>(T) {
     launch_map<MapTypes<T, Accumulator<T>>>(gpu, shape, Rescale{first, second, constant}, out, x);
   });

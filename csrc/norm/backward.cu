@@ -2,8 +2,8 @@
 //   grad_h = (g - mean(g) - n * mean(g * n)) * scale + grad_summed,  with mean(g) = 0 for RMSNorm
 //   grad_weight = column sums of grad_y * n,  grad_bias = column sums of grad_y
 //
-// Blocks are persistent. A thread keeps the same columns from row to row, so it sums them in registers; each
-// block leaves one partial row, and a second kernel adds those in a fixed order. Bound by memory.
+// Blocks are persistent. A thread keeps the same columns from row to row, so it sums them in registers; each block
+// leaves one partial row, and a second kernel adds those in a fixed order. Bound by memory.
 #include "common/column_sum.cuh"
 #include "common/row.cuh"
 #include "norm/norm.h"
@@ -17,9 +17,7 @@ __global__ void __launch_bounds__(kBackwardBudget.max_threads) norm_backward_ker
   using A = typename Row::Scalar;
   using ColumnTotals = typename Row::template ColumnTotals<kBackwardBudget.max_threads>;
   const Row columns(p.cols);
-  const auto partial_row = [&](Buffer partial) {
-    return partial ? partial.as<A>() + blockIdx.x * p.cols : nullptr;
-  };
+  const auto partial_row = [&](Buffer partial) { return partial ? partial.as<A>() + blockIdx.x * p.cols : nullptr; };
   ColumnTotals grad_weight(columns, partial_row(p.partial_weight));
   ColumnTotals grad_bias(columns, partial_row(p.partial_bias));
 

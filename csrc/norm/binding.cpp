@@ -4,9 +4,8 @@
 namespace fastops {
 namespace {
 
-std::tuple<Tensor, Tensor, Tensor> normalize(Tensor x, MaybeTensor residual, MaybeTensor weight,
-                                             MaybeTensor bias, double eps, bool centered,
-                                             ScalarType out_dtype) {
+std::tuple<Tensor, Tensor, Tensor> normalize(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias,
+                                             double eps, bool centered, ScalarType out_dtype) {
   Call call("normalize", x);
   const auto [rows, cols] = call.as_rows(x);
   const DType dtype = dtype_of(x), accumulator = accumulator_of(dtype);
@@ -14,8 +13,7 @@ std::tuple<Tensor, Tensor, Tensor> normalize(Tensor x, MaybeTensor residual, May
   call.require_accumulates_in(dtype_of(out_dtype), accumulator);
 
   Tensor y = call.empty(shape_of(x), dtype_of(out_dtype));
-  Tensor summed =
-      call.empty_if(residual.has_value(), shape_of(x), residual_dtype == dtype ? dtype : DType::f32);
+  Tensor summed = call.empty_if(residual.has_value(), shape_of(x), residual_dtype == dtype ? dtype : DType::f32);
   Tensor statistics = call.empty({rows, 2}, accumulator);
   if (x.numel() == 0) return {y, summed, statistics};
   norm_forward(call.gpu(), {.x = call.contiguous(x, rows * cols),
@@ -33,11 +31,10 @@ std::tuple<Tensor, Tensor, Tensor> normalize(Tensor x, MaybeTensor residual, May
 }
 
 // Each optional dtype asks for one more result.
-std::tuple<Tensor, Tensor, Tensor, Tensor> normalize_backward(Tensor grad_y, MaybeTensor grad_summed,
-                                                              Tensor h, Tensor statistics, MaybeTensor weight,
-                                                              bool centered, bool needs_input,
-                                                              MaybeDType copy_dtype, MaybeDType weight_dtype,
-                                                              MaybeDType bias_dtype) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> normalize_backward(Tensor grad_y, MaybeTensor grad_summed, Tensor h,
+                                                              Tensor statistics, MaybeTensor weight, bool centered,
+                                                              bool needs_input, MaybeDType copy_dtype,
+                                                              MaybeDType weight_dtype, MaybeDType bias_dtype) {
   Call call("normalize_backward", h);
   const auto [rows, cols] = call.as_rows(h);
   const DType accumulator = accumulator_of(dtype_of(h));

@@ -1,7 +1,7 @@
 // h = x + residual;  y = (h - mean) * rsqrt(variance + eps) * weight + bias, with mean = 0 for RMSNorm
 //
-// A group of threads owns one row and keeps it in registers. The variance is taken about the mean, since
-// E[h^2] - mean^2 cancels. Bound by memory: each operand moves once.
+// A group of threads owns one row and keeps it in registers. The variance is taken about the mean, since E[h^2] -
+// mean^2 cancels. Bound by memory: each operand moves once.
 #include "common/row.cuh"
 #include "norm/norm.h"
 
@@ -19,8 +19,7 @@ __global__ void __launch_bounds__(kForwardBudget.max_threads) norm_forward_kerne
   const auto x = row.fetch(p.x.as<X>() + start);
   const auto residual = row.fetch(p.residual ? p.residual.as<Residual>() + start : nullptr);
   // Rounded as it is stored, so that backward sees the values that were normalised.
-  const auto h =
-      row.keep([&](Slot s) { return p.residual ? pack<Summed>(x(s) + residual(s)).unpack() : x(s); });
+  const auto h = row.keep([&](Slot s) { return p.residual ? pack<Summed>(x(s) + residual(s)).unpack() : x(s); });
   if (p.residual) row.each([&](Slot s) { row.store(p.summed.as<Summed>() + start, s, h(s)); });
 
   const A mean = p.centered ? row.sum(h) / p.cols : 0;
@@ -39,9 +38,8 @@ __global__ void __launch_bounds__(kForwardBudget.max_threads) norm_forward_kerne
 void norm_forward(const Gpu& gpu, const NormParams& p) {
   with_mixed_types(p.x.dtype, p.residual.dtype, [&]<typename X, typename Residual>(X, Residual) {
     with_row_layout<Accumulator<X>, kVectorWidth<X, Residual>, kForwardBudget>(
-        p.rows, p.cols, {p.x, p.residual, p.weight, p.bias}, [&]<typename Row>(Row*, LaunchShape shape) {
-          launch(norm_forward_kernel<X, Residual, Row>, gpu, shape, p);
-        });
+        p.rows, p.cols, {p.x, p.residual, p.weight, p.bias},
+        [&]<typename Row>(Row*, LaunchShape shape) { launch(norm_forward_kernel<X, Residual, Row>, gpu, shape, p); });
   });
 }
 

@@ -1,8 +1,8 @@
 // m = beta1 m + (1 - beta1) g;  v = beta2 v + (1 - beta2) g^2
 // p -= lr / (1 - beta1^t) * m / (sqrt(v / (1 - beta2^t)) + eps), after the weight decay
 //
-// A block updates one chunk of one tensor. Step counts, and the decision to skip a step that overflowed, stay
-// on the device. Bound by memory: 28 bytes for each float32 parameter.
+// A block updates one chunk of one tensor. Step counts, and the decision to skip a step that overflowed, stay on the
+// device. Bound by memory: 28 bytes for each float32 parameter.
 #include "optim/table.cuh"
 
 namespace fastops {
@@ -23,8 +23,7 @@ FASTOPS_DEVICE A bias_correction(double beta, A step) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kTableThreads)
-    adam_kernel(const __grid_constant__ AdamTable table, AdamSettings s) {
+__global__ void __launch_bounds__(kTableThreads) adam_kernel(const __grid_constant__ AdamTable table, AdamSettings s) {
   using A = Accumulator<T>;
   if (is_skipped(s)) return;
   const Chunk<T, kAdamArrays> chunk(table);
@@ -32,8 +31,7 @@ __global__ void __launch_bounds__(kTableThreads)
 
   const A step = *static_cast<const float*>(chunk.bundle->arrays[kStep]);
   const double lr = s.lr_tensor ? read_scalar(s.lr_tensor) : s.lr;
-  const A step_size = A(lr) / bias_correction(s.beta1, step),
-          root_scale = rsqrt(bias_correction(s.beta2, step));
+  const A step_size = A(lr) / bias_correction(s.beta1, step), root_scale = rsqrt(bias_correction(s.beta2, step));
   const A grad_factor = (s.maximize ? -1 : 1) / (s.grad_scale ? A(*s.grad_scale) : 1);
   const A shrink = s.decoupled ? 1 - lr * s.weight_decay : 1, penalty = s.decoupled ? 0 : s.weight_decay;
   const A rate1 = 1 - s.beta1, beta2 = s.beta2, rate2 = 1 - s.beta2, eps = s.eps;
@@ -53,8 +51,7 @@ __global__ void __launch_bounds__(kTableThreads)
       v = v.from([&](int i) { return v[i] < peak[i] ? peak[i] : v[i]; });
       chunk.store(kMaxSquare, at, v);
     }
-    const auto direction =
-        v.from([&](int i) { return m[i] * fast_reciprocal(sqrt(v[i]) * root_scale + eps); });
+    const auto direction = v.from([&](int i) { return m[i] * fast_reciprocal(sqrt(v[i]) * root_scale + eps); });
     chunk.store(kParameter, at, p * shrink - direction * step_size);
   });
 }

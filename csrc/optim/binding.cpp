@@ -6,8 +6,7 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
-// Presents tensors as flat arrays whose elements correspond. One that is laid out differently goes through a
-// copy.
+// Presents tensors as flat arrays whose elements correspond. One that is laid out differently goes through a copy.
 class Flattener {
  public:
   explicit Flattener(Call& call) : call_(call) {}
@@ -15,8 +14,8 @@ class Flattener {
   void* like(const Tensor& model, const Tensor& tensor, bool is_written) {
     call_.require(tensor.scalar_type() == model.scalar_type() && tensor.sizes().equals(model.sizes()),
                   "state and gradients with their parameter's shape and dtype");
-    const bool is_flat = model.is_contiguous() || !is_dense(model) ? tensor.is_contiguous()
-                                                                   : tensor.strides().equals(model.strides());
+    const bool is_flat =
+        model.is_contiguous() || !is_dense(model) ? tensor.is_contiguous() : tensor.strides().equals(model.strides());
     if (is_flat) return call_.buffer(tensor).data;
     const Tensor copy = call_.keep_alive(call_.empty_like(model, dtype_of(model)));
     call_.copy_into(copy, tensor);
@@ -47,8 +46,7 @@ class Flattener {
 
 void adam_step(Tensors parameters, Tensors gradients, Tensors means, Tensors squares, Tensors max_squares,
                Tensors steps, double lr, MaybeTensor lr_tensor, double beta1, double beta2, double eps,
-               double weight_decay, bool decoupled, bool maximize, MaybeTensor grad_scale,
-               MaybeTensor found_inf) {
+               double weight_decay, bool decoupled, bool maximize, MaybeTensor grad_scale, MaybeTensor found_inf) {
   Call call("adam_step", parameters.at(0));
   Flattener flat(call);
   std::vector<Bundle<kAdamArrays>> bundles;
@@ -64,8 +62,7 @@ void adam_step(Tensors parameters, Tensors gradients, Tensors means, Tensors squ
   if (lr_tensor) flat.float_dtype(*lr_tensor);
   adam(call.gpu(), bundles,
        {lr, call.contiguous(lr_tensor, 1), beta1, beta2, eps, weight_decay, decoupled, maximize,
-        call.contiguous(grad_scale, 1, DType::f32).as<float>(),
-        call.contiguous(found_inf, 1, DType::f32).as<float>()});
+        call.contiguous(grad_scale, 1, DType::f32).as<float>(), call.contiguous(found_inf, 1, DType::f32).as<float>()});
   flat.write_back();
 }
 
@@ -75,8 +72,7 @@ Tensor norm_of_all(Tensors tensors, double p, ScalarType dtype) {
   const auto bundles = flat.singles(tensors, false);
   Tensor norm = call.empty({}, dtype_of(dtype));
   flat.float_dtype(norm);
-  total_norm(call.gpu(), bundles, p, call.workspace(count_chunks(bundles), DType::f64).as<double>(),
-             call.buffer(norm));
+  total_norm(call.gpu(), bundles, p, call.workspace(count_chunks(bundles), DType::f64).as<double>(), call.buffer(norm));
   return norm;
 }
 

@@ -1,7 +1,7 @@
 // norm = (sum of |g|^p)^(1/p) over many tensors, and g *= min(1, max_norm / (norm + 1e-6)).
 //
-// Each block reduces one chunk, and one block then reduces those results in a fixed order. Bound by memory:
-// one read, and a further read and write only in steps that do clip.
+// Each block reduces one chunk, and one block then reduces those results in a fixed order. Bound by memory: one read,
+// and a further read and write only in steps that do clip.
 #include "common/reduce.cuh"
 #include "optim/table.cuh"
 

@@ -12,8 +12,7 @@ namespace fastops {
 // A block's share of a tensor.
 constexpr int kChunkElements = 8192;
 
-// Arrays of one length and dtype that are updated together, such as a parameter, its gradient and its
-// moments.
+// Arrays of one length and dtype that are updated together, such as a parameter, its gradient and its moments.
 template <int kArrays>
 struct Bundle {
   void* arrays[kArrays];
@@ -42,8 +41,7 @@ struct AdamSettings {
 void adam(const Gpu& gpu, const std::vector<Bundle<kAdamArrays>>& bundles, const AdamSettings& settings);
 
 // The p-norm of all the elements. `partial` has a place for each chunk.
-void total_norm(const Gpu& gpu, const std::vector<Bundle<1>>& bundles, double p, double* partial,
-                Buffer norm);
+void total_norm(const Gpu& gpu, const std::vector<Bundle<1>>& bundles, double p, double* partial, Buffer norm);
 
 // Multiplies by min(1, max_norm / (norm + 1e-6)).
 void clip(const Gpu& gpu, const std::vector<Bundle<1>>& bundles, Buffer norm, double max_norm);

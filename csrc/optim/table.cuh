@@ -1,5 +1,4 @@
-// One launch for many tensors: their addresses travel as a kernel argument, and each block looks up its
-// chunk.
+// One launch for many tensors: their addresses travel as a kernel argument, and each block looks up its chunk.
 #pragma once
 
 #include "common/memory.cuh"

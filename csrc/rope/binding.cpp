@@ -8,9 +8,8 @@ Tensor rotate(Tensor x, Tensor cos, Tensor sin, int64_t rotated_heads, bool inte
   Call call("rotate", x);
   call.require(x.dim() == 4 && cos.dim() == 3, "a 4-D input and 3-D tables");
   const int64_t length = x.size(1), pairs = cos.size(2);
-  call.require(
-      (cos.size(0) == 1 || cos.size(0) == x.size(0)) && cos.size(1) == length && 2 * pairs <= x.size(3),
-      "tables that fit the input");
+  call.require((cos.size(0) == 1 || cos.size(0) == x.size(0)) && cos.size(1) == length && 2 * pairs <= x.size(3),
+               "tables that fit the input");
   call.require(x.size(2) * x.size(3) <= INT32_MAX, "fewer than 2^31 elements per token");
   const DType accumulator = accumulator_of(dtype_of(x));
   Tensor y = call.empty(shape_of(x), dtype_of(x));

@@ -1,5 +1,5 @@
-// (a, b) -> (a cos - b sin, b cos + a sin), for pairs of columns that are half the rotated width apart, or
-// adjacent. The gradient is the inverse rotation.
+// (a, b) -> (a cos - b sin, b cos + a sin), for pairs of columns that are half the rotated width apart, or adjacent.
+// The gradient is the inverse rotation.
 //
 // A thread takes two 16-byte vectors of one head. Bound by memory: the tables stay in cache.
 #include "rope/rope.h"
@@ -48,8 +48,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeParams p) {
 
   const auto from_table = [&](Buffer table) {
     const int64_t offset = sample * p.table_batch_stride + position * p.pairs + pair;
-    return with_pointer<A>(table,
-                           [&](const auto* data) { return load<kWidth>(data + offset, p.pairs - pair); });
+    return with_pointer<A>(table, [&](const auto* data) { return load<kWidth>(data + offset, p.pairs - pair); });
   };
   const Values cos = from_table(p.cos), sin = from_table(p.sin) * (p.inverse ? -1 : 1);
   Values u = low.unpack(), v = high.unpack();

@@ -34,9 +34,8 @@ __global__ void __launch_bounds__(kBudget.max_threads, 1) softmax_backward_kerne
   const auto y = row.fetch(p.y.as<T>() + start);
   if (p.log) {
     const A total = row.sum(grad_y);
-    row.each([&](Slot s) {
-      row.write(p.grad_x, start, s, grad_y(s) - y(s).map([](A v) { return fast_exp(v); }) * total);
-    });
+    row.each(
+        [&](Slot s) { row.write(p.grad_x, start, s, grad_y(s) - y(s).map([](A v) { return fast_exp(v); }) * total); });
   } else {
     const A dot = row.sum([&](Slot s) { return grad_y(s) * y(s); });
     row.each([&](Slot s) { row.write(p.grad_x, start, s, (grad_y(s) - dot) * y(s)); });
@@ -46,18 +45,16 @@ __global__ void __launch_bounds__(kBudget.max_threads, 1) softmax_backward_kerne
 void softmax_forward(const Gpu& gpu, const SoftmaxParams& p) {
   with_float_type(p.x.dtype, [&]<typename T>(T) {
     with_row_layout<Accumulator<T>, kVectorWidth<T>, kBudget>(
-        p.rows, p.cols, {p.x}, [&]<typename Row>(Row*, LaunchShape shape) {
-          launch(softmax_forward_kernel<T, Row>, gpu, shape, p);
-        });
+        p.rows, p.cols, {p.x},
+        [&]<typename Row>(Row*, LaunchShape shape) { launch(softmax_forward_kernel<T, Row>, gpu, shape, p); });
   });
 }
 
 void softmax_backward(const Gpu& gpu, const SoftmaxBackwardParams& p) {
   with_float_type(p.y.dtype, [&]<typename T>(T) {
     with_row_layout<Accumulator<T>, kVectorWidth<T>, kBudget>(
-        p.rows, p.cols, {p.grad_y, p.y}, [&]<typename Row>(Row*, LaunchShape shape) {
-          launch(softmax_backward_kernel<T, Row>, gpu, shape, p);
-        });
+        p.rows, p.cols, {p.grad_y, p.y},
+        [&]<typename Row>(Row*, LaunchShape shape) { launch(softmax_backward_kernel<T, Row>, gpu, shape, p); });
   });
 }
 

@@ -86,9 +86,7 @@ class GPT(torch.nn.Module):
         self.position_embedding: nn.Embedding | None = None
         rotary = None
         if config.style == "llama":
-            rotary = nn.RotaryEmbedding(
-                config.width // config.heads, config.context_length, base=config.rope_base
-            )
+            rotary = nn.RotaryEmbedding(config.width // config.heads, config.context_length, base=config.rope_base)
         else:
             self.position_embedding = nn.Embedding(config.context_length, config.width)
         self.blocks = torch.nn.ModuleList(Block(config, rotary) for _ in range(config.layers))
@@ -105,9 +103,7 @@ class GPT(torch.nn.Module):
         for name, parameter in self.named_parameters():
             if parameter.dim() == 2:
                 writes_stream = name.endswith(("attention.out.weight", "mlp.down.weight"))
-                torch.nn.init.normal_(
-                    parameter, std=0.02 / math.sqrt(2 * self.config.layers if writes_stream else 1)
-                )
+                torch.nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * self.config.layers if writes_stream else 1))
             elif name.endswith("bias"):
                 torch.nn.init.zeros_(parameter)
 
@@ -121,10 +117,7 @@ class GPT(torch.nn.Module):
     def _features(self, tokens: Tensor) -> Tensor:
         if tokens.dim() != 2 or tokens.shape[1] > self.config.context_length:
             raise shape_error(
-                "models.GPT",
-                "tokens",
-                tokens,
-                f"[batch, length], with a length up to {self.config.context_length}",
+                "models.GPT", "tokens", tokens, f"[batch, length], with a length up to {self.config.context_length}"
             )
         update, stream = None, self.token_embedding(tokens)
         if self.position_embedding is not None:
@@ -145,12 +138,8 @@ class GPT(torch.nn.Module):
     ) -> Tensor:
         """Continues each row of [batch, length] tokens. A temperature of 0 takes the likeliest token."""
         if tokens.dim() != 2 or tokens.shape[1] == 0:
-            raise shape_error(
-                "models.GPT.generate", "tokens", tokens, "[batch, length], with at least one token"
-            )
+            raise shape_error("models.GPT.generate", "tokens", tokens, "[batch, length], with at least one token")
         for _ in range(new_tokens):
             logits = self.head(self._features(tokens[:, -self.config.context_length :])[:, -1])
-            tokens = torch.cat(
-                [tokens, sample_next(logits, temperature, top_k, generator).to(tokens.dtype)], dim=1
-            )
+            tokens = torch.cat([tokens, sample_next(logits, temperature, top_k, generator).to(tokens.dtype)], dim=1)
         return tokens

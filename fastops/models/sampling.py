@@ -7,9 +7,7 @@ from fastops import functional as F
 from fastops.ops.checks import complaint
 
 
-def sample_next(
-    logits: Tensor, temperature: float, top_k: int | None, generator: torch.Generator | None
-) -> Tensor:
+def sample_next(logits: Tensor, temperature: float, top_k: int | None, generator: torch.Generator | None) -> Tensor:
     """From [batch, vocabulary] logits to [batch, 1] tokens."""
     if not temperature >= 0:
         raise ValueError(complaint("models.GPT.generate", "temperature", temperature, "0 or more"))

@@ -17,9 +17,7 @@ class RotaryEmbedding(nn.Module):
     cos: Tensor
     sin: Tensor
 
-    def __init__(
-        self, size: int, max_length: int, *, base: float = 10000.0, interleaved: bool = False
-    ) -> None:
+    def __init__(self, size: int, max_length: int, *, base: float = 10000.0, interleaved: bool = False) -> None:
         super().__init__()
         if size <= 0 or size % 2:
             raise ValueError(complaint("nn.RotaryEmbedding", "size", size, "a positive even number"))
@@ -32,21 +30,14 @@ class RotaryEmbedding(nn.Module):
         if start < 0 or stop > self.max_length:
             raise ValueError(
                 complaint(
-                    "nn.RotaryEmbedding",
-                    "the range of positions",
-                    (start, stop),
-                    f"one within {self.max_length}",
+                    "nn.RotaryEmbedding", "the range of positions", (start, stop), f"one within {self.max_length}"
                 )
             )
-        return F.rope(
-            x, self.cos[start:stop], self.sin[start:stop], interleaved=self.interleaved, heads=heads
-        )
+        return F.rope(x, self.cos[start:stop], self.sin[start:stop], interleaved=self.interleaved, heads=heads)
 
     def _make_tables(self, device: torch.device, dtype: torch.dtype) -> None:
         exponents = torch.arange(0, self.size, 2, dtype=torch.float64, device="cpu") / self.size
-        angles = (
-            torch.arange(self.max_length, dtype=torch.float64, device="cpu")[:, None] * self.base**-exponents
-        )
+        angles = torch.arange(self.max_length, dtype=torch.float64, device="cpu")[:, None] * self.base**-exponents
         self.register_buffer("cos", angles.cos().to(device, accumulator(dtype)), persistent=False)
         self.register_buffer("sin", angles.sin().to(device, accumulator(dtype)), persistent=False)
 
@@ -74,13 +65,9 @@ class SelfAttention(nn.Module):
         super().__init__()
         kv_heads = heads if kv_heads is None else kv_heads
         if heads < 1 or width % heads:
-            raise ValueError(
-                complaint("nn.SelfAttention", "heads", heads, f"a divisor of the width, {width}")
-            )
+            raise ValueError(complaint("nn.SelfAttention", "heads", heads, f"a divisor of the width, {width}"))
         if kv_heads < 1 or heads % kv_heads:
-            raise ValueError(
-                complaint("nn.SelfAttention", "kv_heads", kv_heads, f"a divisor of heads, {heads}")
-            )
+            raise ValueError(complaint("nn.SelfAttention", "kv_heads", kv_heads, f"a divisor of heads, {heads}"))
         self.heads, self.kv_heads, self.head_size, self.causal = heads, kv_heads, width // heads, causal
         self.qkv = Linear(width, (heads + 2 * kv_heads) * self.head_size, bias)
         self.out = Linear(width, width, bias)

@@ -24,9 +24,7 @@ class MLP(nn.Module):
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.mlp(
-            x, self.up.weight, self.up.bias, self.down.weight, self.down.bias, activation=self.activation
-        )
+        return F.mlp(x, self.up.weight, self.up.bias, self.down.weight, self.down.bias, activation=self.activation)
 
 
 class GatedMLP(nn.Module):

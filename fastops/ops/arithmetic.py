@@ -50,10 +50,6 @@ def add(input: Tensor, other: Tensor) -> Tensor:
     if (input.dim() == 0) != (other.dim() == 0):
         dtype = other.dtype if input.dim() == 0 else input.dtype
     # The kernel itself widens a half operand beside a float32 one.
-    if (
-        dtype != torch.float32
-        or dtype not in (input.dtype, other.dtype)
-        or torch.float64 in (input.dtype, other.dtype)
-    ):
+    if dtype != torch.float32 or dtype not in (input.dtype, other.dtype) or torch.float64 in (input.dtype, other.dtype):
         input, other = to_dtype(input, dtype), to_dtype(other, dtype)
     return plus(input, other)

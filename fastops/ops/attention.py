@@ -55,9 +55,7 @@ def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     "(Tensor(a!)? grad_q, Tensor(b!)? grad_k, Tensor(c!)? grad_v, Tensor grad, Tensor q, Tensor k, Tensor v,"
     " Tensor out, Tensor lse, bool causal, float scale) -> ()",
 )
-def attention_backward_into(
-    grad_q: Tensor | None, grad_k: Tensor | None, grad_v: Tensor | None, *saved: Any
-) -> None:
+def attention_backward_into(grad_q: Tensor | None, grad_k: Tensor | None, grad_v: Tensor | None, *saved: Any) -> None:
     grad, q, k, v, out = (_by_group(x, saved[2].shape[2]) for x in saved[:5])
     lse, causal, scale = saved[5:]
     probabilities = _probabilities(_scores(q, k, causal, scale), lse.reshape(q.shape[:-1]))
@@ -98,8 +96,8 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
     return attention_backward(grad, *ctx.saved_tensors, *ctx.options, needs_q, needs_k or needs_v)
 
 
-def _unpack(qkv: Tensor, kv_heads: int) -> list[Tensor]:
-    return qkv.split_with_sizes([qkv.shape[2] - 2 * kv_heads, kv_heads, kv_heads], 2)
+def _unpack(qkv: Tensor, kv_heads: int) -> tuple[Tensor, ...]:
+    return tuple(qkv.split_with_sizes([qkv.shape[2] - 2 * kv_heads, kv_heads, kv_heads], 2))
 
 
 @composite("(Tensor qkv, SymInt kv_heads, bool causal, float scale) -> (Tensor out, Tensor lse)")
@@ -107,9 +105,7 @@ def packed_attention(qkv: Tensor, kv_heads: int, causal: bool, scale: float) -> 
     return attention(*_unpack(qkv, kv_heads), causal, scale)
 
 
-@composite(
-    "(Tensor grad, Tensor qkv, Tensor out, Tensor lse, SymInt kv_heads, bool causal, float scale) -> Tensor"
-)
+@composite("(Tensor grad, Tensor qkv, Tensor out, Tensor lse, SymInt kv_heads, bool causal, float scale) -> Tensor")
 def packed_attention_backward(
     grad: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, kv_heads: int, *options: Any
 ) -> Tensor:
@@ -136,18 +132,14 @@ def _check_heads(op: str, name: str, x: Tensor) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(complaint(op, name, x, "a tensor"))
     if x.dim() != 4 or not 0 < x.shape[3] <= MAX_HEAD_SIZE:
-        raise shape_error(
-            op, name, x, f"[batch, length, heads, head size], with a head size of 1 to {MAX_HEAD_SIZE}"
-        )
+        raise shape_error(op, name, x, f"[batch, length, heads, head size], with a head size of 1 to {MAX_HEAD_SIZE}")
 
 
 def _scale_for(x: Tensor, scale: float | None) -> float:
     return 1 / math.sqrt(x.shape[3]) if scale is None else scale
 
 
-def flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, scale: float | None = None
-) -> Tensor:
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, scale: float | None = None) -> Tensor:
     """`softmax(q k^T * scale) v` for [batch, length, heads, head size] tensors.
 
     `k` and `v` may have fewer heads, each serving a group of query heads, and another length. The causal mask
@@ -163,9 +155,7 @@ def flash_attention(
     if k.shape[0] != batch or k.shape[3] != head_size or k.shape[2] == 0 or heads % k.shape[2] != 0:
         raise shape_error(op, "k", k, f"[{batch}, length, a divisor of {heads}, {head_size}]")
     check_shape(op, "v", v, k.shape)
-    return attention(
-        to_dtype(q, dtype), to_dtype(k, dtype), to_dtype(v, dtype), causal, _scale_for(q, scale)
-    )[0]
+    return attention(to_dtype(q, dtype), to_dtype(k, dtype), to_dtype(v, dtype), causal, _scale_for(q, scale))[0]
 
 
 def packed_flash_attention(

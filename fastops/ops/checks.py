@@ -57,9 +57,7 @@ def check_float_dtype(op: str, name: str, dtype: torch.dtype) -> None:
 
 def check_mixable(op: str, name: str, dtype: torch.dtype, other: torch.dtype) -> None:
     """Equal dtypes, or a half type beside float32."""
-    if dtype != other and not (
-        torch.float32 in (dtype, other) and (dtype in HALF_DTYPES or other in HALF_DTYPES)
-    ):
+    if dtype != other and not (torch.float32 in (dtype, other) and (dtype in HALF_DTYPES or other in HALF_DTYPES)):
         mix = {torch.float64: "", torch.float32: " or a half type"}.get(other, " or torch.float32")
         raise TypeError(complaint(op, name, dtype, f"{other}{mix}"))
 
@@ -83,9 +81,7 @@ def check_constant(op: str, name: str, tensor: Tensor | None) -> None:
 def broadcast_shape(op: str, name: str, shape: Sequence[int], other: Sequence[int]) -> list[int]:
     rank = max(len(shape), len(other))
     result = []
-    for a, b in zip(
-        [1] * (rank - len(shape)) + list(shape), [1] * (rank - len(other)) + list(other), strict=True
-    ):
+    for a, b in zip([1] * (rank - len(shape)) + list(shape), [1] * (rank - len(other)) + list(other), strict=True):
         if a != 1 and b != 1 and a != b:
             raise ValueError(complaint(op, name, tuple(shape), f"one that broadcasts with {tuple(other)}"))
         result.append(b if a == 1 else a)

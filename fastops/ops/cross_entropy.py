@@ -8,13 +8,7 @@ from torch import Tensor
 from fastops.ops.checks import check_floats, check_indices, check_shape, shape_error
 from fastops.ops.copy import as_rows, merge_dims
 from fastops.ops.dtypes import accumulator, result_dtype
-from fastops.ops.loss_kernels import (
-    OPTIONS_SCHEMA,
-    check_loss_options,
-    cross_entropy_into,
-    finish_losses,
-    loss_outputs,
-)
+from fastops.ops.loss_kernels import OPTIONS_SCHEMA, check_loss_options, cross_entropy_into, finish_losses, loss_outputs
 from fastops.ops.registry import composite
 
 
@@ -30,18 +24,14 @@ def logits_loss(
     return finish_losses(losses, target, weight, options[0], reduction, dtype)
 
 
-@composite(
-    f"(Tensor grad, Tensor? factor, Tensor logits, Tensor target, Tensor? weight, {OPTIONS_SCHEMA}) -> Tensor"
-)
+@composite(f"(Tensor grad, Tensor? factor, Tensor logits, Tensor target, Tensor? weight, {OPTIONS_SCHEMA}) -> Tensor")
 def logits_loss_backward(grad: Tensor, factor: Tensor | None, logits: Tensor, *rest: Any) -> Tensor:
     grad_logits = logits.new_empty(logits.shape)
     cross_entropy_into(None, grad_logits, logits, *rest, grad, factor, 1.0)
     return grad_logits
 
 
-logits_loss.outputs(
-    lambda logits, target, weight, reduction, dtype, *_: loss_outputs(logits, reduction, dtype)
-)
+logits_loss.outputs(lambda logits, target, weight, reduction, dtype, *_: loss_outputs(logits, reduction, dtype))
 logits_loss_backward.outputs(lambda grad, factor, logits, *_: logits.new_empty(logits.shape))
 
 
@@ -86,7 +76,5 @@ def cross_entropy(
         op, input, logits.shape[-1], weight, reduction, ignore_index, label_smoothing, softcap, z_loss
     )
     labels = merge_dims(target, 0, target.dim())
-    loss = logits_loss(as_rows(logits), labels, weight, reduction, result_dtype("nll_loss", input), *options)[
-        0
-    ]
+    loss = logits_loss(as_rows(logits), labels, weight, reduction, result_dtype("nll_loss", input), *options)[0]
     return loss.view(target.shape) if reduction == "none" else loss

@@ -8,9 +8,7 @@ FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 
 # Which ops autocast runs in float32 differs between devices and versions of torch, so ask it.
 _UPCAST = {
-    (name, device): torch._C._dispatch_has_kernel_for_dispatch_key(
-        f"aten::{name}", f"Autocast{device.upper()}"
-    )
+    (name, device): torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{device.upper()}")
     for name in ("layer_norm", "rms_norm", "softmax.int", "log_softmax.int", "nll_loss")
     for device in ("cpu", "cuda")
 }

@@ -15,13 +15,8 @@ def look_up(ids: Tensor, table: Tensor, padding_id: int, scale_by_frequency: boo
     return table.index_select(0, ids.flatten()).view(*ids.shape, table.shape[1])
 
 
-@kernel(
-    "embedding",
-    "(Tensor grad, Tensor ids, SymInt rows, SymInt padding_id, bool scale_by_frequency) -> Tensor",
-)
-def look_up_backward(
-    grad: Tensor, ids: Tensor, rows: int, padding_id: int, scale_by_frequency: bool
-) -> Tensor:
+@kernel("embedding", "(Tensor grad, Tensor ids, SymInt rows, SymInt padding_id, bool scale_by_frequency) -> Tensor")
+def look_up_backward(grad: Tensor, ids: Tensor, rows: int, padding_id: int, scale_by_frequency: bool) -> Tensor:
     ids, grad = ids.flatten(), widen(grad).reshape(ids.numel(), grad.shape[-1])
     total = grad.new_zeros(rows, grad.shape[1]).index_add_(0, ids, grad)
     if padding_id >= 0:

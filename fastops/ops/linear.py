@@ -81,9 +81,7 @@ def linear(
     check_layer("linear", ("weight", "bias"), weight, bias, x.shape[-1], x.dtype)
     dtype = output_dtype("linear", x, weight.shape[0], residual, out_dtype)
     if activation is None:
-        y = project(
-            x, weight, bias, None if residual is None else to_dtype(residual, dtype), dtype, allows_tf32()
-        )[0]
+        y = project(x, weight, bias, None if residual is None else to_dtype(residual, dtype), dtype, allows_tf32())[0]
     else:
         y = project_activated(x, weight, bias, activation, keeps_slopes(), allows_tf32())[0]
         y = to_dtype(y if residual is None else add(y, residual), dtype)

@@ -50,9 +50,7 @@ def _chunk_rows(tokens: int, row_bytes: int, workspace_bytes: int) -> int:
 
 def _gradient_buffers(x: Tensor, weight: Tensor, needs: list[bool]) -> list[Tensor]:
     shapes = (x.shape, weight.shape, weight.shape[:1])
-    return [
-        empty_if(needed, x, shape, accumulator(x.dtype)) for needed, shape in zip(needs, shapes, strict=True)
-    ]
+    return [empty_if(needed, x, shape, accumulator(x.dtype)) for needed, shape in zip(needs, shapes, strict=True)]
 
 
 def _run_chunks(
@@ -130,18 +128,14 @@ def projected_loss_backward(grad: Tensor, factor: MaybeTensor, *rest: Any) -> tu
     return _run_chunks(rest[0], rest[1], rest[2], rest[3], rest[4], (grad, factor, 1.0), *rest[5:])[1:]
 
 
-projected_loss_backward.outputs(
-    lambda grad, factor, x, weight, *rest: tuple(_gradient_buffers(x, weight, rest[3]))
-)
+projected_loss_backward.outputs(lambda grad, factor, x, weight, *rest: tuple(_gradient_buffers(x, weight, rest[3])))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, weight, bias, target, class_weight, reduction, _, computed, *ctx.settings = inputs
     _, factor, *grads = output
     ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
-    ctx.is_ready = all(
-        done or not needed for done, needed in zip(computed, ctx.needs_input_grad, strict=False)
-    )
+    ctx.is_ready = all(done or not needed for done, needed in zip(computed, ctx.needs_input_grad, strict=False))
     if ctx.is_ready:
         ctx.headroom = _headroom(x, class_weight)
         ctx.save_for_backward(factor, *grads)
@@ -157,9 +151,7 @@ def _(ctx: Any, grad: Tensor) -> list[MaybeTensor]:
 
     def finish(unfinished: Tensor, dtype: torch.dtype) -> Tensor:
         return (
-            rescale(unfinished, grad, factor, 1 / ctx.headroom, dtype)
-            if ctx.is_ready
-            else to_dtype(unfinished, dtype)
+            rescale(unfinished, grad, factor, 1 / ctx.headroom, dtype) if ctx.is_ready else to_dtype(unfinished, dtype)
         )
 
     return [finish(grads[i], ctx.dtypes[i]) if needs[i] else None for i in range(3)] + [None] * 2
@@ -198,10 +190,7 @@ def linear_cross_entropy(
     )
 
     early = torch.is_grad_enabled() and reduction != "none"
-    needs = [
-        early and tensor is not None and tensor.requires_grad
-        for tensor in (input, linear_weight, linear_bias)
-    ]
+    needs = [early and tensor is not None and tensor.requires_grad for tensor in (input, linear_weight, linear_bias)]
     x, labels = as_rows(to_dtype(input, dtype)), merge_dims(target, 0, target.dim())
     loss = projected_loss(
         x,

@@ -68,20 +68,14 @@ def cross_entropy_into(
     classes, valid = logits.shape[1], (target != ignore_index)[:, None]
     labels = target.long()[:, None] * valid
     if ((labels < 0) | (labels >= classes)).any():
-        raise IndexError(
-            f"fastops: a class label is out of range; expected 0 to {classes - 1}, or {ignore_index}"
-        )
+        raise IndexError(f"fastops: a class label is out of range; expected 0 to {classes - 1}, or {ignore_index}")
     z = softcap * torch.tanh(widen(logits) / softcap) if softcap else widen(logits)
     log_p, lse = z.log_softmax(1), z.logsumexp(1, keepdim=True)
-    mass = torch.full_like(z, smoothing / max(classes, 1)).scatter_add_(
-        1, labels, torch.full_like(lse, 1 - smoothing)
-    )
+    mass = torch.full_like(z, smoothing / max(classes, 1)).scatter_add_(1, labels, torch.full_like(lse, 1 - smoothing))
     if weight is not None:
         mass *= weight
     if losses is not None:
-        loss = -torch.where(mass != 0, mass * log_p, 0).sum(1, keepdim=True) + (
-            z_loss * lse**2 if z_loss else 0
-        )
+        loss = -torch.where(mass != 0, mass * log_p, 0).sum(1, keepdim=True) + (z_loss * lse**2 if z_loss else 0)
         losses.copy_(torch.where(valid, loss, 0)[:, 0])
     if grad is not None:
         slope = log_p.exp() * (mass.sum(1, keepdim=True) + 2 * z_loss * lse) - mass
@@ -101,9 +95,7 @@ def reduce_losses(
     losses: Tensor, target: Tensor, weight: MaybeTensor, ignore_index: int, mean: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """`factor` is the derivative by each row's loss: 0 if every label is ignored."""
-    total = (
-        _label_weights(target, weight, ignore_index).sum(dtype=losses.dtype) if mean else losses.new_ones(())
-    )
+    total = _label_weights(target, weight, ignore_index).sum(dtype=losses.dtype) if mean else losses.new_ones(())
     return losses.sum() / total, torch.where(total == 0, 0, 1 / total)
 
 

@@ -39,9 +39,7 @@ def batched_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
 
 @batched_product.outputs
 def _(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    return a.new_empty(
-        (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), dtype=dtype
-    )
+    return a.new_empty((*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -59,9 +57,7 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     def gradient(left: Tensor, right: Tensor, shape: torch.Size) -> Tensor:
         is_broadcast = math.prod(shape[:-2]) != math.prod(grad.shape[:-2])
         return sum_to(
-            batched_product(left, right, accumulator(ctx.dtype) if is_broadcast else ctx.dtype),
-            shape,
-            ctx.dtype,
+            batched_product(left, right, accumulator(ctx.dtype) if is_broadcast else ctx.dtype), shape, ctx.dtype
         )
 
     return (

@@ -49,11 +49,7 @@ def _save_two_layers(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ..
     ctx.first = Wanted(dtype_if(needs[1], w1), dtype_if(needs[2], b1))
     ctx.second = Wanted(dtype_if(needs[3], w2), dtype_if(needs[4], b2))
     ctx.save_for_backward(
-        x if needs[1] else None,
-        hidden if needs[3] else None,
-        slope,
-        operand(w1, rounded1),
-        operand(w2, rounded2),
+        x if needs[1] else None, hidden if needs[3] else None, slope, operand(w1, rounded1), operand(w2, rounded2)
     )
 
 
@@ -72,9 +68,7 @@ def _(ctx: Any, grad: Tensor) -> tuple[MaybeTensor, ...]:
     f"(Tensor x, Tensor w_gate, Tensor w_up, Tensor w_down, {_SETTINGS_SCHEMA}) -> (Tensor y, Tensor rounded_down,"
     " Tensor hidden, Tensor rounded_gate, Tensor rounded_up, Tensor gate_slope, Tensor up_slope)"
 )
-def gated_layers(
-    x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *settings: Any
-) -> tuple[Tensor, ...]:
+def gated_layers(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *settings: Any) -> tuple[Tensor, ...]:
     (residual, dtype, activation, keep), tf32 = settings, allows_tf32()
     first = project_gated(x, w_gate, w_up, activation, keep, tf32)
     return *project.without_gradient(first[0], w_down, None, residual, dtype, tf32), *first
@@ -98,9 +92,7 @@ def _(ctx: Any, grad: Tensor) -> tuple[MaybeTensor, ...]:
     needs, grad_y, (gate, up, down) = ctx.needs_input_grad, to_dtype(grad, w_down.dtype), ctx.wanted
     if not any(needs[:3]):
         return None, None, None, layer_gradients(grad_y, hidden, None, down)[2], grad
-    grad_gate, grad_up, of_down, _ = layer_gradients(
-        grad_y, hidden, w_down, down, slopes=(gate_slope, up_slope)
-    )
+    grad_gate, grad_up, of_down, _ = layer_gradients(grad_y, hidden, w_down, down, slopes=(gate_slope, up_slope))
     grad_x, _, of_gate, _ = layer_gradients(grad_gate, x, w_gate if needs[0] else None, gate)
     grad_x, _, of_up, _ = layer_gradients(grad_up, x, w_up if needs[0] else None, up, addend=grad_x)
     return grad_x, of_gate, of_up, of_down, grad
@@ -112,9 +104,7 @@ def _cast_input(op: str, x: Tensor) -> Tensor:
     return to_dtype(x, matmul_dtype(x))
 
 
-def _settings(
-    op: str, x: Tensor, last_weight: Tensor, residual: MaybeTensor, activation: str
-) -> tuple[Any, ...]:
+def _settings(op: str, x: Tensor, last_weight: Tensor, residual: MaybeTensor, activation: str) -> tuple[Any, ...]:
     check_choice(op, "activation", activation, ACTIVATIONS)
     dtype = output_dtype(op, x, last_weight.shape[0], residual, None)
     return None if residual is None else to_dtype(residual, dtype), dtype, activation, keeps_slopes()
@@ -139,13 +129,7 @@ def mlp(
 
 
 def gated_mlp(
-    x: Tensor,
-    w_gate: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    *,
-    activation: str = "silu",
-    residual: MaybeTensor = None,
+    x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *, activation: str = "silu", residual: MaybeTensor = None
 ) -> Tensor:
     """`linear(activation(linear(x, w_gate)) * linear(x, w_up), w_down) + residual`."""
     check_floats("gated_mlp", x=x, w_gate=w_gate, w_up=w_up, w_down=w_down, residual=residual)

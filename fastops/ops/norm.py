@@ -93,9 +93,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 @normalize.gradient(_save, outputs=2)
 def _(ctx: Any, grad_y: Tensor | None, grad_summed: Tensor) -> list[Tensor | None]:
     h, statistics, weight = ctx.saved_tensors
-    wanted = [
-        dtype if needed else None for dtype, needed in zip(ctx.dtypes, ctx.needs_input_grad, strict=False)
-    ]
+    wanted = [dtype if needed else None for dtype, needed in zip(ctx.dtypes, ctx.needs_input_grad, strict=False)]
     addends = [dtype for dtype in wanted[:2] if dtype is not None]
     if grad_y is None:
         return [dtype and to_dtype(grad_summed, dtype) for dtype in wanted[:2]] + [None, None]

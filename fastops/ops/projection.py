@@ -35,11 +35,10 @@ def _rounded(x: Tensor, weight: Tensor) -> Tensor:
 
 @kernel(
     "gemm",
-    "(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, ScalarType dtype, bool tf32) -> (Tensor y, Tensor rounded)",
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, ScalarType dtype, bool tf32)"
+    " -> (Tensor y, Tensor rounded)",
 )
-def project(
-    x: Tensor, weight: Tensor, bias: MaybeTensor, residual: MaybeTensor, *_: Any
-) -> tuple[Tensor, ...]:
+def project(x: Tensor, weight: Tensor, bias: MaybeTensor, residual: MaybeTensor, *_: Any) -> tuple[Tensor, ...]:
     return _affine(x, weight, bias) + (0 if residual is None else residual), weight
 
 
@@ -48,9 +47,7 @@ def project(
     "(Tensor x, Tensor weight, Tensor? bias, str activation, bool keep, bool tf32)"
     " -> (Tensor y, Tensor rounded, Tensor slope)",
 )
-def project_activated(
-    x: Tensor, weight: Tensor, bias: MaybeTensor, activation: str, *_: Any
-) -> tuple[Tensor, ...]:
+def project_activated(x: Tensor, weight: Tensor, bias: MaybeTensor, activation: str, *_: Any) -> tuple[Tensor, ...]:
     value, slope = ACTIVATIONS[activation](_affine(x, weight, bias))
     return value, weight, slope
 
@@ -66,9 +63,7 @@ def project_gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str, *_: 
 
 
 project.outputs(lambda x, w, bias, residual, dtype, tf32: (_result(x, w, dtype=dtype), _rounded(x, w)))
-project_activated.outputs(
-    lambda x, w, bias, name, keep, tf32: (_result(x, w), _rounded(x, w), _result(x, w, keep))
-)
+project_activated.outputs(lambda x, w, bias, name, keep, tf32: (_result(x, w), _rounded(x, w), _result(x, w, keep)))
 
 
 @project_gated.outputs
@@ -82,9 +77,7 @@ def _(x: Tensor, gate: Tensor, up: Tensor, activation: str, keep: bool, tf32: bo
     " Tensor? slope, Tensor? second_slope, Tensor? addend, bool tf32)"
     " -> (Tensor grad_x, Tensor second_grad_x, Tensor grad_weight, Tensor grad_bias)",
 )
-def project_backward(
-    grad: Tensor, x: MaybeTensor, weight: MaybeTensor, *rest: Any
-) -> tuple[MaybeTensor, ...]:
+def project_backward(grad: Tensor, x: MaybeTensor, weight: MaybeTensor, *rest: Any) -> tuple[MaybeTensor, ...]:
     *slopes, addend = rest[2:5]
     count = math.prod(grad.shape[:-1])
     rows = widen(grad).reshape(count, grad.shape[-1])
@@ -135,9 +128,7 @@ def layer_gradients(
     """`project_backward`. `x` is given if the weight's gradient is wanted, and `weight` if that of x is."""
     dtype = wanted.weight
     if dtype is None or dtype in (grad.dtype, torch.float32):
-        return project_backward(
-            grad, None if dtype is None else x, weight, *wanted, *slopes, addend, allows_tf32()
-        )
+        return project_backward(grad, None if dtype is None else x, weight, *wanted, *slopes, addend, allows_tf32())
     # A weight in one half type, under autocast to the other.
     *of_x, of_weight, of_bias = project_backward(
         grad, x, weight, accumulator(dtype), wanted.bias, *slopes, addend, allows_tf32()

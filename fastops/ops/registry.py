@@ -81,18 +81,14 @@ class Operator:
 
             def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
                 if torch.is_grad_enabled():
-                    raise RuntimeError(
-                        f"fastops.{self.name} has no second derivative: drop create_graph=True"
-                    )
+                    raise RuntimeError(f"fastops.{self.name} has no second derivative: drop create_graph=True")
                 given = grads[:outputs]
                 results = formula(ctx, *given) if any(grad is not None for grad in given) else ()
                 needs = ctx.needs_input_grad
                 return tuple(results[i] if needed and results else None for i, needed in enumerate(needs))
 
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-            self._function = type(
-                f"Fastops{self.name.title().replace('_', '')}", (torch.autograd.Function,), methods
-            )
+            self._function = type(f"Fastops{self.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
             torch.library.register_autograd(self.op, backward, setup_context=setup, lib=_library)
             return formula
 

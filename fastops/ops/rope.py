@@ -15,9 +15,7 @@ from fastops.ops.registry import kernel
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads: int, interleaved: bool, inverse: bool) -> Tensor:
     pairs = cos.shape[-1]
     first, second = (
-        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
-        if interleaved
-        else (slice(pairs), slice(pairs, 2 * pairs))
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
     )
     cos, sin = cos[:, :, None], (-sin if inverse else sin)[:, :, None]
     a, b = widen(x[:, :, :heads, first]), widen(x[:, :, :heads, second])
@@ -39,9 +37,7 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     return rotate(grad, *ctx.saved_tensors, ctx.heads, ctx.interleaved, not ctx.inverse), None, None
 
 
-def rope(
-    x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, heads: int | None = None
-) -> Tensor:
+def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, heads: int | None = None) -> Tensor:
     """Rotates the first R columns of each head of `x`, which is [B, S, H, D].
 
     The tables are [S, R/2] or [B, S, R/2]. Column i pairs with i + R/2, or with its neighbour if
@@ -54,10 +50,7 @@ def rope(
     fits = cos.dim() == 2 or (cos.dim() == 3 and (cos.shape[0] == 1 or cos.shape[0] == batch))
     if not fits or cos.shape[-2] != length or 2 * cos.shape[-1] > head_size:
         raise shape_error(
-            "rope",
-            "cos",
-            cos,
-            f"[{length}, pairs] or [{batch}, {length}, pairs], with up to {head_size // 2} pairs",
+            "rope", "cos", cos, f"[{length}, pairs] or [{batch}, {length}, pairs], with up to {head_size // 2} pairs"
         )
     check_shape("rope", "sin", sin, cos.shape)
     if heads is not None and not 0 <= heads <= all_heads:

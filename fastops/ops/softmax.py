@@ -19,9 +19,7 @@ def softmax_rows(x: Tensor, log: bool, dtype: torch.dtype) -> Tensor:
 @kernel("softmax", "(Tensor grad, Tensor y, bool log, ScalarType dtype) -> Tensor")
 def softmax_rows_backward(grad: Tensor, y: Tensor, log: bool, dtype: torch.dtype) -> Tensor:
     grad, y = widen(grad), widen(y)
-    return (
-        grad - y.exp() * grad.sum(-1, keepdim=True) if log else (grad - (grad * y).sum(-1, keepdim=True)) * y
-    )
+    return grad - y.exp() * grad.sum(-1, keepdim=True) if log else (grad - (grad * y).sum(-1, keepdim=True)) * y
 
 
 softmax_rows.outputs(lambda x, log, dtype: x.new_empty(x.shape, dtype=dtype))
@@ -58,9 +56,7 @@ def _softmax(op: str, x: Tensor, dim: int | None, dtype: torch.dtype | None) -> 
     return contiguous(softmax_rows(x.transpose(dim, -1), log, dtype).transpose(dim, -1))
 
 
-def softmax(
-    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
-) -> Tensor:
+def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
     """As `torch.nn.functional.softmax`."""
     return _softmax("softmax", input, dim, dtype)
 

@@ -26,9 +26,7 @@ class Adam(torch.optim.Adam):
         super().__setstate__(state)
         for parameter, values in self.state.items():
             if "step" in values:
-                values["step"] = torch.as_tensor(values["step"]).to(
-                    parameter.device, torch.float32, copy=True
-                )
+                values["step"] = torch.as_tensor(values["step"]).to(parameter.device, torch.float32, copy=True)
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         loss = None
@@ -59,9 +57,7 @@ class Adam(torch.optim.Adam):
             for key in keys:
                 if key not in state:
                     state[key] = (
-                        parameter.new_zeros((), dtype=torch.float32)
-                        if key == "step"
-                        else torch.zeros_like(parameter)
+                        parameter.new_zeros((), dtype=torch.float32) if key == "step" else torch.zeros_like(parameter)
                     )
                 lists[2 + _STATE_KEYS.index(key)].append(state[key])
         return by_device

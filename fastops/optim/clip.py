@@ -32,17 +32,13 @@ def clip_grad_norm_(
     if not by_device:
         return torch.tensor(0.0)
 
-    dtype = functools.reduce(
-        torch.promote_types, {grad.dtype for grads in by_device.values() for grad in grads}
-    )
+    dtype = functools.reduce(torch.promote_types, {grad.dtype for grads in by_device.values() for grad in grads})
     norms = [total_norm(grads, norm_type, accumulator(dtype)) for grads in by_device.values()]
     norm = norms[0]
     if len(norms) > 1:
         norm = total_norm([part.to(norm.device) for part in norms], norm_type, norm.dtype)
     if error_if_nonfinite and not norm.isfinite():
-        raise RuntimeError(
-            complaint(op, "the total norm", norm.item(), "a finite one, as error_if_nonfinite is set")
-        )
+        raise RuntimeError(complaint(op, "the total norm", norm.item(), "a finite one, as error_if_nonfinite is set"))
     for device, grads in by_device.items():
         clip_to_norm(grads, norm.to(device), float(max_norm))
         mark_modified(grads)

@@ -37,8 +37,7 @@ def get_or_make(entry: Path, make: Callable[[Path, Path], Path]) -> Path:
                 _make_and_publish(entry, make)
     except OSError as error:
         raise BuildError(
-            f"cannot write to the build cache {entry.parent}: {error.strerror}. "
-            "Set FASTOPS_CACHE to a writable folder."
+            f"cannot write to the build cache {entry.parent}: {error.strerror}. Set FASTOPS_CACHE to a writable folder."
         ) from error
     return library
 

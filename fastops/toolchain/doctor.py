@@ -40,9 +40,7 @@ def _cache() -> str:
         raise BuildError(f"{root} is not writable. Set FASTOPS_CACHE to a writable folder.")
     if not torch.cuda.is_available():
         return f"{root}, holding {len(list(root.glob('*/' + LIBRARY)))} libraries"
-    missing = [
-        name for name in families() if not (Recipe.for_architectures(name, None).entry / LIBRARY).exists()
-    ]
+    missing = [name for name in families() if not (Recipe.for_architectures(name, None).entry / LIBRARY).exists()]
     return f"{root}, " + (f"still to build: {', '.join(missing)}" if missing else "every family is built")
 
 

@@ -38,9 +38,7 @@ def parse_capability(text: str) -> int:
 
 def visible_capabilities() -> tuple[int, ...]:
     found = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
-    supported = sorted(
-        10 * major + minor for major, minor in found if 10 * major + minor >= _OLDEST_CAPABILITY
-    )
+    supported = sorted(10 * major + minor for major, minor in found if 10 * major + minor >= _OLDEST_CAPABILITY)
     if not supported:
         raise BuildError(
             "no GPU of compute capability 7.5 or later is visible. "

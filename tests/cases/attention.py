@@ -9,9 +9,7 @@ def attention_reference(q, k, v, causal=False, scale=None):
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (q.shape[3] ** -0.5 if scale is None else scale)
     queries, keys = scores.shape[2:]
-    seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(
-        keys - queries if causal else keys
-    )
+    seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries if causal else keys)
     weights = scores.masked_fill(~seen & seen.any(1, keepdim=True), -torch.inf).softmax(-1) * seen
     return torch.einsum("bhqk,bkhd->bqhd", weights, v)
 
@@ -65,10 +63,7 @@ CASES = [
         F.packed_flash_attention,
         packed_reference,
         small=Sample(Random(1, 4, 4, 3), kv_heads=1, causal=True),
-        samples=[
-            Sample(Random(2, 40, 6, 32), causal=True),
-            Sample(Random(1, 17, 8, 24), kv_heads=2, scale=0.1),
-        ],
+        samples=[Sample(Random(2, 40, 6, 32), causal=True), Sample(Random(1, 17, 8, 24), kv_heads=2, scale=0.1)],
         empty=[Sample(Random(2, 0, 3, 32))],
         bad=[
             (Sample(Random(1, 4, 4, 8)), ValueError, "a multiple of 3 heads"),

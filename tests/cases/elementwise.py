@@ -17,10 +17,7 @@ def rope_reference(x, cos, sin, interleaved=False, heads=None):
 
 def rope_sample(shape, table, wide=False, **options):
     return Sample(
-        Random(*shape),
-        Random(*table, constant=True, wide=wide),
-        Random(*table, constant=True, wide=wide),
-        **options,
+        Random(*shape), Random(*table, constant=True, wide=wide), Random(*table, constant=True, wide=wide), **options
     )
 
 
@@ -29,10 +26,7 @@ def gated_case(op, reference, **options):
         op,
         reference,
         small=Sample(Random(3, 5), Random(3, 5), **options),
-        samples=[
-            Sample(Random(2, 7, 128, scale=3), Random(2, 7, 128)),
-            Sample(Random(4099), Random(4099), **options),
-        ],
+        samples=[Sample(Random(2, 7, 128, scale=3), Random(2, 7, 128)), Sample(Random(4099), Random(4099), **options)],
         empty=[Sample(Random(0, 8), Random(0, 8))],
         bad=[
             (Sample(Random(2, 3), Random(3)), ValueError, r"shape of up is \(3,\); expected \(2, 3\)"),
@@ -65,9 +59,7 @@ CASES = [
     ),
     gated_case(F.swiglu, lambda gate, up: T.silu(gate) * up),
     gated_case(
-        F.geglu,
-        lambda gate, up, approximate="none": T.gelu(gate, approximate=approximate) * up,
-        approximate="tanh",
+        F.geglu, lambda gate, up, approximate="none": T.gelu(gate, approximate=approximate) * up, approximate="tanh"
     ),
     Case(
         F.add,
@@ -97,8 +89,7 @@ CASES = [
         lambda x, dtype: x.to(dtype),
         small=Sample(Random(3, 5, dtype=torch.float32), torch.float64),
         samples=[
-            Sample(Random(3, 5, 72), dtype)
-            for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+            Sample(Random(3, 5, 72), dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
         ],
         empty=[Sample(Random(0, 8), torch.float16)],
         bad=[(Sample(Random(3), torch.int32), TypeError, "dtype is torch.int32; expected float16")],
@@ -137,11 +128,7 @@ CASES = [
         ],
         empty=[Sample(Indices(2, 0, limit=5), Random(5, 8))],
         bad=[
-            (
-                Sample(Random(3), Random(5, 8)),
-                TypeError,
-                "dtype of input is torch.float32; expected int64 or int32",
-            ),
+            (Sample(Random(3), Random(5, 8)), TypeError, "dtype of input is torch.float32; expected int64 or int32"),
             (
                 Sample(Indices(3, limit=5), Random(5, 8), padding_idx=5),
                 ValueError,

@@ -11,18 +11,13 @@ def cross_entropy_reference(logits, target, softcap=None, z_loss=0.0, **options)
     if not z_loss:
         return T.cross_entropy(logits, target.long(), **options)
     reduction, valid = options.pop("reduction", "mean"), target != options.get("ignore_index", -100)
-    losses = (
-        T.cross_entropy(logits, target, reduction="none", **options)
-        + z_loss * logits.logsumexp(1) ** 2 * valid
-    )
+    losses = T.cross_entropy(logits, target, reduction="none", **options) + z_loss * logits.logsumexp(1) ** 2 * valid
     total = options["weight"][target[valid]].sum() if "weight" in options else valid.sum()
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / total}[reduction]
 
 
 def linear_loss_reference(x, linear_weight, target, linear_bias=None, workspace_bytes=None, **options):
-    loss = cross_entropy_reference(
-        T.linear(x, linear_weight, linear_bias).flatten(0, -2), target.flatten(), **options
-    )
+    loss = cross_entropy_reference(T.linear(x, linear_weight, linear_bias).flatten(0, -2), target.flatten(), **options)
     return loss.view(target.shape) if loss.dim() else loss
 
 
@@ -64,11 +59,7 @@ CASES = [
         ],
         empty=[logits(0, 8), logits(0, 8, reduction="sum"), logits(0, 8, reduction="none")],
         bad=[
-            (
-                Sample(Random(4, 5), Indices(3, limit=5)),
-                ValueError,
-                r"shape of target is \(3,\); expected \(4,\)",
-            ),
+            (Sample(Random(4, 5), Indices(3, limit=5)), ValueError, r"shape of target is \(3,\); expected \(4,\)"),
             (Sample(Random(4, 5), Random(4, 5)), TypeError, "dtype of target is torch.float32"),
             (logits(4, 5, reduction="max"), ValueError, "reduction is 'max'"),
             (logits(4, 5, label_smoothing=1.5), ValueError, "label_smoothing is 1.5; expected 0 to 1"),
@@ -84,15 +75,7 @@ CASES = [
         samples=[
             head((2, 20), 32, 104),
             head((50,), 24, 101, linear_bias=Random(101, scale=5), workspace_bytes=4000, reduction="sum"),
-            head(
-                (2, 11),
-                16,
-                40,
-                linear_bias=Random(40),
-                workspace_bytes=700,
-                reduction="none",
-                **every_option(40),
-            ),
+            head((2, 11), 16, 40, linear_bias=Random(40), workspace_bytes=700, reduction="none", **every_option(40)),
         ],
         empty=[head((0,), 8, 16, reduction="sum", linear_bias=Random(16))],
         bad=[
@@ -101,11 +84,7 @@ CASES = [
                 ValueError,
                 r"shape of linear_weight is \(5, 4\)",
             ),
-            (
-                Sample(Random(4, 3), Random(5, 3), Indices(5, limit=5)),
-                ValueError,
-                r"shape of target is \(5,\)",
-            ),
+            (Sample(Random(4, 3), Random(5, 3), Indices(5, limit=5)), ValueError, r"shape of target is \(5,\)"),
             (head((4,), 3, 5, workspace_bytes=0), ValueError, "workspace_bytes is 0"),
         ],
         large=(head((2000,), 256, 50257, workspace_bytes=64 << 20),),

@@ -46,9 +46,7 @@ def two_layers(rows, width, hidden, bias=True, **options):
 
 
 def gated_layers(rows, width, hidden, **options):
-    return Sample(
-        Random(*rows, width), weight(hidden, width), weight(hidden, width), weight(width, hidden), **options
-    )
+    return Sample(Random(*rows, width), weight(hidden, width), weight(hidden, width), weight(width, hidden), **options)
 
 
 def product(a, b):
@@ -78,31 +76,14 @@ CASES = [
                 ValueError,
                 r"shape of weight is \(4, 5\); expected \[out_features, 3\]",
             ),
-            (
-                Sample(Random(2, 3), Random(4, 3), Random(3)),
-                ValueError,
-                r"shape of bias is \(3,\); expected \(4,\)",
-            ),
-            (
-                Sample(Random(2, 3), Random(4, 3, dtype=torch.float16)),
-                TypeError,
-                "dtype of weight is torch.float16",
-            ),
+            (Sample(Random(2, 3), Random(4, 3), Random(3)), ValueError, r"shape of bias is \(3,\); expected \(4,\)"),
+            (Sample(Random(2, 3), Random(4, 3, dtype=torch.float16)), TypeError, "dtype of weight is torch.float16"),
             (Sample(Random(2, 3), None), TypeError, "weight is"),
             (layer((2,), 4, 3, activation="swish"), ValueError, "activation is 'swish'"),
-            (
-                layer((2,), 4, 3, residual=Random(4)),
-                ValueError,
-                r"shape of residual is \(4,\); expected \(2, 4\)",
-            ),
+            (layer((2,), 4, 3, residual=Random(4)), ValueError, r"shape of residual is \(4,\); expected \(2, 4\)"),
             (layer((2,), 4, 3, out_dtype=torch.float16), TypeError, "out_dtype is torch.float16"),
         ],
-        large=(
-            layer((4096,), 2304, 768),
-            layer((16,), 4096, 4096),
-            layer((512,), 50257, 64),
-            layer((9000,), 16, 1024),
-        ),
+        large=(layer((4096,), 2304, 768), layer((16,), 4096, 4096), layer((512,), 50257, 64), layer((9000,), 16, 1024)),
         lower_paths=PATHS,
     ),
     Case(
@@ -138,13 +119,7 @@ CASES = [
             two_layers((21,), 13, 35, bias=False, activation="gelu", residual=Random(21, 13, wide=True)),
         ],
         empty=[two_layers((0,), 8, 16)],
-        bad=[
-            (
-                Sample(Random(2, 3), Random(4, 3), None, Random(3, 5), None),
-                ValueError,
-                r"shape of w2 is \(3, 5\)",
-            )
-        ],
+        bad=[(Sample(Random(2, 3), Random(4, 3), None, Random(3, 5), None), ValueError, r"shape of w2 is \(3, 5\)")],
         large=(two_layers((4096,), 768, 3072),),
         lower_paths=PATHS,
     ),
@@ -155,11 +130,7 @@ CASES = [
         samples=[gated_layers((2, 70), 48, 200), gated_layers((21,), 13, 35, activation="gelu_tanh")],
         empty=[gated_layers((0,), 8, 16)],
         bad=[
-            (
-                Sample(Random(2, 3), Random(4, 3), Random(5, 3), Random(3, 4)),
-                ValueError,
-                r"shape of w_up is \(5, 3\)",
-            )
+            (Sample(Random(2, 3), Random(4, 3), Random(5, 3), Random(3, 4)), ValueError, r"shape of w_up is \(5, 3\)")
         ],
         large=(gated_layers((2048,), 1024, 2816),),
         lower_paths=PATHS,

@@ -6,16 +6,7 @@ from tests.cases.spec import Case, Random, Sample
 
 # Registers, within a warp and across several; unaligned; and too long for registers.
 ROW_SHAPES = [(2, 19, 768), (37, 8), (5, 64), (3, 2560), (9, 33), (2, 16400)]
-LARGE_ROW_SHAPES = [
-    (4096, 768),
-    (700, 896),
-    (3, 1152),
-    (3, 3584),
-    (300, 5120),
-    (200, 8192),
-    (150, 16384),
-    (3, 70001),
-]
+LARGE_ROW_SHAPES = [(4096, 768), (700, 896), (3, 1152), (3, 3584), (300, 5120), (200, 8192), (150, 16384), (3, 70001)]
 
 
 def norm_case(op, reference, has_bias, adds):
@@ -47,18 +38,10 @@ def norm_case(op, reference, has_bias, adds):
         ],
         empty=[sample((2, 0, 64))],
         bad=[
-            (
-                Sample(*head, (5,)),
-                ValueError,
-                r"shape of input is \(2, 4\); expected one that ends in \(5,\)",
-            ),
+            (Sample(*head, (5,)), ValueError, r"shape of input is \(2, 4\); expected one that ends in \(5,\)"),
             (Sample(*head, 4), TypeError, "normalized_shape is 4; expected a sequence"),
             (Sample(*head, (4,), Random(3)), ValueError, r"shape of weight is \(3,\); expected \(4,\)"),
-            (
-                Sample(*head, (4,), Random(4, dtype=torch.float64)),
-                TypeError,
-                "dtype of weight is torch.float64",
-            ),
+            (Sample(*head, (4,), Random(4, dtype=torch.float64)), TypeError, "dtype of weight is torch.float64"),
             (Sample(*head, (4,), out_dtype=torch.float64), TypeError, "out_dtype is torch.float64"),
         ],
         large=tuple(map(sample, LARGE_ROW_SHAPES)),

@@ -46,9 +46,7 @@ class Sample:
             filled = list(values)
             for place, tensor in zip(places, tensors, strict=True):
                 filled[place] = tensor
-            return op(
-                *filled[: len(self.args)], **dict(zip(self.kwargs, filled[len(self.args) :], strict=True))
-            )
+            return op(*filled[: len(self.args)], **dict(zip(self.kwargs, filled[len(self.args) :], strict=True)))
 
         return [values[place].make(dtype, device) for place in places], call
 

@@ -29,9 +29,7 @@ _libraries = []
 
 
 def why_unavailable():
-    if platform.machine() != "x86_64" or not {"avx2", "f16c"} <= set(
-        Path("/proc/cpuinfo").read_text().split()
-    ):
+    if platform.machine() != "x86_64" or not {"avx2", "f16c"} <= set(Path("/proc/cpuinfo").read_text().split()):
         return "the emulator needs x86-64 with AVX2"
     try:
         find_host_compiler()
@@ -49,9 +47,7 @@ def _run_compiler(*arguments):
 def build(name, units):
     units = [*units, HERE / "scheduler.cpp"]
     runtime = HERE / "include" / "cuda_runtime.h"
-    key = hashlib.sha256(
-        " ".join([sources.digest([*units, runtime], INCLUDE_ROOTS), *FLAGS]).encode()
-    ).hexdigest()
+    key = hashlib.sha256(" ".join([sources.digest([*units, runtime], INCLUDE_ROOTS), *FLAGS]).encode()).hexdigest()
 
     def make(scratch, _log):
         includes = [f"-I{root}" for root in (*INCLUDE_ROOTS, TORCH / "include")]

@@ -1,5 +1,4 @@
-// Kernels that are right only if `synchronised`. Each export returns whether its kernel gave the right
-// answer.
+// Kernels that are right only if `synchronised`. Each export returns whether its kernel gave the right answer.
 #include "common/ptx/sm90.cuh"
 
 using namespace fastops;

@@ -77,8 +77,7 @@ void run_to_completion(std::vector<Thread>& threads, bool backwards) {
         ran = false;
         for (size_t t = first; t < std::min(first + 32, threads.size()); ++t) {
           current = &threads[t];
-          if (current->finished || (current->watched && *current->watched == current->watched_value))
-            continue;
+          if (current->finished || (current->watched && *current->watched == current->watched_value)) continue;
           switch_stack(&scheduler_stack, current->stack_pointer);
           if (failure) return;
           unfinished -= current->finished;
@@ -117,8 +116,7 @@ void run_cluster(const fastops::LaunchShape& shape, unsigned first_block) {
 
 void run(const fastops::LaunchShape& shape, const std::function<void()>& kernel) {
   const int threads = shape.threads * shape.thread_rows;
-  if (threads < 1 || threads > kMaxThreads || shape.shared_bytes > kMaxSharedBytes ||
-      shape.blocks % shape.cluster) {
+  if (threads < 1 || threads > kMaxThreads || shape.shared_bytes > kMaxSharedBytes || shape.blocks % shape.cluster) {
     throw std::runtime_error("emulator: invalid launch configuration");
   }
   ++launches;

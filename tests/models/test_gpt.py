@@ -41,9 +41,7 @@ def test_equals_its_plain_twin(backend, style, tied):
         parameter.data += 0.1 * torch.randn_like(parameter)
     twin = PlainGPT(model)
     torch.testing.assert_close(model(tokens), twin(tokens))
-    torch.testing.assert_close(
-        loss_and_gradients(model, tokens, targets), loss_and_gradients(twin, tokens, targets)
-    )
+    torch.testing.assert_close(loss_and_gradients(model, tokens, targets), loss_and_gradients(twin, tokens, targets))
 
 
 @both_styles
@@ -72,9 +70,7 @@ def test_compiles_whole(device, style):
     )
     for length in (20, 13):
         batch = tokens[:, :length], targets[:, :length]
-        torch.testing.assert_close(
-            loss_and_gradients(compiled, *batch, True), loss_and_gradients(model, *batch, True)
-        )
+        torch.testing.assert_close(loss_and_gradients(compiled, *batch, True), loss_and_gradients(model, *batch, True))
 
 
 @both_styles
@@ -89,9 +85,7 @@ def test_a_step_runs_only_our_kernels(gpu, style):
         train_step(model, optimizer, data[:, :-1], data[:, 1:])
         torch.cuda.synchronize()
     launched = [(event, kernel) for event in profile.events() for kernel in event.kernels]
-    foreign = [
-        (event, kernel) for event, kernel in launched if not re.match(r"(void )?fastops::", kernel.name)
-    ]
+    foreign = [(event, kernel) for event, kernel in launched if not re.match(r"(void )?fastops::", kernel.name)]
 
     for event, kernel in foreign:
         is_first_gradient = event.name == "aten::fill_" and event.cpu_parent.name == "aten::ones_like"
@@ -103,9 +97,7 @@ def test_a_step_runs_only_our_kernels(gpu, style):
             kernel.name,
         )
     assert len(launched) > 100
-    assert sum(kernel.duration for _, kernel in foreign) < 0.02 * sum(
-        kernel.duration for _, kernel in launched
-    )
+    assert sum(kernel.duration for _, kernel in foreign) < 0.02 * sum(kernel.duration for _, kernel in launched)
 
 
 @both_styles
@@ -123,9 +115,7 @@ def test_sampling_follows_temperature_and_top_k(device):
     logits, best = model(prompt)[0, -1].detach().topk(4)
     drawn = model.generate(prompt.expand(4000, -1), 1, temperature=0.5, top_k=4)[:, -1]
     assert torch.isin(drawn, best).all()
-    torch.testing.assert_close(
-        (drawn[:, None] == best).float().mean(0), (logits / 0.5).softmax(0), atol=0.04, rtol=0
-    )
+    torch.testing.assert_close((drawn[:, None] == best).float().mean(0), (logits / 0.5).softmax(0), atol=0.04, rtol=0)
 
 
 def test_default_size_is_gpt2_124m():

@@ -47,8 +47,7 @@ def test_linear_cross_entropy_passes_its_options(device):
         torch.randint(5, (6,), device=device),
     )
     torch.testing.assert_close(
-        head(x, target, reduction="none"),
-        torch.nn.functional.cross_entropy(head(x), target, reduction="none"),
+        head(x, target, reduction="none"), torch.nn.functional.cross_entropy(head(x), target, reduction="none")
     )
 
 

@@ -26,9 +26,7 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 
 def each(field, cases=CASES):
     rows = [
-        pytest.param(case, item, id=f"{case.name}-{i}")
-        for case in cases
-        for i, item in enumerate(getattr(case, field))
+        pytest.param(case, item, id=f"{case.name}-{i}") for case in cases for i, item in enumerate(getattr(case, field))
     ]
     return pytest.mark.parametrize(("case", "sample"), rows)
 

@@ -30,10 +30,7 @@ class Tf32Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.overloadpacket.__name__ in ("mm", "bmm", "addmm") and args[0].dtype == torch.float32:
-            args = (
-                *args[:-2],
-                *[((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for x in args[-2:]],
-            )
+            args = (*args[:-2], *[((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for x in args[-2:]])
         return func(*args, **(kwargs or {}))
 
 
@@ -49,11 +46,7 @@ def any_layout(rng, x):
 def draw_problem(rng, largest):
     def size():
         value = rng.choice(
-            [
-                rng.randint(2, 20),
-                rng.randint(2, largest),
-                64 * rng.randint(1, largest // 64) + rng.randint(-1, 1),
-            ]
+            [rng.randint(2, 20), rng.randint(2, largest), 64 * rng.randint(1, largest // 64) + rng.randint(-1, 1)]
         )
         return value if rng.random() < 0.4 else -(-value // 8) * 8
 
@@ -67,16 +60,8 @@ def draw_problem(rng, largest):
             (F.linear, matrix.linear_reference, matrix.layer((m,), n, k, rng.random() < 0.5, **residual)),
             (F.linear, matrix.linear_reference, matrix.layer((m,), n, k, activation=activation, **residual)),
             (F.matmul, torch.matmul, matrix.product((m, k), (k, n))),
-            (
-                F.matmul,
-                torch.matmul,
-                matrix.product((*batch, m // 2, k), (*rng.choice([batch, (1,)]), k, n // 2)),
-            ),
-            (
-                F.mlp,
-                matrix.mlp_reference,
-                matrix.two_layers((m,), k, n, rng.random() < 0.5, activation=activation),
-            ),
+            (F.matmul, torch.matmul, matrix.product((*batch, m // 2, k), (*rng.choice([batch, (1,)]), k, n // 2))),
+            (F.mlp, matrix.mlp_reference, matrix.two_layers((m,), k, n, rng.random() < 0.5, activation=activation)),
             (F.gated_mlp, matrix.gated_mlp_reference, matrix.gated_layers((m,), k, n, activation=activation)),
         ]
     )
@@ -90,12 +75,8 @@ def test_sweep(kernels, request, monkeypatch, group, path):
         request.getfixturevalue("tf32")
     else:
         monkeypatch.setenv("FASTOPS_PATH", path)
-    dtypes = {"tf32": [torch.float32], "simt": [*HALF_DTYPES, torch.float32, torch.float64]}.get(
-        path, HALF_DTYPES
-    )
-    for seed in range(
-        group * SWEEP_GROUP_SIZE, group * SWEEP_GROUP_SIZE + (SWEEP_GROUP_SIZE if on_gpu else 2)
-    ):
+    dtypes = {"tf32": [torch.float32], "simt": [*HALF_DTYPES, torch.float32, torch.float64]}.get(path, HALF_DTYPES)
+    for seed in range(group * SWEEP_GROUP_SIZE, group * SWEEP_GROUP_SIZE + (SWEEP_GROUP_SIZE if on_gpu else 2)):
         rng = random.Random(seed)
         torch.manual_seed(seed)
         op, reference, sample = draw_problem(rng, 1500 if on_gpu else 200)
@@ -144,9 +125,7 @@ def test_out_dtype_returns_the_accumulators(backend):
 
 @pytest.mark.parametrize("layouts", [(a, b) for a in (False, True) for b in (False, True)])
 def test_transposed_operands_are_not_copied(gpu, layouts):
-    a, b = (
-        torch.randn(4, 256, 6, 256, dtype=torch.bfloat16, device="cuda").transpose(1, 2) for _ in range(2)
-    )
+    a, b = (torch.randn(4, 256, 6, 256, dtype=torch.bfloat16, device="cuda").transpose(1, 2) for _ in range(2))
     a, b = (x.mT if transposed else x for x, transposed in zip((a, b), layouts, strict=True))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -170,9 +149,7 @@ def test_gated_weights_with_unlike_strides(kernels, monkeypatch, path):
     monkeypatch.setenv("FASTOPS_GEMM_PLAN", "ping_pong,1,1")
     tensors, _ = matrix.gated_layers((20,), 32, 40).make(torch.bfloat16, kernels.device)
     assert_matches_reference(
-        lambda x, gate, up, down: F.gated_mlp(x, gate, padded_rows(up), down),
-        matrix.gated_mlp_reference,
-        tensors,
+        lambda x, gate, up, down: F.gated_mlp(x, gate, padded_rows(up), down), matrix.gated_mlp_reference, tensors
     )
 
 

@@ -52,9 +52,7 @@ def test_over_two_billion_elements(gpu):
         results = []
         for rows in (x, tail):
             y = op(rows)
-            results.append(
-                [y.detach()[-128:].clone(), torch.autograd.grad(y, rows, y.detach())[0][-128:].clone()]
-            )
+            results.append([y.detach()[-128:].clone(), torch.autograd.grad(y, rows, y.detach())[0][-128:].clone()])
             del y
         torch.testing.assert_close(*results, rtol=0.02, atol=0.02, msg=name)
         assert results[0][1].any(), name

@@ -29,9 +29,7 @@ def prepare(case, device, sample=None):
 def test_compiles_whole_with_dynamic_shapes(device, case):
     torch.compiler.reset()
     function, _, results = prepare(case, device, case.small)
-    assert_identical(
-        results(torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")), results()
-    )
+    assert_identical(results(torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")), results())
 
 
 def test_export_keeps_gradients(device, case):

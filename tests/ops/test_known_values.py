@@ -20,12 +20,7 @@ def test_activations_on_halves_of_one_projection(backend):
 
 def test_elementwise_ops_keep_channels_last(backend):
     x = torch.randn(2, 8, 3, 5, device=backend.device).to(memory_format=torch.channels_last)
-    assert (
-        F.gelu(x).stride()
-        == F.add(x, x[0, :, :1, :1]).stride()
-        == F.cast(x, torch.half).stride()
-        == x.stride()
-    )
+    assert F.gelu(x).stride() == F.add(x, x[0, :, :1, :1]).stride() == F.cast(x, torch.half).stride() == x.stride()
 
 
 def test_residual_branch_keeps_its_gradient(backend):
@@ -58,12 +53,8 @@ def test_rms_norm_default_epsilon(backend, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 def test_softmax_of_zeros_at_every_width(kernels, dtype):
-    widths = (
-        [*range(1, 4101), 50257, 65537] if kernels.name == "cuda" else [*range(1, 70), 1023, 1024, 1032, 4100]
-    )
-    rows = [
-        F.softmax(torch.zeros(2, width, dtype=dtype, device=kernels.device), -1).flatten() for width in widths
-    ]
+    widths = [*range(1, 4101), 50257, 65537] if kernels.name == "cuda" else [*range(1, 70), 1023, 1024, 1032, 4100]
+    rows = [F.softmax(torch.zeros(2, width, dtype=dtype, device=kernels.device), -1).flatten() for width in widths]
     expected = torch.cat([torch.full((2 * width,), 1 / width, dtype=dtype) for width in widths])
     torch.testing.assert_close(torch.cat(rows).cpu(), expected, atol=0, rtol=torch.finfo(dtype).eps)
 
@@ -74,10 +65,7 @@ def test_softmax_of_a_masked_row_stays_nan(backend):
 
 
 def test_a_large_common_offset_keeps_the_fraction(backend):
-    logits, target = (
-        torch.full((2, 4), 1e7, device=backend.device),
-        torch.tensor([0, 3], device=backend.device),
-    )
+    logits, target = (torch.full((2, 4), 1e7, device=backend.device), torch.tensor([0, 3], device=backend.device))
     assert F.cross_entropy(logits, target).item() == pytest.approx(math.log(4))
     assert F.log_softmax(logits, -1)[0, 0].item() == pytest.approx(-math.log(4))
 
@@ -127,22 +115,17 @@ def test_weight_gradient_error_does_not_grow_with_the_chunk_count(device):
 
 
 def test_float16_loss_scaling_reaches_small_probabilities(gpu):
-    x, weight = (
-        torch.randn(rows, 64, device="cuda").div(8).half().requires_grad_() for rows in (4096, 32000)
-    )
+    x, weight = (torch.randn(rows, 64, device="cuda").div(8).half().requires_grad_() for rows in (4096, 32000))
     target = torch.randint(100, (4096,), device="cuda")
     with torch.autocast("cuda", torch.float16):
         (ours,) = torch.autograd.grad(F.linear_cross_entropy(x, weight, target) * 65536, weight)
-    (exact,) = torch.autograd.grad(
-        T.cross_entropy(x.double() @ (wide := weight.double()).T, target) * 65536, wide
-    )
+    (exact,) = torch.autograd.grad(T.cross_entropy(x.double() @ (wide := weight.double()).T, target) * 65536, wide)
     assert (ours - exact)[100:].norm() < 0.01 * exact[100:].norm()  # rows that are never the target
 
 
 def test_fused_loss_keeps_within_its_workspace(gpu):
     x, weight = (
-        torch.randn(rows, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-        for rows in (16384, 32768)
+        torch.randn(rows, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True) for rows in (16384, 32768)
     )
     target = torch.randint(32768, (16384,), device="cuda")
     torch.cuda.reset_peak_memory_stats()
@@ -181,7 +164,10 @@ BAD_INDEX_CALLS = [
 
 @pytest.mark.parametrize("call", BAD_INDEX_CALLS)
 def test_an_index_out_of_range_is_never_silent(backend, call):
-    program = f"import torch; from fastops import functional as F; device = {backend.device!r}; x = torch.ones(5, 8, device=device); {call}.cpu()"
+    program = (
+        f"import torch; from fastops import functional as F; device = {backend.device!r}; "
+        f"x = torch.ones(5, 8, device=device); {call}.cpu()"
+    )
     if backend.name == "cuda":  # A trap leaves the process's CUDA context unusable.
         result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
         assert result.returncode != 0 and "out of range" in result.stdout + result.stderr

@@ -13,18 +13,14 @@ SHAPES = [(3,), (), (33, 7), (0, 4), (8200,)]
 
 def make_parameters(device, dtype=torch.float32, shapes=SHAPES):
     generator = torch.Generator().manual_seed(0)
-    return [
-        torch.randn(shape, generator=generator).bfloat16().to(device, dtype).requires_grad_()
-        for shape in shapes
-    ]
+    return [torch.randn(shape, generator=generator).bfloat16().to(device, dtype).requires_grad_() for shape in shapes]
 
 
 def set_gradients(parameters, step, lay_out=lambda x: x):
     generator = torch.Generator().manual_seed(step)
     for parameter in parameters:
         parameter.grad = lay_out(
-            (torch.rand(parameter.shape, generator=generator) + 0.25).bfloat16().to(parameter)
-            * (-1) ** (step // 2)
+            (torch.rand(parameter.shape, generator=generator) + 0.25).bfloat16().to(parameter) * (-1) ** (step // 2)
         )
 
 
@@ -43,9 +39,7 @@ def run(optimizer, steps, **options):
 @pytest.mark.parametrize("name", ["Adam", "AdamW"])
 def test_tracks_torch(backend, name, options, dtype):
     def trained(module, dtype):
-        return run(
-            getattr(module, name)(make_parameters(backend.device, dtype), lr=0.05, **options), range(12)
-        )
+        return run(getattr(module, name)(make_parameters(backend.device, dtype), lr=0.05, **options), range(12))
 
     results = trained(optim, dtype), trained(torch.optim, dtype), trained(torch.optim, torch.float64)
     assert_as_accurate(*(torch.cat([parameter.flatten() for parameter in result]) for result in results))
@@ -58,10 +52,7 @@ def test_groups_mixed_dtypes_and_more_tensors_than_one_launch_holds(backend):
             make_parameters(backend.device, torch.float64),
         )
         return run(
-            optimizer_class(
-                [{"params": many + wide[:2]}, {"params": wide[2:], "lr": 0.1, "weight_decay": 0}]
-            ),
-            range(2),
+            optimizer_class([{"params": many + wide[:2]}, {"params": wide[2:], "lr": 0.1, "weight_decay": 0}]), range(2)
         )
 
     torch.testing.assert_close(trained(optim.AdamW), trained(torch.optim.AdamW))

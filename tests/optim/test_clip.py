@@ -22,8 +22,7 @@ def clipped(clip, device, dtype, *arguments, lay_out=torch.clone):
 def test_matches_torch(backend, max_norm, norm_type, dtype):
     ours = clipped(optim.clip_grad_norm_, backend.device, dtype, max_norm, norm_type)
     peer, exact = (
-        clipped(torch.nn.utils.clip_grad_norm_, backend.device, d, max_norm, norm_type)
-        for d in (dtype, torch.float64)
+        clipped(torch.nn.utils.clip_grad_norm_, backend.device, d, max_norm, norm_type) for d in (dtype, torch.float64)
     )
     for mine, theirs, truth in zip(ours, peer, exact, strict=True):
         assert mine.dtype == theirs.dtype
@@ -33,9 +32,7 @@ def test_matches_torch(backend, max_norm, norm_type, dtype):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_strides(backend, layout):
     ours = clipped(optim.clip_grad_norm_, backend.device, torch.float64, 1.0, lay_out=layout)
-    torch.testing.assert_close(
-        ours, clipped(torch.nn.utils.clip_grad_norm_, backend.device, torch.float64, 1.0)
-    )
+    torch.testing.assert_close(ours, clipped(torch.nn.utils.clip_grad_norm_, backend.device, torch.float64, 1.0))
 
 
 @pytest.mark.parametrize("norm_type", [2, math.inf])

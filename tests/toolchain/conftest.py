@@ -3,7 +3,10 @@ import torch
 
 from fastops.toolchain import sources
 
-BINDING = '#include "toy/answer.h"\nextern "C" __attribute__((visibility("default"))) int answer() { return kAnswer; }\n'
+BINDING = """
+#include "toy/answer.h"
+extern "C" __attribute__((visibility("default"))) int answer() { return kAnswer; }
+"""
 
 
 @pytest.fixture

@@ -33,9 +33,7 @@ def no_toolkit(tmp_path, monkeypatch):
 
 def fake_nvcc(home, version, top=None):
     (home / "bin").mkdir(parents=True)
-    (home / "bin" / "nvcc").write_text(
-        f"#!/bin/sh\necho 'release {version},'\necho '#$ TOP={top or home}/bin/..'\n"
-    )
+    (home / "bin" / "nvcc").write_text(f"#!/bin/sh\necho 'release {version},'\necho '#$ TOP={top or home}/bin/..'\n")
     (home / "bin" / "nvcc").chmod(0o755)
 
 
@@ -61,11 +59,7 @@ def test_a_failed_build_leads_with_its_cause_and_its_log(nvcc, toy_sources):
 @pytest.mark.parametrize(
     ("log", "status", "cause"),
     [
-        (
-            "FAILED: a.o\nc++: fatal error: Killed signal terminated program cc1plus\n",
-            1,
-            "Killed signal.*MAX_JOBS=1",
-        ),
+        ("FAILED: a.o\nc++: fatal error: Killed signal terminated program cc1plus\n", 1, "Killed signal.*MAX_JOBS=1"),
         ("nvcc error   : 'cicc' died due to signal 9 (Kill signal)\n", 1, "cicc.*MAX_JOBS=1"),
         ("", -9, "killed by signal 9"),
         (
@@ -94,9 +88,7 @@ def test_sees_through_a_wrapper_script(no_toolkit, tmp_path):
 
 def test_a_wrong_major_version_names_both_and_the_places_searched(no_toolkit, tmp_path):
     fake_nvcc(tmp_path, "12.8")
-    with pytest.raises(
-        BuildError, match=r"CUDA 13\.0.*CUDA_HOME \(unset\): no nvcc.*PATH: CUDA 12\.8.*set CUDA_HOME"
-    ):
+    with pytest.raises(BuildError, match=r"CUDA 13\.0.*CUDA_HOME \(unset\): no nvcc.*PATH: CUDA 12\.8.*set CUDA_HOME"):
         toolkit.find_toolkit()
 
 
@@ -104,11 +96,7 @@ def test_doctor_says_how_to_mend(no_toolkit, capsys):
     assert cli.main(["doctor"]) == 1
     lines = {line.split()[1]: line for line in capsys.readouterr().out.splitlines()}
     assert list(lines) == ["torch", "GPU", "nvcc", "compiler", "ninja", "cache"]
-    assert (
-        lines["torch"].startswith("ok")
-        and "set CUDA_HOME" in lines["nvcc"]
-        and "Install g++" in lines["compiler"]
-    )
+    assert lines["torch"].startswith("ok") and "set CUDA_HOME" in lines["nvcc"] and "Install g++" in lines["compiler"]
 
 
 @pytest.mark.parametrize(
@@ -127,9 +115,7 @@ def test_bad_build_arguments(capsys, arguments, message):
 def test_the_wheel_carries_the_sources_and_works_outside_the_checkout(tmp_path):
     root = Path(__file__).parents[2]
     subprocess.run(
-        [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, root],
-        capture_output=True,
-        check=True,
+        [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, root], capture_output=True, check=True
     )
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")

@@ -29,9 +29,7 @@ print(runpy.run_path(module)["get_or_make"](Path(entry), make).read_text())
 
 def start_builder(entry, seconds):
     return subprocess.Popen(
-        [sys.executable, "-c", BUILDER, cache.__file__, entry, str(seconds)],
-        stdout=subprocess.PIPE,
-        text=True,
+        [sys.executable, "-c", BUILDER, cache.__file__, entry, str(seconds)], stdout=subprocess.PIPE, text=True
     )
 
 

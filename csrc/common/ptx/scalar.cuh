@@ -56,12 +56,10 @@ FASTOPS_DEVICE float tanh_approx(float x) {
   return x;
 }
 
-FASTOPS_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
+FASTOPS_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// For a kernel that starts early: waits until the previous kernel's writes are visible, and lets the next one
-// be scheduled in turn.
+// For a kernel that starts early: waits until the previous kernel's writes are visible, and lets the next one be
+// scheduled in turn.
 FASTOPS_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");

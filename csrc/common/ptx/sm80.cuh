@@ -16,8 +16,7 @@ FASTOPS_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_gene
 
 // Fills 16 bytes of shared memory with `bytes` bytes from `source`, then zeros.
 FASTOPS_DEVICE void copy_async(uint32_t destination, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
-               : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes) : "memory");
 }
 
 FASTOPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

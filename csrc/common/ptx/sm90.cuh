@@ -12,14 +12,12 @@ constexpr bool kHasSm90 = true;
 constexpr bool kHasSm90 = false;
 #endif
 
-// Lives in shared memory. A phase ends when all its arrivals, and all the bytes it was told to expect, are
-// in.
+// Lives in shared memory. A phase ends when all its arrivals, and all the bytes it was told to expect, are in.
 struct Mbarrier {
   uint64_t state;
 
   FASTOPS_DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
-                 : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
 
   FASTOPS_DEVICE void arrive() {
@@ -36,8 +34,7 @@ struct Mbarrier {
   }
 
   FASTOPS_DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                 "r"(bytes)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
 
@@ -52,11 +49,10 @@ struct Mbarrier {
 
   FASTOPS_DEVICE bool try_wait(int parity) {
     uint32_t done;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-        : "=r"(done)
-        : "r"(shared_address(this)), "r"(parity)
-        : "memory");
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
     return done;
   }
 };
@@ -68,9 +64,7 @@ FASTOPS_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;\n\tbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
-FASTOPS_DEVICE void prefetch(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
+FASTOPS_DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Loads the box at `at` and reports its bytes to `barrier`. Elements out of bounds arrive as zeros.
 FASTOPS_DEVICE void tma_load(void* destination, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
@@ -82,20 +76,18 @@ FASTOPS_DEVICE void tma_load(void* destination, const TensorMap& map, Coordinate
 }
 
 // The same, delivered to both blocks of a cluster of two.
-FASTOPS_DEVICE void tma_load_to_pair(void* destination, const TensorMap& map, Coordinates at,
-                                     Mbarrier& barrier) {
+FASTOPS_DEVICE void tma_load_to_pair(void* destination, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(destination)),
-      "l"(&map), "r"(shared_address(&barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
-      "h"(uint16_t{3})
+      "l"(&map), "r"(shared_address(&barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(uint16_t{3})
       : "memory");
 }
 
 // The inverse of load_matrices().
 FASTOPS_DEVICE void store_matrices(uint32_t row_address, const uint32_t (&m)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
-               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(m[0]),
+               "r"(m[1]), "r"(m[2]), "r"(m[3])
                : "memory");
 }
 
@@ -104,10 +96,9 @@ FASTOPS_DEVICE void publish_shared_writes() { asm volatile("fence.proxy.async.sh
 
 // Stores the part of the box at `at` that is in bounds.
 FASTOPS_DEVICE void tma_store(const TensorMap& map, Coordinates at, const void* source) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
-      "r"(shared_address(source)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
+               "r"(shared_address(source)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
+               : "memory");
 }
 
 FASTOPS_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
@@ -118,8 +109,8 @@ FASTOPS_DEVICE void await_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// True in one lane of a converged warp. Unlike a test of the lane number, it lets the compiler keep the code
-// that follows in uniform registers.
+// True in one lane of a converged warp. Unlike a test of the lane number, it lets the compiler keep the code that
+// follows in uniform registers.
 FASTOPS_DEVICE bool elect_one() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));

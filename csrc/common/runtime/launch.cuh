@@ -18,8 +18,7 @@ inline void check_cuda(cudaError_t status, const char* action) {
 
 // An empty grid launches nothing.
 template <typename... Parameters, typename... Arguments>
-void launch(void (*kernel)(Parameters...), const Gpu& gpu, const LaunchShape& shape,
-            const Arguments&... arguments) {
+void launch(void (*kernel)(Parameters...), const Gpu& gpu, const LaunchShape& shape, const Arguments&... arguments) {
   if (shape.blocks == 0) return;
   if (shape.blocks > INT32_MAX) throw std::length_error("fastops: the problem needs more than 2^31 blocks");
   if (shape.shared_bytes > 48 * 1024) {
@@ -45,8 +44,7 @@ void launch(void (*kernel)(Parameters...), const Gpu& gpu, const LaunchShape& sh
 }
 
 inline void fill_zero(const Gpu& gpu, void* data, int64_t bytes) {
-  if (bytes > 0)
-    check_cuda(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(gpu.stream)), "a memset");
+  if (bytes > 0) check_cuda(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(gpu.stream)), "a memset");
 }
 
 // The block's dynamic shared memory, aligned for swizzled tiles.

@@ -90,8 +90,7 @@ void collective(Operands& mine, Execute&& execute) {
 }
 
 inline char* shared_pointer(uint32_t address, int bytes) {
-  if (address % bytes || address + bytes > unsigned(current->block->shared_bytes))
-    fail("bad shared-memory address");
+  if (address % bytes || address + bytes > unsigned(current->block->shared_bytes)) fail("bad shared-memory address");
   return current->block->shared + address;
 }
 

@@ -23,8 +23,7 @@ class DeviceScope {
 
  protected:
   // Fresh memory holds NaN, so that an element which no kernel writes shows.
-  torch::stable::Tensor allocate(int64_t rank, const int64_t* sizes, const int64_t* strides,
-                                 int32_t dtype) const {
+  torch::stable::Tensor allocate(int64_t rank, const int64_t* sizes, const int64_t* strides, int32_t dtype) const {
     AtenTensorHandle handle;
     TORCH_ERROR_CODE_CHECK(
         aoti_torch_empty_strided(rank, sizes, strides, dtype, aoti_torch_device_type_cpu(), -1, &handle));

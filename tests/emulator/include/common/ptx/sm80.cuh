@@ -75,16 +75,14 @@ void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     for (int lane = 0; lane < 32; ++lane) {
       for (int i = 0; i < kPerWord; ++i) {
         const int k = lane % 4 * kPerWord + i;
-        for (int r = 0; r < 4; ++r)
-          left[lane / 4 + r % 2 * 8][k + r / 2 * kDepth / 2] = element(lanes[lane]->a[r], i);
+        for (int r = 0; r < 4; ++r) left[lane / 4 + r % 2 * 8][k + r / 2 * kDepth / 2] = element(lanes[lane]->a[r], i);
         for (int r = 0; r < 2; ++r) right[lane / 4][k + r * kDepth / 2] = element(lanes[lane]->b[r], i);
       }
     }
     for (int lane = 0; lane < 32; ++lane) {
       for (int i = 0; i < 4; ++i) {
         float dot = 0;
-        for (int k = 0; k < kDepth; ++k)
-          dot += left[lane / 4 + i / 2 * 8][k] * right[lane % 4 * 2 + i % 2][k];
+        for (int k = 0; k < kDepth; ++k) dot += left[lane / 4 + i / 2 * 8][k] * right[lane % 4 * 2 + i % 2][k];
         lanes[lane]->d[i] += dot;
       }
     }

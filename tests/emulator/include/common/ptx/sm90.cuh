@@ -47,8 +47,7 @@ template <int>
 void grow_registers() {}
 
 // Lands at once, which exposes a stage that was released too early.
-inline void deliver_box(char* shared, uint32_t address, const TensorMap& map, Coordinates at,
-                        Mbarrier& barrier) {
+inline void deliver_box(char* shared, uint32_t address, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
   if (address % 1024) emulator::fail("a TMA box is not aligned for its swizzle");
   const auto* data = static_cast<const uint16_t*>(map.data) + at[2] * map.strides[1] + at[3] * map.strides[2];
   for (int row = 0; row < map.box_rows; ++row) {
@@ -91,12 +90,11 @@ inline void tma_store(const TensorMap& map, Coordinates at, const void* source) 
   const uint32_t address = shared_address(source);
   if (address % 1024) emulator::fail("a TMA box is not aligned for its swizzle");
   emulator::current->queues->stores.add([=] {
-    auto* data =
-        static_cast<uint16_t*>(const_cast<void*>(map.data)) + at[2] * map.strides[1] + at[3] * map.strides[2];
+    auto* data = static_cast<uint16_t*>(const_cast<void*>(map.data)) + at[2] * map.strides[1] + at[3] * map.strides[2];
     for (int row = 0; row < map.box_rows && at[1] + row < map.sizes[1]; ++row) {
       for (int col = 0; col < 64 && at[0] + col < map.sizes[0]; ++col) {
-        data[(at[1] + row) * map.strides[0] + at[0] + col] = *reinterpret_cast<uint16_t*>(
-            emulator::current->block->shared + swizzled(address + 128 * row + 2 * col));
+        data[(at[1] + row) * map.strides[0] + at[0] + col] =
+            *reinterpret_cast<uint16_t*>(emulator::current->block->shared + swizzled(address + 128 * row + 2 * col));
       }
     }
   });

@@ -54,8 +54,8 @@ void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
       }
       for (int lane = 0; lane < 32; ++lane) {
         for (int i = 0; i < N / 2; ++i) {
-          results[lane][i] = (accumulate ? results[lane][i] : 0) +
-                             product[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2];
+          results[lane][i] =
+              (accumulate ? results[lane][i] : 0) + product[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2];
         }
       }
     });

@@ -9,8 +9,7 @@
 namespace fastops {
 
 template <typename... Parameters, typename... Arguments>
-void launch(void (*kernel)(Parameters...), const Gpu&, const LaunchShape& shape,
-            const Arguments&... arguments) {
+void launch(void (*kernel)(Parameters...), const Gpu&, const LaunchShape& shape, const Arguments&... arguments) {
   if (shape.blocks > 0) emulator::run(shape, [&] { kernel(arguments...); });
 }
 

@@ -11,8 +11,7 @@ using TensorMap = TensorBox;
 inline TensorMap make_tensor_map(const Gpu&, const TensorBox& tensor) {
   bool legal = reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 && tensor.box_rows <= 256;
   for (int dim = 0; dim < 4; ++dim) {
-    legal &=
-        tensor.sizes[dim] > 0 && (dim == 0 || tensor.sizes[dim] == 1 || tensor.strides[dim - 1] % 8 == 0);
+    legal &= tensor.sizes[dim] > 0 && (dim == 0 || tensor.sizes[dim] == 1 || tensor.strides[dim - 1] % 8 == 0);
   }
   if (!legal) throw std::runtime_error("emulator: illegal TMA descriptor");
   return tensor;
