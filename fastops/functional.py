@@ -2,7 +2,7 @@
 
 from fastops.ops.activation import geglu, gelu, swiglu
 from fastops.ops.arithmetic import add
-from fastops.ops.attention import flash_attention, packed_flash_attention
+from fastops.ops.attention import flash_attention, packed_flash_attention, scaled_dot_product_attention
 from fastops.ops.copy import cast
 from fastops.ops.cross_entropy import cross_entropy
 from fastops.ops.embedding import embedding
@@ -34,6 +34,7 @@ __all__ = [
     "packed_flash_attention",
     "rms_norm",
     "rope",
+    "scaled_dot_product_attention",
     "softmax",
     "swiglu",
 ]

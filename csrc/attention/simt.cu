@@ -3,7 +3,7 @@
 //
 // A warp owns four rows, and takes the other side's rows 32 at a time. For the dot products a lane takes one of those
 // rows; for the weighted sums it takes columns. Bound by the L1 cache, through which all operands come.
-#include "attention/attention.h"
+#include "attention/dropout.cuh"
 #include "common/memory.cuh"
 #include "common/reduce.cuh"
 #include "common/runtime/launch.cuh"
@@ -22,8 +22,13 @@ struct HeadRows {
   int64_t stride;
   int rows, cols;
 
-  FASTOPS_DEVICE HeadRows(const Params& p, const Heads& tensor, int64_t batch, int head, int rows)
-      : data(tensor.at<T>(batch, 0, head)), stride(tensor.row_stride), rows(rows), cols(p.head_size) {}
+  static FASTOPS_DEVICE HeadRows of_queries(const Heads& tensor, const Sequence& s, int head) {
+    return {tensor.at<T>(s.batch, s.first_query, head), tensor.row_stride, s.mask.queries, tensor.size};
+  }
+
+  static FASTOPS_DEVICE HeadRows of_keys(const Heads& tensor, const Sequence& s, int head, int rows) {
+    return {tensor.at<T>(s.batch, s.first_key, head), tensor.row_stride, rows, tensor.size};
+  }
 
   FASTOPS_DEVICE T* operator[](int row) const { return data + smaller(row, rows - 1) * stride; }
 
@@ -69,118 +74,167 @@ struct RowTotals {
   }
 };
 
-struct WarpPlace {
-  int64_t batch, flat_head;
-  int head, first;
+// A score as the softmax takes it.
+template <typename T>
+struct Score {
+  using A = Accumulator<T>;
+  A logit = -kInfinity<A>, slope = 1;
+  A survival = 1;  // what dropout multiplies its probability by
 
-  FASTOPS_DEVICE WarpPlace(int heads, int length) {
-    const int64_t warp = int64_t{blockIdx.x} * kWarpsPerBlock + threadIdx.y, per_head = ceil_div(length, kRows);
-    flat_head = warp / per_head, first = warp % per_head * kRows;
-    batch = flat_head / heads, head = flat_head % heads;
+  FASTOPS_DEVICE Score(const Params& p, const Sequence& s, int head, int query, int key, A dot) {
+    if (query >= s.mask.queries || !s.mask.allows(query, key)) return;
+    logit = dot * A(p.exact.scale);
+    if (p.exact.cap > 0) {
+      const A ratio = tanh(dot * A(p.exact.scale_over_cap));
+      logit = A(p.exact.cap) * ratio, slope = 1 - ratio * ratio;
+    }
+    if (p.bias.data) {
+      const int64_t place = p.bias.offset(s.batch, head, query, key);
+      if (p.bias.element_bytes == 1) logit = static_cast<const bool*>(p.bias.data)[place] ? logit : -kInfinity<A>;
+      else if (p.bias.element_bytes == sizeof(T)) logit += widen(static_cast<const T*>(p.bias.data)[place]);
+      else logit += static_cast<const A*>(p.bias.data)[place];
+    }
+    if (p.seed) survival = Dropout(p, s, head).keeps(query, key) ? A(p.exact.keep) : 0;
   }
 
-  static LaunchShape shape(int64_t batch, int heads, int length) {
-    return {.blocks = ceil_div(batch * heads * ceil_div(length, kRows), kWarpsPerBlock), .threads = kWarpSize, .thread_rows = kWarpsPerBlock};
-  }
+  FASTOPS_DEVICE A probability(A lse) const { return logit == -kInfinity<A> ? 0 : fast_exp(logit - lse); }
 };
 
+template <Side kSide>
+FASTOPS_DEVICE bool find_rows(const Params& p, const Tiling& tiling, Tile& tile) {
+  const uint32_t item = blockIdx.x * kWarpsPerBlock + threadIdx.y;
+  return item < tiling.items && tiling.locate<kSide, kRows>(p.sequences, item, tile);
+}
+
+// Calls visit(first key) for each block of 32 keys that the warp's queries see.
+template <typename Visit>
+FASTOPS_DEVICE void each_key_block(const Tile& tile, Visit&& visit) {
+  const int end = tile.mask.key_end(tile.first, kRows);
+  for (int key = tile.mask.key_begin(tile.first); (key = tile.mask.next_block(key, kWarpSize, end)) < end; key += kWarpSize) visit(key);
+}
+
 template <typename T>
-__global__ void simt_forward_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kWarpsPerBlock * kWarpSize, 2) simt_forward_kernel(const __grid_constant__ Params p, const Tiling tiling) {
   using A = Accumulator<T>;
   using Values = PerRow<T>;
-  const Mask& mask = p.mask;
-  const WarpPlace at(p.heads, mask.queries);
-  if (at.batch >= p.batch) return;
-  const HeadRows<T> q(p, p.q, at.batch, at.head, mask.queries);
-  const HeadRows<T> k(p, p.k, at.batch, at.head / p.group(), mask.keys), v(p, p.v, at.batch, at.head / p.group(), mask.keys);
+  using Rows = HeadRows<T>;
+  Tile tile;
+  if (!find_rows<Side::queries>(p, tiling, tile)) return;
+  const auto of_keys = [&](const Heads& tensor) { return Rows::of_keys(tensor, tile, tile.head / p.group, tile.mask.keys); };
+  const Rows q = Rows::of_queries(p.q, tile, tile.head), k = of_keys(p.k), v = of_keys(p.v);
 
   RowTotals<T> out;
   Values largest = Values::filled(-kInfinity<A>), total = {};
-  for (int start = 0; start < mask.key_end(at.first + kRows - 1); start += kWarpSize) {
+  each_key_block(tile, [&](int start) FASTOPS_INLINE {
     const int key = start + threadIdx.x;
-    Values weights = q.dots(at.first, k[key]) * A(p.scale), decay;
+    Values weights = q.dots(tile.first, k[key]), decay;
     FASTOPS_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const A score = mask.allows(at.first + r, key) ? weights[r] : -kInfinity<A>;
-      const A peak = fmax(largest[r], reduce_lanes<Max>(score));
+      const Score<T> score(p, tile, tile.head, tile.first + r, key, weights[r]);
+      const A peak = fmax(largest[r], reduce_lanes<Max>(score.logit));
+      const A weight = score.probability(finite_or_zero(peak));
       decay[r] = fast_exp(largest[r] - finite_or_zero(peak));
-      weights[r] = fast_exp(score - finite_or_zero(peak));
+      total[r] = total[r] * decay[r] + weight;
+      weights[r] = weight * score.survival;
       largest[r] = peak;
     }
-    total = total * decay + weights;
-    out.each_column(p.head_size, [&](int i, int) { out.columns[i] *= decay; });
+    out.each_column(v.cols, [&](int i, int) { out.columns[i] *= decay; });
     out.add(weights, v, start);
-  }
+  });
 
   total = total.map([](A share) { return reduce_lanes<Sum>(share); });
-  out.write({p, p.out, at.batch, at.head, mask.queries}, at.first, total.map([](A t) { return t == 0 ? 0 : 1 / t; }));
-  A* lse = static_cast<A*>(p.lse) + at.flat_head * mask.queries + at.first;
-  if (threadIdx.x == 0) store(lse, largest + total.map([](A t) { return log(t); }), mask.queries - at.first);
+  out.write(Rows::of_queries(p.out, tile, tile.head), tile.first, total.map([](A t) { return t == 0 ? 0 : 1 / t; }));
+  A* lse = static_cast<A*>(p.lse) + p.lse_offset(tile, tile.head) + tile.first;
+  if (threadIdx.x == 0) store(lse, largest + total.map([](A t) { return log(t); }), tile.mask.queries - tile.first);
 }
 
+// Also leaves each query's delta for the key kernel. If neither grad_q nor grad_bias is wanted, that is all it does.
 template <typename T>
-__global__ void simt_query_gradient_kernel(const __grid_constant__ BackwardParams p) {
+__global__ void __launch_bounds__(kWarpsPerBlock * kWarpSize, 2) simt_query_gradient_kernel(const __grid_constant__ BackwardParams p, const Tiling tiling) {
   using A = Accumulator<T>;
   using Values = PerRow<T>;
-  const Mask& mask = p.mask;
-  const WarpPlace at(p.heads, mask.queries);
-  if (at.batch >= p.batch) return;
-  const auto of_queries = [&](const Heads& tensor) { return HeadRows<T>(p, tensor, at.batch, at.head, mask.queries); };
-  const auto of_keys = [&](const Heads& tensor) { return HeadRows<T>(p, tensor, at.batch, at.head / p.group(), mask.keys); };
-  const auto q = of_queries(p.q), out = of_queries(p.out), grad_out = of_queries(p.grad_out), k = of_keys(p.k), v = of_keys(p.v);
+  using Rows = HeadRows<T>;
+  Tile tile;
+  if (!find_rows<Side::queries>(p, tiling, tile)) return;
+  const auto of_queries = [&](const Heads& tensor) { return Rows::of_queries(tensor, tile, tile.head); };
+  const auto of_keys = [&](const Heads& tensor) { return Rows::of_keys(tensor, tile, tile.head / p.group, tile.mask.keys); };
+  const Rows q = of_queries(p.q), out = of_queries(p.out), grad_out = of_queries(p.grad_out), k = of_keys(p.k), v = of_keys(p.v);
 
-  const Values lse = load<kRows>(static_cast<const A*>(p.lse) + at.flat_head * mask.queries + at.first, mask.queries - at.first);
+  const auto per_query = [&](const void* values) { return load<kRows>(static_cast<const A*>(values) + p.lse_offset(tile, tile.head) + tile.first, tile.mask.queries - tile.first); };
+  const Values lse = per_query(p.lse);
   // The same sum, in the same order, as dO V^T below: where a query sees one key, they cancel exactly.
-  const Values delta = Values::from([&](int r) { return grad_out.dots(at.first, out[at.first + r])[r]; });
-  A* saved = static_cast<A*>(p.row_terms) + 2 * (at.flat_head * p.padded_queries() + at.first);
-  if (threadIdx.x == 0) store(saved, Vec<A, 2 * kRows>::from([&](int i) { return i % 2 ? delta[i / 2] : lse[i / 2]; }), 2 * kRows);
-  if (!p.grad_q.data) return;
+  Values delta = Values::from([&](int r) { return grad_out.dots(tile.first, out[tile.first + r])[r]; });
+  if (p.grad_lse) {
+    const Values grad_lse = per_query(p.grad_lse);
+    delta -= Values::from([&](int r) { return lse[r] == -kInfinity<A> ? 0 : grad_lse[r]; });
+  }
+  if (threadIdx.x == 0) store(static_cast<A*>(p.row_delta) + p.padded_offset(tile, tile.head) + tile.first, delta, kRows);
+  if (!p.grad_q.data && !p.grad_bias.data) return;
 
   RowTotals<T> grad_q;
-  for (int start = 0; start < mask.key_end(at.first + kRows - 1); start += kWarpSize) {
+  each_key_block(tile, [&](int start) FASTOPS_INLINE {
     const int key = start + threadIdx.x;
-    const Values scores = q.dots(at.first, k[key]) * A(p.scale) - lse, grads = grad_out.dots(at.first, v[key]) - delta;
-    grad_q.add(Values::from([&](int r) { return mask.allows(at.first + r, key) ? fast_exp(scores[r]) * grads[r] : 0; }), k, start);
-  }
-  grad_q.write(of_queries(p.grad_q), at.first, Values::filled(p.scale));
+    const Values dots = q.dots(tile.first, k[key]), grads = grad_out.dots(tile.first, v[key]);
+    const Values weights = Values::from([&](int r) FASTOPS_INLINE {
+      const Score<T> score(p, tile, tile.head, tile.first + r, key, dots[r]);
+      const A grad_logit = score.probability(lse[r]) * (grads[r] * score.survival - delta[r]);
+      if (p.grad_bias.data && score.logit != -kInfinity<A>) atomicAdd(static_cast<A*>(p.grad_bias.data) + p.grad_bias.offset(tile.batch, tile.head, tile.first + r, key), grad_logit);
+      return grad_logit * score.slope;
+    });
+    if (p.grad_q.data) grad_q.add(weights, k, start);
+  });
+  if (p.grad_q.data) grad_q.write(of_queries(p.grad_q), tile.first, Values::filled(p.exact.scale));
 }
 
 template <typename T>
-__global__ void simt_key_gradient_kernel(const __grid_constant__ BackwardParams p) {
+__global__ void __launch_bounds__(kWarpsPerBlock * kWarpSize, 2) simt_key_gradient_kernel(const __grid_constant__ BackwardParams p, const Tiling tiling) {
   using A = Accumulator<T>;
   using Values = PerRow<T>;
-  const Mask& mask = p.mask;
-  const WarpPlace at(p.kv_heads, mask.keys);
-  if (at.batch >= p.batch) return;
-  const auto of_keys = [&](const Heads& tensor) { return HeadRows<T>(p, tensor, at.batch, at.head, mask.keys); };
-  const auto k = of_keys(p.k), v = of_keys(p.v);
+  using Rows = HeadRows<T>;
+  Tile tile;
+  if (!find_rows<Side::keys>(p, tiling, tile)) return;
+  const Mask& mask = tile.mask;
+  const Rows k = Rows::of_keys(p.k, tile, tile.head, mask.keys), v = Rows::of_keys(p.v, tile, tile.head, mask.keys);
+  const int query_end = mask.keeps_any(tile.first, kRows) ? mask.query_end(tile.first, kRows) : 0;
 
   RowTotals<T> grad_k, grad_v;
-  for (int head = at.head * p.group(); head < (at.head + 1) * p.group(); ++head) {
-    const HeadRows<T> q(p, p.q, at.batch, head, mask.queries), grad_out(p, p.grad_out, at.batch, head, mask.queries);
-    const A* saved = static_cast<const A*>(p.row_terms) + 2 * (at.batch * p.heads + head) * p.padded_queries();
-    for (int start = mask.first_query(at.first); start < mask.queries; start += kWarpSize) {
+  for (int head = tile.head * p.group; head < (tile.head + 1) * p.group; ++head) {
+    const Rows q = Rows::of_queries(p.q, tile, head), grad_out = Rows::of_queries(p.grad_out, tile, head);
+    const A* lse = static_cast<const A*>(p.lse) + p.lse_offset(tile, head);
+    const A* delta = static_cast<const A*>(p.row_delta) + p.padded_offset(tile, head);
+    for (int start = mask.query_begin(tile.first); start < query_end; start += kWarpSize) {
       const int query = smaller(start + static_cast<int>(threadIdx.x), mask.queries - 1);
-      const Values scores = k.dots(at.first, q[query]) * A(p.scale) - saved[2 * query];
-      const Values weights = Values::from([&](int r) { return mask.allows(query, at.first + r) ? fast_exp(scores[r]) : 0; });
+      Values weights = k.dots(tile.first, q[query]), grads = v.dots(tile.first, grad_out[query]);
+      FASTOPS_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Score<T> score(p, tile, head, query, tile.first + r, weights[r]);
+        const A probability = score.probability(lse[query]);
+        grads[r] = probability * (grads[r] * score.survival - delta[query]) * score.slope;
+        weights[r] = probability * score.survival;
+      }
       grad_v.add(weights, grad_out, start);
-      grad_k.add(weights * (v.dots(at.first, grad_out[query]) - saved[2 * query + 1]), q, start);
+      grad_k.add(grads, q, start);
     }
   }
-  grad_k.write(of_keys(p.grad_k), at.first, Values::filled(p.scale));
-  grad_v.write(of_keys(p.grad_v), at.first, Values::filled(1));
+  grad_k.write(Rows::of_keys(p.grad_k, tile, tile.head, tile.stored_keys), tile.first, Values::filled(p.exact.scale));
+  grad_v.write(Rows::of_keys(p.grad_v, tile, tile.head, tile.stored_keys), tile.first, Values::filled(1));
+}
+
+template <typename Kernel, typename KernelParams>
+void launch_over_rows(Kernel* kernel, const Gpu& gpu, const KernelParams& p, Side side) {
+  // With no sections, a block's warps take neighbouring rows of one head, and share its operands in L1.
+  const Tiling tiling(p.sequences, side, kRows, side == Side::keys ? p.kv_heads : p.heads, 0);
+  launch(kernel, gpu, {.blocks = ceil_div(tiling.items, kWarpsPerBlock), .threads = kWarpSize, .thread_rows = kWarpsPerBlock}, p, tiling);
 }
 
 void forward_simt(const Gpu& gpu, const Params& p) {
-  with_float_type(p.dtype, [&]<typename T>(T) {
-    launch(simt_forward_kernel<T>, gpu, WarpPlace::shape(p.batch, p.heads, p.mask.queries), p);
-  });
+  with_float_type(p.dtype, [&]<typename T>(T) { launch_over_rows(simt_forward_kernel<T>, gpu, p, Side::queries); });
 }
 
 void backward_simt(const Gpu& gpu, const BackwardParams& p) {
   with_float_type(p.dtype, [&]<typename T>(T) {
-    launch(simt_query_gradient_kernel<T>, gpu, WarpPlace::shape(p.batch, p.heads, p.mask.queries), p);
-    if (p.grad_k.data) launch(simt_key_gradient_kernel<T>, gpu, WarpPlace::shape(p.batch, p.kv_heads, p.mask.keys), p);
+    launch_over_rows(simt_query_gradient_kernel<T>, gpu, p, Side::queries);
+    if (p.grad_k.data) launch_over_rows(simt_key_gradient_kernel<T>, gpu, p, Side::keys);
   });
 }
 

@@ -1,36 +1,42 @@
-// What the mma.sync attention kernels share: the order of blocks, and the two kinds of matrix product.
+// What the mma.sync attention kernels share: their instantiations, their tile, and the two kinds of matrix product.
 #pragma once
 
-#include "attention/attention.h"
-#include "common/reduce.cuh"
+#include "attention/scores.cuh"
 #include "common/runtime/launch.cuh"
-#include "common/shared_tile.cuh"
 
 namespace fastops::attention {
 
-constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
+constexpr int kWarps = 4, kThreads = kWarps * kWarpSize, kBlocksPerMultiprocessor = 2;
 
-// Calls visit(T{}, Constant<padded head size>{}).
-template <typename Visit>
-void with_instantiation(const Params& p, Visit&& visit) {
-  with_half_type(p.dtype, [&](auto type) {
-    if (p.head_size <= 32) return visit(type, Constant<32>{});
-    p.head_size <= 64 ? visit(type, Constant<64>{}) : visit(type, Constant<128>{});
-  });
+// Calls visit(Constant<padded head size>{}).
+template <int kSmallest, typename Visit>
+void with_head_size(const Params& p, Visit&& visit) {
+  if constexpr (kSmallest < kMaxHeadSize) {
+    if (p.head_size() > kSmallest) return with_head_size<2 * kSmallest>(p, visit);
+  }
+  visit(Constant<kSmallest>{});
 }
 
-// Causal tiles differ in length, so the longest (rank 0) go first; but only within a section of heads, whose operands
-// then stay in L2.
-struct BlockPlace {
-  int batch, head, rank;
+// Finds the block's tile. In shared memory, it takes no registers.
+template <Side kSide, int kRows>
+FASTOPS_DEVICE bool find_tile(const Params& p, const Tiling& tiling, uint32_t item, Tile& tile) {
+  Tile mine;
+  const bool exists = tiling.locate<kSide, kRows>(p.sequences, item, mine);
+  if (threadIdx.x == 0) tile = mine;
+  __syncthreads();
+  return exists;
+}
 
-  FASTOPS_DEVICE BlockPlace(uint32_t heads, uint32_t tiles) {
-    constexpr uint32_t kSection = 32;
-    const uint32_t start = blockIdx.x / (kSection * tiles) * kSection, within = blockIdx.x - start * tiles;
-    const uint32_t size = smaller(gridDim.x / tiles - start, kSection), flat = start + within % size;
-    batch = flat / heads, head = flat % heads, rank = within / size;
-  }
-};
+template <typename Shared, typename Kernel, typename KernelParams>
+void launch_over_tiles(Kernel* kernel, const Gpu& gpu, const KernelParams& p, Side side, int rows,
+                       int blocks_per_tile = 1) {
+  static_assert(sizeof(Shared) <= 99 * 1024);
+  const Tiling tiling(p.sequences, side, rows, side == Side::keys ? p.kv_heads : p.heads,
+                      kBlocksPerMultiprocessor * gpu.multiprocessors);
+  launch(kernel, gpu,
+         {.blocks = int64_t{tiling.items} * blocks_per_tile, .threads = kThreads, .shared_bytes = sizeof(Shared)}, p,
+         tiling);
+}
 
 // A warp's part of a matrix, as accumulators: strips of 16 rows.
 template <int kStrips, int kCols>
@@ -75,17 +81,12 @@ struct Strips {
     }
   }
 
-  // Writes the rows that exist through this warp's own rows of `staging`, for whole-line stores.
-  template <typename T, int kRows>
-  FASTOPS_DEVICE void write(SharedTile<T, kRows, kCols>& staging, T* destination, int64_t stride, int rows, int cols) const {
-    auto& mine = reinterpret_cast<SharedTile<T, 16 * kStrips, kCols>*>(&staging)[threadIdx.x / kWarpSize];
-    __syncwarp();
-    each([&](int s, int i) {
-      if (i % 2) return;
-      store_aligned(mine.at_accumulator(i, 16 * s), pack<T>(Vec<float, 2>{values[s][i], values[s][i + 1]}));
+  // `first` is the warp's first row in the tensor, and `rows` counts those from there on that exist.
+  template <typename T, typename Factors>
+  FASTOPS_DEVICE void write(const Heads& tensor, const Tile& tile, int first, int rows, Factors&& factors_of_strip) const {
+    each_index<kStrips>([&](int s) FASTOPS_INLINE {
+      store_strip(tensor.at<T>(tile.batch, first + 16 * s, tile.head), tensor.row_stride, rows - 16 * s, tensor.size, values[s], factors_of_strip(s));
     });
-    __syncwarp();
-    mine.template drain<kWarpSize>(destination, stride, rows, cols);
   }
 
  private:
@@ -104,13 +105,39 @@ struct Strips {
   }
 };
 
-// Which of a thread's two rows in a strip a value belongs to.
-constexpr int half_of(int index) { return index / 2 % 2; }
-
-// Starts loading one head's rows from `row` on, of a tensor with `length` rows.
+// These start loading one head's rows of a sequence, from `row` on. Rows past its end become zeros.
 template <typename T, int kRows, int kCols>
-FASTOPS_DEVICE void fetch(SharedTile<T, kRows, kCols>& tile, const Params& p, const Heads& tensor, int batch, int head, int row, int length) {
-  tile.template fill_async<kThreads>(tensor.at<T>(batch, row, head), tensor.row_stride, length - row, p.head_size);
+FASTOPS_DEVICE void fetch_queries(SharedTile<T, kRows, kCols>& into, const Heads& tensor, const Sequence& s, int head, int row) {
+  into.template fill_async<kThreads>(tensor.at<T>(s.batch, s.first_query + row, head), tensor.row_stride, s.mask.queries - row, tensor.size);
+}
+
+template <int kLoaders = kThreads, typename T, int kRows, int kCols>
+FASTOPS_DEVICE void fetch_keys(SharedTile<T, kRows, kCols>& into, const Heads& tensor, const Sequence& s, int head, int row) {
+  into.template fill_async<kLoaders>(tensor.at<T>(s.batch, s.first_key + row, head), tensor.row_stride, s.mask.keys - row, tensor.size);
+}
+
+// Double-buffers the blocks of K and V that a tile of queries sees, and calls visit(key, k, v) for each that the warp's
+// own queries see. Copies that the caller has started complete with the first block.
+template <int kQueries, typename T, int kKeys, int kHead, typename Visit>
+FASTOPS_DEVICE void stream_keys(SharedTile<T, kKeys, kHead> (&buffers)[2][2], const Params& p, const Tile& tile, int warp_first, Visit&& visit) {
+  const Mask& mask = tile.mask;
+  const int end = mask.key_end(tile.first, kQueries), kv_head = tile.head / p.group;
+  const auto fetch = [&](int buffer, int key) FASTOPS_INLINE {
+    if (key = mask.next_block(key, kKeys, end); key < end) {
+      fetch_keys(buffers[buffer][0], p.k, tile, kv_head, key);
+      fetch_keys(buffers[buffer][1], p.v, tile, kv_head, key);
+    }
+    ptx::commit_copies();
+    return key;
+  };
+  for (int next = fetch(0, mask.key_begin(tile.first) / 16 * 16), buffer = 0; next < end; buffer ^= 1) {
+    const int key = next;
+    ptx::await_copies<0>();
+    __syncthreads();
+    next = fetch(buffer ^ 1, key + kKeys);
+    if (!mask.band_misses(warp_first, kQueries / kWarps, key, kKeys)) visit(key, buffers[buffer][0], buffers[buffer][1]);
+  }
+  ptx::await_copies<0>();
 }
 
 }  // namespace fastops::attention

@@ -12,20 +12,22 @@ constexpr int kPanelCols = 64;
 constexpr int kPanelRowBytes = 128;
 constexpr int kSquarePanelBytes = 64 * kPanelRowBytes;
 
-// Names a wgmma operand that is 64 deep in k.
-//   k contiguous:       one panel, with a row for each m or n
-//   m or n contiguous:  square panels one after another, each with a row for each k
-template <bool kTransposed>
+// Names a wgmma operand.
+//   k contiguous:       a panel has a row for each m or n, and the next panel continues k
+//   m or n contiguous:  a panel has a row for each k, and the next panel continues m or n
+template <bool kTransposed, int kPanelBytes = kSquarePanelBytes>
 struct PanelDescriptor {
   uint32_t low;
 
   FASTOPS_DEVICE explicit PanelDescriptor(const void* panel)
-      : low((ptx::shared_address(panel) & 0x3ffff) >> 4 | (kTransposed ? kSquarePanelBytes >> 4 : 1) << 16) {}
+      : low((ptx::shared_address(panel) & 0x3ffff) >> 4 | (kTransposed ? kPanelBytes >> 4 : 1) << 16) {}
 
   // The `step`-th slice of 16 in k, of the `block`-th 64 in m or n.
   FASTOPS_DEVICE uint64_t at(int step, int block = 0) const {
     constexpr uint64_t kHigh = uint64_t{1} << 62 | uint64_t{8 * kPanelRowBytes >> 4} << 32;  // swizzle; 8-row pitch
-    return kHigh | (low + ((step * (kTransposed ? 16 * kPanelRowBytes : 32) + block * kSquarePanelBytes) >> 4));
+    const int offset = kTransposed ? step * 16 * kPanelRowBytes + block * kPanelBytes
+                                   : step % 4 * 32 + step / 4 * kPanelBytes + block * kSquarePanelBytes;
+    return kHigh | (low + (offset >> 4));
   }
 };
 
@@ -37,6 +39,8 @@ struct RingCursor {
   FASTOPS_DEVICE void advance() {
     if (++stage == kStages) stage = 0, parity ^= 1;
   }
+
+  FASTOPS_DEVICE int previous_stage() const { return (stage == 0 ? kStages : stage) - 1; }
 
   FASTOPS_DEVICE void skip(unsigned count) {
     count += stage;
@@ -59,11 +63,17 @@ struct Ring {
     }
   }
 
-  // Waits for the stage to be free, and returns the barrier to which its loads must report.
-  FASTOPS_DEVICE ptx::Mbarrier& acquire(Cursor at, int bytes) {
-    empty[at.stage].wait(at.parity ^ 1);
+  FASTOPS_DEVICE void await_free(Cursor at) { empty[at.stage].wait(at.parity ^ 1); }
+
+  // Returns the barrier to which a free stage's loads must report. Consumers also see what was written before this.
+  FASTOPS_DEVICE ptx::Mbarrier& expect(Cursor at, int bytes) {
     full[at.stage].arrive_expecting(bytes);
     return full[at.stage];
+  }
+
+  FASTOPS_DEVICE ptx::Mbarrier& acquire(Cursor at, int bytes) {
+    await_free(at);
+    return expect(at, bytes);
   }
 
   FASTOPS_DEVICE void await(Cursor at) { full[at.stage].wait(at.parity); }
@@ -73,9 +83,9 @@ struct Ring {
     if (lane < cluster) empty[stage].arrive_in_block(lane);
   }
 
-  // A block must outlive the releases that its cluster still sends it.
+  // Waits for every stage to be free. A block must outlive the releases that its cluster still sends it.
   FASTOPS_DEVICE void drain(Cursor at) {
-    for (int i = 0; i < kStages; ++i, at.advance()) empty[at.stage].wait(at.parity ^ 1);
+    for (int i = 0; i < kStages; ++i, at.advance()) await_free(at);
   }
 };
 

@@ -148,6 +148,11 @@ void sync(Rendezvous& rendezvous) {
   release_if_complete(rendezvous);
 }
 
+void arrive(Rendezvous& rendezvous) {
+  ++rendezvous.arrived;
+  release_if_complete(rendezvous);
+}
+
 void sync_cluster() { sync(cluster_rendezvous); }
 
 Block& block_of_cluster(int rank) {

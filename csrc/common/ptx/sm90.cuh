@@ -84,6 +84,14 @@ FASTOPS_DEVICE void tma_load_to_pair(void* destination, const TensorMap& map, Co
       : "memory");
 }
 
+// Loads a range of bytes. The size and both addresses are multiples of 16.
+FASTOPS_DEVICE void bulk_load(void* destination, const void* source, int bytes, Mbarrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(destination)),
+               "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+               : "memory");
+}
+
 // The inverse of load_matrices().
 FASTOPS_DEVICE void store_matrices(uint32_t row_address, const uint32_t (&m)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(m[0]),
@@ -101,12 +109,46 @@ FASTOPS_DEVICE void tma_store(const TensorMap& map, Coordinates at, const void* 
                : "memory");
 }
 
+// Adds a range of shared memory to global memory, atomically for each float. It counts as a store.
+FASTOPS_DEVICE void bulk_add(float* destination, const float* source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(destination),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
+}
+
 FASTOPS_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's groups of stores still read shared memory.
 template <int kPending>
 FASTOPS_DEVICE void await_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Waits until all of this thread's stores have reached global memory.
+FASTOPS_DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// A flag in global memory, by which one block hands its finished stores to another.
+FASTOPS_DEVICE void set_flag(uint32_t* flag, uint32_t value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+FASTOPS_DEVICE void await_flag(const uint32_t* flag, uint32_t value) {
+  for (uint32_t seen, tries = 0;; ++tries) {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+    if (seen == value) return;
+#ifdef FASTOPS_BOUNDED_WAITS
+    if (tries > 1 << 22) __trap();
+#endif
+  }
+}
+
+// Barriers 1 to 15 join `threads` threads of a block, of which only some need wait. Barrier 0 is __syncthreads().
+FASTOPS_DEVICE void wait_at_barrier(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+FASTOPS_DEVICE void pass_barrier(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // True in one lane of a converged warp. Unlike a test of the lane number, it lets the compiler keep the code that

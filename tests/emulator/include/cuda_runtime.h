@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <cassert>
+#include <utility>
 
 #include "emulator.h"
 
@@ -50,6 +51,13 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
     for (int lane = 0; lane < 32; ++lane) *lanes[lane] = votes;
   });
   return mine;
+}
+
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) != 0; }
+
+template <typename T>
+T atomicAdd(T* address, T value) {
+  return std::exchange(*address, *address + value);
 }
 
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }

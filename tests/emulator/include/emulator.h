@@ -48,6 +48,7 @@ struct Block {
   Rendezvous rendezvous;
   char* shared;
   int shared_bytes;
+  Rendezvous named[16] = {};
 };
 
 struct ThreadQueues {
@@ -76,6 +77,7 @@ void run(const fastops::LaunchShape& shape, const std::function<void()>& kernel)
 
 void sleep_until_changed(const uint64_t& word);
 void sync(Rendezvous& rendezvous);
+void arrive(Rendezvous& rendezvous);
 void sync_cluster();
 Block& block_of_cluster(int rank);
 

@@ -71,6 +71,17 @@ inline void tma_load_to_pair(void* destination, const TensorMap& map, Coordinate
   }
 }
 
+inline void check_range(const void* a, const void* b, int bytes) {
+  if ((reinterpret_cast<uintptr_t>(a) | reinterpret_cast<uintptr_t>(b) | bytes) % 16)
+    emulator::fail("misaligned bulk copy");
+}
+
+inline void bulk_load(void* destination, const void* source, int bytes, Mbarrier& barrier) {
+  check_range(destination, source, bytes);
+  std::memcpy(destination, source, bytes);
+  barrier.update(0, -bytes);
+}
+
 inline void store_matrices(uint32_t row_address, const uint32_t (&m)[4]) {
   struct Operands {
     const uint32_t* values;
@@ -100,11 +111,36 @@ inline void tma_store(const TensorMap& map, Coordinates at, const void* source) 
   });
 }
 
+inline void bulk_add(float* destination, const float* source, int bytes) {
+  check_range(destination, source, bytes);
+  emulator::current->queues->stores.add([=] {
+    for (int i = 0; i < bytes / 4; ++i) destination[i] += source[i];
+  });
+}
+
 inline void commit_stores() { emulator::current->queues->stores.commit(); }
 
 template <int kPending>
 void await_store_reads() {
   emulator::current->queues->stores.await(kPending);
 }
+
+inline void await_stores() { await_store_reads<0>(); }
+
+inline void set_flag(uint32_t* flag, uint32_t value) { *flag = value; }
+
+// Blocks run one after another, so a flag that is not yet set never will be.
+inline void await_flag(const uint32_t* flag, uint32_t value) {
+  if (*flag != value) emulator::fail("a block waits for a flag that no earlier block has set");
+}
+
+inline emulator::Rendezvous& named_barrier(int id, int threads) {
+  emulator::Rendezvous& barrier = emulator::current->block->named[id];
+  barrier.members = threads;
+  return barrier;
+}
+
+inline void wait_at_barrier(int id, int threads) { emulator::sync(named_barrier(id, threads)); }
+inline void pass_barrier(int id, int threads) { emulator::arrive(named_barrier(id, threads)); }
 
 }  // namespace fastops::ptx

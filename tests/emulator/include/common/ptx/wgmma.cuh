@@ -24,8 +24,8 @@ void wgmma_await() {
   once_per_warp([](emulator::AsyncQueue& queue) { queue.await(kPending); });
 }
 
-template <int N>
-void pin(float (&)[N]) {}
+template <typename Register, int N>
+void pin(Register (&)[N]) {}
 
 template <typename T, bool kTransposed>
 float described_element(uint64_t descriptor, int outer, int k) {
@@ -36,29 +36,49 @@ float described_element(uint64_t descriptor, int outer, int k) {
   return widen(*reinterpret_cast<const T*>(emulator::current->block->shared + swizzled(start + offset)));
 }
 
-template <typename T, int N, bool kTransposeA, bool kTransposeB>
-void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
-  if (a >> 62 != 1 || b >> 62 != 1) emulator::fail("only the 128-byte swizzle is emulated");
-  emulator::collective(d[0], [&](float** lanes) {
-    std::array<float*, 32> results;
-    std::copy(lanes, lanes + 32, results.begin());
-    const int first_row = threadIdx.x / 32 % 4 * 16;
+struct LaneRegisters {
+  float* d;
+  const uint32_t* a;
+};
+
+// left(lanes, m, k) gives an element of this warp's rows of A.
+template <typename T, int N, bool kTransposeB, typename Left>
+void queue_product(LaneRegisters mine, uint64_t b, bool accumulate, Left left) {
+  if (b >> 62 != 1) emulator::fail("only the 128-byte swizzle is emulated");
+  emulator::collective(mine, [&](LaneRegisters** of_lane) {
+    std::array<LaneRegisters, 32> lanes;
+    for (int lane = 0; lane < 32; ++lane) lanes[lane] = *of_lane[lane];
     emulator::current->warp->wgmmas.add([=] {
       float product[16][N] = {}, right[N];
       for (int k = 0; k < 16; ++k) {
         for (int n = 0; n < N; ++n) right[n] = described_element<T, kTransposeB>(b, n, k);
         for (int m = 0; m < 16; ++m) {
-          const float left = described_element<T, kTransposeA>(a, first_row + m, k);
-          for (int n = 0; n < N; ++n) product[m][n] += left * right[n];
+          const float factor = left(lanes, m, k);
+          for (int n = 0; n < N; ++n) product[m][n] += factor * right[n];
         }
       }
       for (int lane = 0; lane < 32; ++lane) {
         for (int i = 0; i < N / 2; ++i) {
-          results[lane][i] =
-              (accumulate ? results[lane][i] : 0) + product[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2];
+          float& result = lanes[lane].d[i];
+          result = (accumulate ? result : 0) + product[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2];
         }
       }
     });
+  });
+}
+
+template <typename T, int N, bool kTransposeA, bool kTransposeB>
+void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
+  const int first_row = threadIdx.x / 32 % 4 * 16;
+  queue_product<T, N, kTransposeB>({d}, b, accumulate, [=](const auto&, int m, int k) {
+    return described_element<T, kTransposeA>(a, first_row + m, k);
+  });
+}
+
+template <typename T, int N, bool kTransposeB>
+void wgmma_from_registers(float (&d)[N / 2], const uint32_t* a, uint64_t b) {
+  queue_product<T, N, kTransposeB>({d, a}, b, true, [](const auto& lanes, int m, int k) {
+    return widen(T{static_cast<uint16_t>(lanes[m % 8 * 4 + k % 8 / 2].a[k / 8 * 2 + m / 8] >> k % 2 * 16)});
   });
 }
 

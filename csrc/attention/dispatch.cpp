@@ -1,0 +1,34 @@
+// From a call's dtype and modifiers to its unit.
+#include "attention/units.h"
+
+namespace fastops::attention {
+namespace {
+
+template <typename Visit>
+void with_unit(const Params& p, Visit&& visit) {
+  with_half_type(p.dtype,
+                 [&](auto type) { p.is_modified() ? visit(type, std::true_type{}) : visit(type, std::false_type{}); });
+}
+
+}  // namespace
+
+void forward_sm90(const Gpu& gpu, const Params& p) {
+  with_unit(p, [&]<typename T>(T, auto modified) { launch_forward_sm90<T, modified.value>(gpu, p); });
+}
+
+void forward_sm80(const Gpu& gpu, const Params& p) {
+  with_unit(p, [&]<typename T>(T, auto modified) { launch_forward_sm80<T, modified.value>(gpu, p); });
+}
+
+void backward_sm90(const Gpu& gpu, const BackwardParams& p) {
+  prepare_backward(gpu, p);
+  with_unit(p, [&]<typename T>(T, auto modified) { launch_backward_sm90<T, modified.value>(gpu, p); });
+  finish_query_gradient(gpu, p);
+}
+
+void backward_sm80(const Gpu& gpu, const BackwardParams& p) {
+  prepare_backward(gpu, p);
+  with_unit(p, [&]<typename T>(T, auto modified) { launch_backward_sm80<T, modified.value>(gpu, p); });
+}
+
+}  // namespace fastops::attention

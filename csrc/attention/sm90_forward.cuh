@@ -1,0 +1,197 @@
+// Attention forward on Hopper: persistent, warp-specialised, on TMA and wgmma.
+//
+// One thread draws tiles of queries and streams their blocks of keys. Each consumer warpgroup owns 64 queries. In a
+// step it starts S = Q K^T for a new block and O += P V for the one before, and takes the softmax of S while the second
+// product runs. The warpgroups take turns to start theirs, so one's softmax also hides under another's products.
+//
+// Steps run on across tiles: the last P V of a tile goes with the first Q K^T of the next. So there is one loop with no
+// prologue, in which only the very first P V and the very last Q K^T are idle. Bound by the tensor cores, with
+// 4 * queries * keys * head size operations; at head size 64, as much by the exponentials.
+#pragma once
+
+#include "attention/online_softmax.cuh"
+#include "attention/sm90.cuh"
+#include "attention/units.h"
+
+namespace fastops::attention {
+
+struct ForwardMaps {
+  TensorMap q, k, v;
+};
+
+template <typename T, int kHead, int kConsumers, bool kModified>
+struct Sm90Forward {
+  static constexpr int kQueries = 64 * kConsumers, kKeys = kModified && kHead > 64 ? 64 : kHead == 256 ? 80 : 128;
+  static constexpr int kStages = kHead == 64 ? 3 : 2, kQueryBuffers = kHead == 256 ? 1 : kStages;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
+  static constexpr int kTiles = 8;  // more than the producer can run ahead
+
+  // What the producer tells the consumers about the keys in a stage.
+  struct alignas(8) Step {
+    int key;
+    bool needs_mask, closes_tile, is_idle;
+  };
+  struct Shared {
+    Panels<T, kQueries, kHead> q[kQueryBuffers];
+    Panels<T, kKeys, kHead> k[kStages], v[kStages];
+    Ring<kStages> keys, values;
+    Step steps[kStages];
+    Tile tiles[kTiles];
+  };
+  using Cursor = RingCursor<kStages>;
+
+  static FASTOPS_DEVICE void produce(Shared& shared, const Params& p, const Tiling& tiling, const ForwardMaps& maps) {
+    constexpr int kBlockBytes = sizeof(shared.k[0]);
+    Cursor cursor;
+    int batch = -1, row = 0, head = 0;  // of the block before
+    const auto send_values = [&]() FASTOPS_INLINE {
+      ptx::Mbarrier& full = shared.values.acquire(cursor, batch < 0 ? 0 : kBlockBytes);
+      if (batch >= 0) shared.v[cursor.stage].load(maps.v, batch, row, head, full);
+    };
+
+    for (unsigned count = 0; draw_tile<Side::queries, kQueries>(p, tiling, shared.tiles[count % kTiles]); ++count) {
+      const Tile& tile = shared.tiles[count % kTiles];
+      const Mask& mask = tile.mask;
+      const int end = mask.key_end(tile.first, kQueries);
+      // A tile that sees nothing still takes one block, all masked, and so gets its zeros.
+      int key = mask.next_block(mask.key_begin(tile.first) / 16 * 16, kKeys, end);
+      for (bool opens = true; opens || key < end; opens = false, cursor.advance()) {
+        const int next = mask.next_block(key + kKeys, kKeys, end);
+        const Step step{key, !mask.allows_all(tile.first, kQueries, key, kKeys), next >= end, false};
+        shared.keys.await_free(cursor);
+        shared.steps[cursor.stage] = step;
+        ptx::Mbarrier& full = shared.keys.expect(cursor, kBlockBytes + (opens ? sizeof(shared.q[0]) : 0));
+        shared.k[cursor.stage].load(maps.k, tile.batch, tile.first_key + key, tile.head / p.group, full);
+        // With a buffer for each stage, a free stage implies a free buffer.
+        const auto send_queries = [&] {
+          shared.q[count % kQueryBuffers].load(maps.q, tile.batch, tile.first_query + tile.first, tile.head, full);
+        };
+        if (opens && kQueryBuffers == kStages) send_queries();
+        send_values();
+        if (opens && kQueryBuffers < kStages) shared.keys.drain(cursor), send_queries();
+        batch = tile.batch, row = tile.first_key + key, head = tile.head / p.group;
+        key = next;
+      }
+    }
+    shared.keys.await_free(cursor);
+    shared.steps[cursor.stage] = {0, false, false, true};
+    shared.keys.expect(cursor, 0);
+    send_values();
+  }
+
+  static FASTOPS_DEVICE void consume(Shared& shared, const Params& p, int warp) {
+    const int consumer = warp / 4;
+    const auto pass_turn = [&] { ptx::pass_barrier(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
+    if (consumer == kConsumers - 1) pass_turn();
+
+    float out[kHead / 2] = {};
+    uint32_t weights[kKeys / 4] = {};
+    OnlineSoftmax<kModified> softmax;
+    Cursor cursor;
+    unsigned count = 0;
+    shared.keys.await(cursor);
+    for (bool opens = true;;) {
+      float scores[kKeys / 2];
+      ptx::wait_at_barrier(1 + consumer, 2 * kWarpgroupSize);
+      start_product<T, kHead>(scores, shared.q[count % kQueryBuffers].along_rows(consumer),
+                              shared.k[cursor.stage].along_rows());
+      shared.values.await(cursor);
+      ptx::pin(weights), ptx::pin(out);
+      ptx::wgmma_begin();
+      add_weighted_rows<T>(out, weights, shared.v[cursor.stage].down_columns());
+      ptx::wgmma_commit();
+      pass_turn();
+
+      const Step step = shared.steps[cursor.stage];
+      const Tile &tile = shared.tiles[count % kTiles], &closed = shared.tiles[(count - 1) % kTiles];
+      Vec<float, 2> factors;
+      if (opens && count > 0) {
+        factors = softmax.finish(p, closed, closed.first + 16 * warp);
+        softmax = {};
+      }
+      await_product<1>(scores);
+      shared.keys.release(cursor.stage, 1);
+
+      const auto strip = [&] { return Strip<false>{tile, tile.head, tile.first + 16 * warp, step.key}; };
+      if (step.needs_mask) strip().hide(scores);
+      if constexpr (kModified) to_logits(scores, p);
+      const Vec<float, 2> decay = softmax.step(scores, p);
+      if (!opens) factors = decay;
+      if constexpr (kModified) strip().drop(scores, p);
+      ptx::pin(scores);
+
+      // The loop in this wait also stops ptxas from hoisting the next one above the softmax.
+      const int stage = cursor.stage;
+      cursor.advance();
+      if (!step.is_idle) shared.keys.await(cursor);
+      await_product<0>(out);
+      ptx::pin(weights);
+      shared.values.release(stage, 1);
+      round_pairs<T>(weights, scores);
+      if (opens) {
+        if (count > 0) {
+          const int first = closed.first + 16 * warp;
+          store_strip(p.out.at<T>(closed.batch, closed.first_query + first, closed.head), p.out.row_stride,
+                      closed.mask.queries - first, p.out.size, out, factors);
+        }
+        if (step.is_idle) return;
+        each_index<kHead / 2>([&](int i) { out[i] = 0; });
+      } else {
+        rescale(out, factors);
+      }
+      opens = __any_sync(kAllLanes, step.closes_tile);  // The vote keeps `count` in a uniform register.
+      count += opens;
+    }
+  }
+};
+
+template <typename T, int kHead, int kConsumers, bool kModified>
+__global__ void __launch_bounds__((kConsumers + 1) * kWarpgroupSize, 1)
+    sm90_forward_kernel(const __grid_constant__ Params p, const __grid_constant__ Tiling tiling,
+                        const __grid_constant__ ForwardMaps maps) {
+  if constexpr (ptx::kHasSm90 && is_half<T>) {
+    using Kernel = Sm90Forward<T, kHead, kConsumers, kModified>;
+    auto& shared = *dynamic_shared<typename Kernel::Shared>();
+    const int warp = warp_index();
+    if (threadIdx.x == 0) {
+      ptx::prefetch(maps.q), ptx::prefetch(maps.k), ptx::prefetch(maps.v);
+      shared.keys.init(4 * kConsumers), shared.values.init(4 * kConsumers);
+      ptx::publish_barriers();
+    }
+    __syncthreads();
+    ptx::await_previous_kernel();
+
+    if (warp >= 4 * kConsumers) {
+      ptx::shrink_registers<Kernel::kProducerRegisters>();
+      if (warp % 4 == 0 && ptx::elect_one()) Kernel::produce(shared, p, tiling, maps);
+    } else {
+      ptx::grow_registers<Kernel::kConsumerRegisters>();
+      Kernel::consume(shared, p, warp);
+    }
+  }
+}
+
+template <typename T, bool kModified>
+void launch_forward_sm90(const Gpu& gpu, const Params& p) {
+  const auto run = [&]<int kHead, int kConsumers>(Constant<kHead>, Constant<kConsumers>) {
+    using Kernel = Sm90Forward<T, kHead, kConsumers, kModified>;
+    const Tiling tiling(p.sequences, Side::queries, Kernel::kQueries, p.heads, gpu.multiprocessors);
+    const ForwardMaps maps{map_of(gpu, p, p.q, Side::queries, Kernel::kQueries),
+                           map_of(gpu, p, p.k, Side::keys, Kernel::kKeys),
+                           map_of(gpu, p, p.v, Side::keys, Kernel::kKeys)};
+    launch(sm90_forward_kernel<T, kHead, kConsumers, kModified>, gpu, persistent_shape<Kernel>(gpu, tiling), p, tiling,
+           maps);
+  };
+  if (sm90_head_size(p) == 256) return run(Constant<256>{}, Constant<2>{});
+  if (sm90_head_size(p) == 128) return run(Constant<128>{}, Constant<2>{});
+  if constexpr (!kModified) {
+    // A third warpgroup hides more of the exponentials, but its tiles waste more at the end and on the diagonal.
+    const char* dev = std::getenv("DEV_CONSUMERS");
+    if (dev ? dev[0] == '3' : p.sequences.queries / larger(p.sequences.packed - 1, 1) >= 2048)
+      return run(Constant<64>{}, Constant<3>{});
+  }
+  run(Constant<64>{}, Constant<2>{});
+}
+
+}  // namespace fastops::attention

@@ -1,0 +1,7 @@
+#include "attention/sm90_backward.cuh"
+#include "attention/sm90_forward.cuh"
+
+namespace fastops::attention {
+template void launch_forward_sm90<f16, true>(const Gpu&, const Params&);
+template void launch_backward_sm90<f16, true>(const Gpu&, const BackwardParams&);
+}  // namespace fastops::attention

@@ -1,0 +1,76 @@
+"""torch's scaled_dot_product_attention: its layout, its broadcasting and its causal rule."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastops.ops.attention.arguments import as_bias, operands, scale_for, seed_for
+from fastops.ops.attention.operators import attention
+from fastops.ops.attention.options import UNLIMITED, Options
+from fastops.ops.checks import broadcast_shape, shape_error
+from fastops.ops.copy import merge_dims
+
+_OP = "scaled_dot_product_attention"
+
+
+def _with_one_batch_dim(x: Tensor, batch: Sequence[int], heads: int) -> Tensor:
+    shape = (*batch, heads, *x.shape[-2:])
+    x = x if x.shape == shape else x.expand(shape)
+    if not batch:
+        return x[None]
+    return merge_dims(x, 0, len(batch)) if x.is_floating_point() else x.flatten(0, len(batch) - 1)
+
+
+def _heads_of(x: Tensor) -> int:
+    return x.shape[-3] if x.dim() > 2 else 1
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attention on [..., heads, length, head size]. With `is_causal`, the first query sees only the first key."""
+    query, key, value = operands(_OP, query=query, key=key, value=value)
+    queries, keys = query.shape[-2], key.shape[-2]
+    if key.shape[-1] != query.shape[-1]:
+        raise shape_error(_OP, "key", key, f"a head size of {query.shape[-1]}, like the query's")
+    if value.shape[-2] != keys:
+        raise shape_error(_OP, "value", value, f"a length of {keys}, like the key's")
+    of_keys = broadcast_shape(_OP, "the batch and heads of value", value.shape[:-2], key.shape[:-2])
+    heads, kv_heads = _heads_of(query), of_keys[-1] if of_keys else 1
+    if heads == 1:
+        heads = kv_heads
+    if kv_heads not in (1, heads) and not (enable_gqa and kv_heads > 0 and heads % kv_heads == 0):
+        raise shape_error(_OP, "key", key, f"{heads} heads, or with enable_gqa a divisor of that")
+    batch = broadcast_shape(_OP, "the batch of key and value", of_keys[:-1], query.shape[:-3])
+    leading = [*batch, heads] if query.dim() > 2 or of_keys else []
+
+    q = _with_one_batch_dim(query, batch, heads).transpose(1, 2)
+    k, v = (_with_one_batch_dim(x, batch, kv_heads).transpose(1, 2) for x in (key, value))
+    bias = key_mask = None
+    if attn_mask is not None:
+        bias = as_bias(_OP, attn_mask, query, (*leading, queries, keys))
+        is_shared = all([size == 1 for size in bias.shape[:-3]])
+        bias = _with_one_batch_dim(bias, [1] * len(batch) if is_shared else batch, _heads_of(bias))
+        if bias.dtype == torch.bool and bias.shape[1] == 1 and bias.shape[2] == 1:  # padding, which every path takes
+            bias, key_mask = None, bias[:, 0, 0].expand(q.shape[0], keys)
+    options = Options(
+        bias,
+        key_mask,
+        seed=seed_for(_OP, dropout_p, q.device),
+        after=0 if is_causal else UNLIMITED,
+        from_top=True,
+        # As in torch, the result is laid out like the query.
+        heads_first=len(batch) != 1 or bool(q.stride(2) > q.stride(1)),
+        scale=scale_for(q, scale),
+        dropout=dropout_p,
+    )
+    out = attention(q, k, v, *options)[0].transpose(1, 2)
+    return out if len(batch) == 1 else out.view(*leading, queries, value.shape[-1])
