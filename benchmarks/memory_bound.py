@@ -10,8 +10,39 @@ from torch import Tensor
 import fastops
 from benchmarks.harness import OURS, Race, Runner, compiled, forward_and_backward, random
 
+EPS = 1e-5
 
-def against_torch(
+
+def liger_kernels() -> dict[str, Callable[..., Tensor]]:
+    """Nothing, where Liger is not installed. Each has its default settings."""
+    try:
+        from liger_kernel.ops.layer_norm import LigerLayerNormFunction
+        from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+        from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+    except ImportError:
+        return {}
+    return {
+        "RMSNorm": lambda x, weight: LigerRMSNormFunction.apply(x, weight, EPS),
+        "LayerNorm": lambda x, weight, bias: LigerLayerNormFunction.apply(x, weight, bias, EPS),
+        "SwiGLU": LigerSiLUMulFunction.apply,
+    }
+
+
+def copy_of(size: int) -> Runner:
+    """Moves `size` bytes, so that the ratio to it is the share of copy bandwidth."""
+    source = torch.randn(size // 8, device="cuda")
+    return partial(torch.empty_like(source).copy_, source)
+
+
+def on_own_inputs(function: Callable[..., Tensor], inputs: list[Tensor]) -> tuple[Runner, Runner]:
+    """Forward and backward, for a peer whose backward overwrites its inputs or its gradient."""
+    own = [x.detach().clone().requires_grad_() for x in inputs]
+    output = function(*own)
+    grad = torch.randn_like(output)
+    return lambda: function(*own), lambda: torch.autograd.grad(output, own, grad, retain_graph=True)
+
+
+def against_peers(
     name: str, call: Callable[..., Tensor], inputs: list[Tensor], passes: tuple[int, int]
 ) -> Iterator[Race]:
     """`call` takes the module to find the op in, then the inputs."""
@@ -19,7 +50,13 @@ def against_torch(
     functions = {OURS: partial(call, fastops.functional), "eager": plain, "compile": compiled(plain)}
     rows, cols = inputs[0].shape
     work = (passes[0] * inputs[0].nbytes, passes[1] * inputs[0].nbytes)
-    return forward_and_backward(f"{name} {rows}x{cols}", functions, inputs, work, unit="bytes")
+    liger = liger_kernels().get(name)
+    liger_runners = on_own_inputs(liger, inputs) if liger else ()
+    for index, race in enumerate(forward_and_backward(f"{name} {rows}x{cols}", functions, inputs, work, unit="bytes")):
+        if liger:
+            race.runners["Liger"] = liger_runners[index]
+        race.runners["copy"] = copy_of(work[index])
+        yield race
 
 
 def swiglu(ops: ModuleType, gate: Tensor, up: Tensor) -> Tensor:
@@ -44,13 +81,13 @@ def adamw_step(optimizer_class: type[torch.optim.AdamW]) -> Runner:
 def races() -> Iterator[Race]:
     for rows, cols in ((16384, 768), (32768, 4096)):
         x, weight, bias = random(rows, cols), random(cols), random(cols)
-        yield from against_torch("RMSNorm", lambda ops, x, w: ops.rms_norm(x, w.shape, w, 1e-5), [x, weight], (2, 3))
-        yield from against_torch(
-            "LayerNorm", lambda ops, x, w, b: ops.layer_norm(x, w.shape, w, b), [x, weight, bias], (2, 3)
+        yield from against_peers("RMSNorm", lambda ops, x, w: ops.rms_norm(x, w.shape, w, EPS), [x, weight], (2, 3))
+        yield from against_peers(
+            "LayerNorm", lambda ops, x, w, b: ops.layer_norm(x, w.shape, w, b, EPS), [x, weight, bias], (2, 3)
         )
     for rows, cols in ((32768, 4096), (2048, 131072)):
-        yield from against_torch("softmax", lambda ops, x: ops.softmax(x, -1), [random(rows, cols)], (2, 3))
-    yield from against_torch("SwiGLU", swiglu, [random(8192, 14336), random(8192, 14336)], (3, 5))
+        yield from against_peers("softmax", lambda ops, x: ops.softmax(x, -1), [random(rows, cols)], (2, 3))
+    yield from against_peers("SwiGLU", swiglu, [random(8192, 14336), random(8192, 14336)], (3, 5))
     runners = {OURS: adamw_step(fastops.optim.AdamW), "fused": adamw_step(torch.optim.AdamW)}
     size = min(sum(parameter.numel() for parameter in step()) for step in runners.values())
     yield Race("AdamW, GPT-2 124M in float32", runners, bytes=28 * size, tolerance=1e-5)

@@ -1,16 +1,34 @@
 """The ops. Those that `torch.nn.functional` also has take the same arguments and give the same results."""
 
-from fastops.ops.activation import geglu, gelu, swiglu
-from fastops.ops.arithmetic import add
 from fastops.ops.attention import flash_attention, packed_flash_attention, scaled_dot_product_attention
+from fastops.ops.activation import (
+    elu,
+    gelu,
+    hardsigmoid,
+    hardswish,
+    leaky_relu,
+    mish,
+    relu,
+    relu6,
+    sigmoid,
+    silu,
+    softplus,
+    tanh,
+)
+from fastops.ops.arithmetic import add, mul
 from fastops.ops.copy import cast
 from fastops.ops.cross_entropy import cross_entropy
+from fastops.ops.dropout import dropout, dropout2d
 from fastops.ops.embedding import embedding
+from fastops.ops.gate import geglu, swiglu
 from fastops.ops.linear import linear
 from fastops.ops.linear_cross_entropy import linear_cross_entropy
 from fastops.ops.matmul import matmul
 from fastops.ops.mlp import gated_mlp, mlp
+from fastops.ops.nll_loss import nll_loss
 from fastops.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from fastops.ops.pointwise_loss import binary_cross_entropy_with_logits, l1_loss, mse_loss, smooth_l1_loss
+from fastops.ops.reduce import amax, mean, sum
 from fastops.ops.rope import rope
 from fastops.ops.softmax import log_softmax, softmax
 
@@ -18,23 +36,45 @@ __all__ = [
     "add",
     "add_layer_norm",
     "add_rms_norm",
+    "amax",
+    "binary_cross_entropy_with_logits",
     "cast",
     "cross_entropy",
+    "dropout",
+    "dropout2d",
+    "elu",
     "embedding",
     "flash_attention",
     "gated_mlp",
     "geglu",
     "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "l1_loss",
     "layer_norm",
+    "leaky_relu",
     "linear",
     "linear_cross_entropy",
     "log_softmax",
     "matmul",
+    "mean",
+    "mish",
     "mlp",
+    "mse_loss",
+    "mul",
+    "nll_loss",
     "packed_flash_attention",
+    "relu",
+    "relu6",
     "rms_norm",
     "rope",
     "scaled_dot_product_attention",
+    "sigmoid",
+    "silu",
+    "smooth_l1_loss",
     "softmax",
+    "softplus",
+    "sum",
     "swiglu",
+    "tanh",
 ]

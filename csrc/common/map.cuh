@@ -13,6 +13,13 @@ namespace fastops {
 constexpr int kMapThreads = 256;
 constexpr int kMapVectorsPerThread = 2;
 
+template <int kOperands>
+int64_t count_vectors(const IndexSpace<kOperands>& space, int width) {
+  int64_t vectors = ceil_div(space.sizes[0], width);
+  for (int dim = 1; dim < space.rank; ++dim) vectors *= space.sizes[dim];
+  return vectors;
+}
+
 // Where a vector lies in each operand, and how many of its elements exist.
 template <int kOperands>
 struct MapPlace {
@@ -48,6 +55,17 @@ struct MapTypes {
   static constexpr int kWidth = smaller(kVectorWidth<Out, In>, kVectorWidth<Last>);
 };
 
+// A function that sets kChooses stands for several, of which its choose() picks one at run time. They share one
+// kernel, whose addressing is most of its code.
+template <typename Function, typename Visit>
+FASTOPS_DEVICE void with_chosen(const Function& function, Visit&& visit) {
+  if constexpr (requires { Function::kChooses; }) {
+    function.choose(visit);
+  } else {
+    visit(function);
+  }
+}
+
 // Function is called with one to three scalars, and returns a scalar, or a Vec with one entry per output.
 template <typename Types, int kOutputs, int kInputs, typename Function>
 __global__ void __launch_bounds__(kMapThreads)
@@ -78,13 +96,14 @@ __global__ void __launch_bounds__(kMapThreads)
   FASTOPS_UNROLL
   for (int v = 0; v < kMapVectorsPerThread; ++v) {
     Vec<Accumulator<Out>, kWidth> outputs[kOutputs];
+    with_chosen(function, [&](auto chosen) FASTOPS_INLINE {
     FASTOPS_UNROLL
     for (int e = 0; e < kWidth; ++e) {
       const auto result = [&] {
         const auto last = last_inputs[v].unpack()[e];
-        if constexpr (kInputs == 1) return function(last);
-        if constexpr (kInputs == 2) return function(inputs[v][0].unpack()[e], last);
-        if constexpr (kInputs == 3) return function(inputs[v][0].unpack()[e], inputs[v][1].unpack()[e], last);
+        if constexpr (kInputs == 1) return chosen(last);
+        if constexpr (kInputs == 2) return chosen(inputs[v][0].unpack()[e], last);
+        if constexpr (kInputs == 3) return chosen(inputs[v][0].unpack()[e], inputs[v][1].unpack()[e], last);
       }();
       if constexpr (kOutputs == 1) {
         outputs[0][e] = result;
@@ -93,6 +112,7 @@ __global__ void __launch_bounds__(kMapThreads)
         for (int i = 0; i < kOutputs; ++i) outputs[i][e] = result[i];
       }
     }
+    });
     FASTOPS_UNROLL
     for (int i = 0; i < kOutputs; ++i) {
       store(static_cast<Out*>(space.data[i]) + places[v].offsets[i], outputs[i], places[v].count,
@@ -106,8 +126,7 @@ template <typename Types, int kOutputs = 1, typename Function, typename... Opera
 void launch_map(const Gpu& gpu, const Shape& shape, Function function, const Operands&... operands) {
   constexpr int kOperands = sizeof...(Operands);
   const IndexSpace<kOperands> space(shape, {&operands...});
-  int64_t vectors = ceil_div(space.sizes[0], Types::kWidth);
-  for (int dim = 1; dim < space.rank; ++dim) vectors *= space.sizes[dim];
+  const int64_t vectors = count_vectors(space, Types::kWidth);
   launch(map_kernel<Types, kOutputs, kOperands - kOutputs, Function>, gpu,
          {.blocks = ceil_div(vectors, kMapThreads * kMapVectorsPerThread), .threads = kMapThreads}, space,
          vectors, function);

@@ -2,6 +2,7 @@
 #include "copy/copy.h"
 
 #include "common/map.cuh"
+#include "copy/transpose.cuh"
 
 namespace fastops {
 
@@ -13,7 +14,10 @@ struct Identity {
 };
 
 void copy(const Gpu& gpu, const Shape& shape, const Strided& out, const Strided& source) {
+  const IndexSpace<2> space(shape, {&out, &source});
   const auto run = [&]<typename Out, typename In>(Out, In) {
+    if (const std::optional<Transpose> transpose = as_transpose(space))
+      return launch_transpose<Out, In>(gpu, *transpose);
     launch_map<MapTypes<Out, In>>(gpu, shape, Identity{}, out, source);
   };
   const DType to = out.buffer.dtype, from = source.buffer.dtype;

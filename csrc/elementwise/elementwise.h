@@ -1,22 +1,49 @@
 #pragma once
 
-#include "common/activation.h"
+#include <optional>
+
 #include "common/gpu.h"
 #include "common/strided.h"
 
 namespace fastops {
 
-// The operands of each activation launcher have one dtype.
-void activate(const Gpu& gpu, Activation activation, const Shape& shape, const Strided& y, const Strided& x);
+// The activations, and their names in the same order.
+enum class CurveKind {
+  relu,
+  relu6,
+  leaky_relu,
+  elu,
+  gelu,
+  gelu_tanh,
+  silu,
+  mish,
+  softplus,
+  sigmoid,
+  tanh,
+  hardswish,
+  hardsigmoid
+};
+constexpr const char* kCurveNames[] = {"relu", "relu6",    "leaky_relu", "elu",  "gelu",      "gelu_tanh",  "silu",
+                                       "mish", "softplus", "sigmoid",    "tanh", "hardswish", "hardsigmoid"};
 
-void activate_backward(const Gpu& gpu, Activation activation, const Shape& shape, const Strided& grad_x,
-                       const Strided& grad_y, const Strided& x);
+struct Curve {
+  CurveKind kind;
+  double alpha = 0;      // leaky_relu's slope, elu's alpha, or softplus's beta
+  double threshold = 0;  // softplus's
+};
 
-void gate(const Gpu& gpu, Activation activation, const Shape& shape, const Strided& y, const Strided& gate,
-          const Strided& up);
+// The operands of each activation launcher have one dtype. y may be x.
+void activate(const Gpu& gpu, Curve curve, const Shape& shape, const Strided& y, const Strided& x,
+              const std::optional<Strided>& bias);
 
-void gate_backward(const Gpu& gpu, Activation activation, const Shape& shape, const Strided& grad_gate,
-                   const Strided& grad_up, const Strided& grad_y, const Strided& gate, const Strided& up);
+void activate_backward(const Gpu& gpu, Curve curve, const Shape& shape, const Strided& grad_x, const Strided& grad_y,
+                       const Strided& x, const std::optional<Strided>& bias);
+
+// The gate's curve is silu, gelu or gelu_tanh.
+void gate(const Gpu& gpu, CurveKind kind, const Shape& shape, const Strided& y, const Strided& gate, const Strided& up);
+
+void gate_backward(const Gpu& gpu, CurveKind kind, const Shape& shape, const Strided& grad_gate, const Strided& grad_up,
+                   const Strided& grad_y, const Strided& gate, const Strided& up);
 
 // `out` and `a` have one dtype. `b` has the same, or a half type beside float32.
 void add(const Gpu& gpu, const Shape& shape, const Strided& out, const Strided& a, const Strided& b);

@@ -22,19 +22,27 @@ struct GateBackward {
   }
 };
 
-void gate(const Gpu& gpu, Activation activation, const Shape& shape, const Strided& y, const Strided& gate,
+template <typename Visit>
+static void with_gate(CurveKind kind, Visit&& visit) {
+  if (kind == CurveKind::silu) return visit(Silu{});
+  if (kind == CurveKind::gelu) return visit(Gelu{});
+  if (kind == CurveKind::gelu_tanh) return visit(GeluTanh{});
+  throw std::invalid_argument("fastops: a gate is silu, gelu or gelu_tanh");
+}
+
+void gate(const Gpu& gpu, CurveKind kind, const Shape& shape, const Strided& y, const Strided& gate,
           const Strided& up) {
   with_float_type(y.buffer.dtype, [&]<typename T>(T) {
-    with_activation(activation, [&]<typename Function>(Function) {
+    with_gate(kind, [&]<typename Function>(Function) {
       launch_map<MapTypes<T>>(gpu, shape, GateForward<Function>{}, y, gate, up);
     });
   });
 }
 
-void gate_backward(const Gpu& gpu, Activation activation, const Shape& shape, const Strided& grad_gate,
-                   const Strided& grad_up, const Strided& grad_y, const Strided& gate, const Strided& up) {
+void gate_backward(const Gpu& gpu, CurveKind kind, const Shape& shape, const Strided& grad_gate, const Strided& grad_up,
+                   const Strided& grad_y, const Strided& gate, const Strided& up) {
   with_float_type(gate.buffer.dtype, [&]<typename T>(T) {
-    with_activation(activation, [&]<typename Function>(Function) {
+    with_gate(kind, [&]<typename Function>(Function) {
       launch_map<MapTypes<T>, 2>(gpu, shape, GateBackward<Function>{}, grad_gate, grad_up, grad_y, gate, up);
     });
   });

@@ -2,6 +2,7 @@
 
 #include "common/gpu.h"
 #include "common/strided.h"
+#include "common/total.h"
 
 namespace fastops {
 
@@ -12,6 +13,13 @@ struct Labels {
   int64_t ignore_index;
 };
 
+// A row's gradient is multiplied by of_row[row * row_stride] * shared[0] * constant.
+struct Upstream {
+  Buffer of_row, shared;  // optional
+  int64_t row_stride = 0;
+  double constant = 1;
+};
+
 struct CrossEntropyParams {
   Labels labels;
   Buffer logits;
@@ -20,23 +28,35 @@ struct CrossEntropyParams {
   Buffer losses;                      // [rows] in the accumulator type, optional
   Buffer grad;                        // optional, and may be the logits themselves
   int64_t grad_stride;
-  // A row's gradient is multiplied by row_scale[row * row_scale_stride] * shared_scale[0] * constant_scale.
-  Buffer row_scale, shared_scale;  // optional
-  int64_t row_scale_stride;
-  double constant_scale;
+  Upstream scale;
 };
 
 void cross_entropy(const Gpu& gpu, const CrossEntropyParams& p);
 
-struct ReduceLossesParams {
-  Labels labels;
-  Buffer losses;
-  Buffer loss;    // the sum, or the mean over the labels' weights
-  Buffer factor;  // d loss / d losses[row]: 0 if every label is ignored
-  bool mean;
+struct SoftLabelParams {
+  Buffer logits, target;  // [rows, classes], contiguous
+  Buffer class_weight;
+  int64_t rows, classes;
+  double smoothing, softcap, z_loss;
+  Buffer losses, grad, grad_target;  // Each is optional.
+  Upstream scale;
 };
 
-void reduce_losses(const Gpu& gpu, const ReduceLossesParams& p);
+void soft_cross_entropy(const Gpu& gpu, const SoftLabelParams& p);
+
+// With `losses`, reads x. Without, x is the gradient to write, and must be contiguous.
+struct NllParams {
+  Labels labels;  // [batch, inner]
+  Buffer x;       // [batch, classes, inner]
+  int64_t strides[3], inner;
+  Buffer losses;
+  Upstream scale;
+};
+
+void nll(const Gpu& gpu, const NllParams& p);
+
+// A label's weight is its class's, or 0 if it is ignored.
+void reduce_losses(const Gpu& gpu, const Labels& labels, Buffer losses, const Total& total);
 
 // out = x * first[0] * second[0] * constant, with one rounding. x is in the accumulator type.
 void rescale(const Gpu& gpu, const Shape& shape, const Strided& out, const Strided& x, Buffer first, Buffer second,

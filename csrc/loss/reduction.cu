@@ -2,36 +2,33 @@
 // device throughout.
 #include "common/index.cuh"
 #include "common/map.cuh"
-#include "common/reduce.cuh"
+#include "common/total.cuh"
 #include "loss/loss.h"
 
 namespace fastops {
 
-constexpr int kThreads = 1024;
-
-// One block, and sums in double, so that the result depends neither on scheduling nor on the row count.
 template <typename A>
-__global__ void __launch_bounds__(kThreads) reduce_losses_kernel(ReduceLossesParams p) {
-  const Labels& labels = p.labels;
-  double total = 0, weight = 0;
-  for (int64_t row = threadIdx.x; row < labels.rows; row += blockDim.x) {
-    total += p.losses.as<A>()[row];
+__global__ void __launch_bounds__(kTotalThreads) sum_losses_kernel(Labels labels, const A* losses, LossSums* of_block) {
+  LossSums sums{};
+  const int64_t step = int64_t{gridDim.x} * kTotalThreads;
+  for (int64_t row = int64_t{blockIdx.x} * kTotalThreads + threadIdx.x; row < labels.rows; row += step) {
+    sums.losses += losses[row];
     const int64_t target = read_index(labels.target, row);
     if (target == labels.ignore_index) continue;
     if (labels.class_weight) check_index(target, labels.classes);
-    weight += labels.class_weight ? read<A>(labels.class_weight, target) : 1;
+    sums.weights += labels.class_weight ? read<A>(labels.class_weight, target) : 1;
   }
-  total = reduce_thread_row<Sum>(total);
-  weight = p.mean ? reduce_thread_row<Sum>(weight) : 1;
-  if (threadIdx.x > 0) return;
-  write<A>(p.loss, 0, total / weight);
-  write<A>(p.factor, 0, weight == 0 ? 0 : 1 / weight);
+  leave_block_sums(of_block, sums);
 }
 
-void reduce_losses(const Gpu& gpu, const ReduceLossesParams& p) {
-  const int threads = smaller(round_up(p.labels.rows + 1, kWarpSize), kThreads);
-  launch(p.losses.dtype == DType::f64 ? reduce_losses_kernel<double> : reduce_losses_kernel<float>, gpu,
-         {.blocks = 1, .threads = threads}, p);
+void reduce_losses(const Gpu& gpu, const Labels& labels, Buffer losses, const Total& total) {
+  const int blocks = smaller(ceil_div(labels.rows, kTotalThreads), max_total_blocks(gpu));
+  const auto run = [&]<typename A>(A) {
+    launch(sum_losses_kernel<A>, gpu, {.blocks = blocks, .threads = kTotalThreads}, labels, losses.as<const A>(),
+           total.of_block);
+  };
+  losses.dtype == DType::f64 ? run(double{}) : run(float{});
+  finish_total(gpu, total, blocks);
 }
 
 struct Rescale {

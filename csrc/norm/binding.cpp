@@ -4,8 +4,13 @@
 namespace fastops {
 namespace {
 
+Casting casting_named(const Call& call, const std::string& name) {
+  call.require(name == "torch" || name == "llama" || name == "gemma", "a known casting order");
+  return name == "torch" ? Casting::torch : name == "llama" ? Casting::llama : Casting::gemma;
+}
+
 std::tuple<Tensor, Tensor, Tensor> normalize(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias,
-                                             double eps, bool centered, ScalarType out_dtype) {
+                                             double eps, bool centered, std::string casting, ScalarType out_dtype) {
   Call call("normalize", x);
   const auto [rows, cols] = call.as_rows(x);
   const DType dtype = dtype_of(x), accumulator = accumulator_of(dtype);
@@ -26,15 +31,17 @@ std::tuple<Tensor, Tensor, Tensor> normalize(Tensor x, MaybeTensor residual, May
                             .rows = rows,
                             .cols = cols,
                             .eps = eps,
-                            .centered = centered});
+                            .centered = centered,
+                            .casting = casting_named(call, casting)});
   return {y, summed, statistics};
 }
 
 // Each optional dtype asks for one more result.
 std::tuple<Tensor, Tensor, Tensor, Tensor> normalize_backward(Tensor grad_y, MaybeTensor grad_summed, Tensor h,
                                                               Tensor statistics, MaybeTensor weight, bool centered,
-                                                              bool needs_input, MaybeDType copy_dtype,
-                                                              MaybeDType weight_dtype, MaybeDType bias_dtype) {
+                                                              std::string casting, bool needs_input,
+                                                              MaybeDType copy_dtype, MaybeDType weight_dtype,
+                                                              MaybeDType bias_dtype) {
   Call call("normalize_backward", h);
   const auto [rows, cols] = call.as_rows(h);
   const DType accumulator = accumulator_of(dtype_of(h));
@@ -55,8 +62,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> normalize_backward(Tensor grad_y, May
                        .grad_bias = call.buffer(grad_bias),
                        .rows = rows,
                        .cols = cols,
-                       .centered = centered};
-  const int64_t partial_size = norm_backward_blocks(call.gpu(), p) * cols;
+                       .centered = centered,
+                       .casting = casting_named(call, casting)};
+  const int64_t partial_size = norm_partial_rows(call.gpu(), p) * cols;
   if (weight_dtype) p.partial_weight = call.workspace(partial_size, accumulator);
   if (bias_dtype) p.partial_bias = call.workspace(partial_size, accumulator);
   norm_backward(call.gpu(), p);

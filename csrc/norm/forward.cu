@@ -1,35 +1,40 @@
 // h = x + residual;  y = (h - mean) * rsqrt(variance + eps) * weight + bias, with mean = 0 for RMSNorm
 //
-// A group of threads owns one row and keeps it in registers. The variance is taken about the mean, since E[h^2] -
-// mean^2 cancels. Bound by memory: each operand moves once.
+// A team of threads owns one row and keeps it on the chip. The variance is taken about the mean, since E[h^2] - mean^2
+// cancels. Bound by memory: each operand moves once.
 #include "common/row.cuh"
-#include "norm/norm.h"
+#include "norm/variant.cuh"
 
 namespace fastops {
 
 constexpr RowBudget kForwardBudget{.elements_per_thread = 32, .max_threads = 512, .usual_threads = 128};
 
-template <typename X, typename Residual, typename Row>
-__global__ void __launch_bounds__(kForwardBudget.max_threads) norm_forward_kernel(NormParams p) {
+template <typename X, typename Residual, typename Row, Variant kVariant>
+__global__ void __launch_bounds__(Row::kMaxThreads, kVariant == Variant::general ? 0 : 2)
+    norm_forward_kernel(NormParams p, RowGrid grid) {
   using A = typename Row::Scalar;
   using Summed = std::conditional_t<(sizeof(X) > sizeof(Residual)), X, Residual>;
-  const int64_t index = row_of_this_thread(), start = index * p.cols;
-  const Row row(p.cols, index < p.rows);
+  assume_variant<kVariant, X>(p);
+  Row row(grid);
+  const int64_t start = row.index * p.cols;
+  row.align_to(p.x.as<X>() + start);
 
   const auto x = row.fetch(p.x.as<X>() + start);
-  const auto residual = row.fetch(p.residual ? p.residual.as<Residual>() + start : nullptr);
+  const auto residual = row.fetch(p.residual.as<Residual>() + start, bool(p.residual));
   // Rounded as it is stored, so that backward sees the values that were normalised.
   const auto h = row.keep([&](Slot s) { return p.residual ? pack<Summed>(x(s) + residual(s)).unpack() : x(s); });
   if (p.residual) row.each([&](Slot s) { row.store(p.summed.as<Summed>() + start, s, h(s)); });
 
   const A mean = p.centered ? row.sum(h) / p.cols : 0;
-  const A variance = row.sum([&](Slot s) { return (h(s) - mean) * (h(s) - mean); }) / p.cols;
+  const auto deviation = row.keep([&](Slot s) { return h(s) - mean; });
+  const A variance = row.sum([&](Slot s) { return deviation(s).map([](A v) { return v * v; }); }) / p.cols;
   const A scale = rsqrt(variance + A(p.eps));
-  if (threadIdx.x == 0 && index < p.rows) store(p.statistics.as<A>() + 2 * index, Vec<A, 2>{mean, scale}, 2);
+  if (row.leads(grid)) store(p.statistics.as<A>() + 2 * row.index, Vec<A, 2>{mean, scale}, 2);
 
   row.each([&](Slot s) {
-    auto y = (h(s) - mean) * scale;
-    if (p.weight) y *= row.read(p.weight, s);
+    auto y = deviation(s) * scale;
+    if (p.casting == Casting::llama) y = pack<Summed>(y).unpack();
+    y = times_weight<kVariant, Row>(p, s, y);
     if (p.bias) y += row.read(p.bias, s);
     row.write(p.y, start, s, y);
   });
@@ -38,8 +43,12 @@ __global__ void __launch_bounds__(kForwardBudget.max_threads) norm_forward_kerne
 void norm_forward(const Gpu& gpu, const NormParams& p) {
   with_mixed_types(p.x.dtype, p.residual.dtype, [&]<typename X, typename Residual>(X, Residual) {
     with_row_layout<Accumulator<X>, kVectorWidth<X, Residual>, kForwardBudget>(
-        p.rows, p.cols, {p.x, p.residual, p.weight, p.bias},
-        [&]<typename Row>(Row*, LaunchShape shape) { launch(norm_forward_kernel<X, Residual, Row>, gpu, shape, p); });
+        gpu, {p.rows, p.cols, {p.x, p.residual}, {p.weight, p.bias}},
+        [&]<typename Row>(Row*, LaunchShape shape, RowGrid grid) {
+          with_variant<X, Residual>(is_plain(p), p.centered, [&](auto variant) {
+            launch(norm_forward_kernel<X, Residual, Row, decltype(variant)::value>, gpu, shape, p, grid);
+          });
+        });
   });
 }
 

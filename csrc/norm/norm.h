@@ -6,6 +6,9 @@
 
 namespace fastops {
 
+// Llama rounds the normalised values before it applies the weight. Gemma multiplies by 1 + weight.
+enum class Casting { torch, llama, gemma };
+
 struct NormParams {
   Buffer x, residual;  // Without a residual, its dtype is that of x.
   Buffer weight, bias;
@@ -15,6 +18,7 @@ struct NormParams {
   int64_t rows, cols;
   double eps;
   bool centered;
+  Casting casting;
 };
 
 void norm_forward(const Gpu& gpu, const NormParams& p);
@@ -25,12 +29,13 @@ struct NormBackwardParams {
   Buffer statistics, weight;
   Buffer grad_h, grad_h_copy;  // the same values in two dtypes, for an x and a residual that differ
   Buffer grad_weight, grad_bias;
-  Buffer partial_weight, partial_bias;  // [norm_backward_blocks(), cols]
+  Buffer partial_weight, partial_bias;  // [norm_partial_rows(), cols]
   int64_t rows, cols;
   bool centered;
+  Casting casting;
 };
 
-int64_t norm_backward_blocks(const Gpu& gpu, const NormBackwardParams& p);
+int64_t norm_partial_rows(const Gpu& gpu, const NormBackwardParams& p);
 void norm_backward(const Gpu& gpu, const NormBackwardParams& p);
 
 }  // namespace fastops

@@ -1,112 +1,168 @@
-"""Activations, plain and gated."""
+"""Activations. Each takes a `bias`, which is added first, in the same pass."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastops.ops.checks import check_choice, check_dtype, check_floats, check_shape
-from fastops.ops.dtypes import widen
+from fastops.ops.checks import check_broadcasts_to, check_choice, check_floats, check_mixable, complaint
+from fastops.ops.copy import convert, to_dtype
+from fastops.ops.curves import CURVES
+from fastops.ops.dtypes import result_dtype, widen
+from fastops.ops.in_place import in_place
 from fastops.ops.layout import empty_like
+from fastops.ops.reduce import sum_to
 from fastops.ops.registry import kernel
 
+# Those that a GEMM's epilogue has too.
+ACTIVATIONS = {name: CURVES[name] for name in ("relu", "gelu", "gelu_tanh", "silu")}
 
-def _relu(x: Tensor) -> tuple[Tensor, Tensor]:
-    return x.relu(), (~(x <= 0)).to(x.dtype)
-
-
-def _gelu(x: Tensor) -> tuple[Tensor, Tensor]:
-    cumulative = (1 + torch.erf(x / math.sqrt(2))) / 2
-    return x * cumulative, cumulative + x * torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+_CURVE_SCHEMA = "str name, float alpha, float threshold"
 
 
-def _gelu_tanh(x: Tensor) -> tuple[Tensor, Tensor]:
-    linear, cubic = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
-    gate = torch.sigmoid(x * (linear + cubic * x * x))
-    return x * gate, gate + x * gate * (1 - gate) * (linear + 3 * cubic * x * x)
+def _evaluate(x: Tensor, bias: Tensor | None, name: str, *parameters: float) -> tuple[Tensor, Tensor]:
+    return CURVES[name](widen(x) if bias is None else widen(x) + widen(bias), *parameters)
 
 
-def _silu(x: Tensor) -> tuple[Tensor, Tensor]:
-    gate = torch.sigmoid(x)
-    return x * gate, gate + x * gate * (1 - gate)
+@kernel("elementwise", f"(Tensor x, Tensor? bias, {_CURVE_SCHEMA}) -> Tensor")
+def activation(x: Tensor, bias: Tensor | None, *curve: Any) -> Tensor:
+    return _evaluate(x, bias, *curve)[0]
 
 
-# Each gives its value and its derivative.
-ACTIVATIONS: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
-    "relu": _relu,
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
-    "silu": _silu,
-}
+@kernel("elementwise", f"(Tensor(a!) x, {_CURVE_SCHEMA}) -> ()")
+def activate_in_place(x: Tensor, *curve: Any) -> None:
+    x.copy_(_evaluate(x, None, *curve)[0])
 
 
-@kernel("elementwise", "(Tensor x, str name) -> Tensor")
-def activation(x: Tensor, name: str) -> Tensor:
-    return ACTIVATIONS[name](widen(x))[0]
+@kernel("elementwise", f"(Tensor grad, Tensor x, Tensor? bias, {_CURVE_SCHEMA}) -> Tensor")
+def activation_backward(grad: Tensor, x: Tensor, bias: Tensor | None, *curve: Any) -> Tensor:
+    slope = _evaluate(x, bias, *curve)[1]
+    return torch.where(slope == 0, 0, grad * slope)
 
 
-@kernel("elementwise", "(Tensor grad, Tensor x, str name) -> Tensor")
-def activation_backward(grad: Tensor, x: Tensor, name: str) -> Tensor:
-    return grad * ACTIVATIONS[name](widen(x))[1]
-
-
-@kernel("elementwise", "(Tensor gate, Tensor up, str name) -> Tensor")
-def gated_activation(gate: Tensor, up: Tensor, name: str) -> Tensor:
-    return ACTIVATIONS[name](widen(gate))[0] * up
-
-
-@kernel("elementwise", "(Tensor grad, Tensor gate, Tensor up, str name) -> (Tensor, Tensor)")
-def gated_activation_backward(grad: Tensor, gate: Tensor, up: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    value, slope = ACTIVATIONS[name](widen(gate))
-    return slope * up * grad, value * grad
-
-
-activation.outputs(lambda x, name: empty_like(x))
-activation_backward.outputs(lambda grad, x, name: empty_like(x))
-gated_activation.outputs(lambda gate, up, name: empty_like(gate))
-gated_activation_backward.outputs(lambda grad, gate, up, name: (empty_like(gate), empty_like(gate)))
+activation.outputs(lambda x, *_: empty_like(x))
+activation_backward.outputs(lambda grad, x, *_: empty_like(x))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.activation = inputs
-    ctx.save_for_backward(*tensors)
+    x, bias, *ctx.curve = inputs
+    ctx.bias_shape = None if bias is None else bias.shape
+    # ReLU has the same slope at its output, which the next layer keeps anyway.
+    ctx.save_for_backward(*((output, None) if ctx.curve[0] == "relu" else (x, bias)))
 
 
 @activation.gradient(_save)
-def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (activation_backward(grad, *ctx.saved_tensors, ctx.activation),)
+def _(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+    grad_x = activation_backward(grad, *ctx.saved_tensors, *ctx.curve)
+    wanted = ctx.bias_shape is not None and ctx.needs_input_grad[1]
+    return grad_x, sum_to(grad_x, ctx.bias_shape, grad_x.dtype) if wanted else None
 
 
-@gated_activation.gradient(_save)
-def _(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-    return gated_activation_backward(grad, *ctx.saved_tensors, ctx.activation)
+def _overwrite(op: str, x: Tensor, curve: tuple[str, float, float]) -> Tensor:
+    name, alpha, _ = curve
+    output_tells_slope = name in ("relu", "relu6", "leaky_relu") and alpha >= 0
+    keeps_input = x.requires_grad and torch.is_grad_enabled() and not output_tells_slope
+
+    def update(x: Tensor) -> Tensor:
+        saved = convert(x, x.dtype, False) if keeps_input else x
+        activate_in_place(x, *curve)
+        return saved
+
+    return in_place(
+        op,
+        x,
+        lambda x: activation(x, None, *curve),
+        update,
+        lambda grad, at: activation_backward(grad, at, None, *curve),
+    )
 
 
-def _gelu_name(op: str, approximate: str) -> str:
+def _activate(
+    op: str,
+    x: Tensor,
+    bias: Tensor | None,
+    inplace: bool = False,
+    alpha: float = 0.0,
+    threshold: float = 0.0,
+    name: str | None = None,
+) -> Tensor:
+    check_floats(op, input=x, bias=bias)
+    curve = (name or op, alpha, threshold)
+    if bias is None:
+        return _overwrite(op, x, curve) if inplace else activation(x, None, *curve)
+    if inplace:
+        raise ValueError(complaint(op, "inplace", inplace, "False, since there is a bias"))
+    check_mixable(op, "the dtype of bias", bias.dtype, x.dtype)
+    check_broadcasts_to(op, "bias", bias, x.shape)
+    return activation(x, to_dtype(bias, x.dtype), *curve)
+
+
+def gelu_name(op: str, approximate: str) -> str:
     check_choice(op, "approximate", approximate, ("none", "tanh"))
     return "gelu" if approximate == "none" else "gelu_tanh"
 
 
-def _gated(op: str, gate: Tensor, up: Tensor, name: str) -> Tensor:
-    check_floats(op, gate=gate, up=up)
-    check_dtype(op, "up", up.dtype, gate.dtype)
-    check_shape(op, "up", up, gate.shape)
-    return gated_activation(gate, up, name)
+def relu(input: Tensor, inplace: bool = False, *, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.relu`."""
+    return _activate("relu", input, bias, inplace)
 
 
-def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+def relu6(input: Tensor, inplace: bool = False, *, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.relu6`."""
+    return _activate("relu6", input, bias, inplace)
+
+
+def leaky_relu(
+    input: Tensor, negative_slope: float = 0.01, inplace: bool = False, *, bias: Tensor | None = None
+) -> Tensor:
+    """As `torch.nn.functional.leaky_relu`."""
+    return _activate("leaky_relu", input, bias, inplace, negative_slope)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False, *, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.elu`."""
+    return _activate("elu", input, bias, inplace, alpha)
+
+
+def gelu(input: Tensor, approximate: str = "none", *, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.gelu`."""
-    check_floats("gelu", input=input)
-    return activation(input, _gelu_name("gelu", approximate))
+    return _activate("gelu", input, bias, name=gelu_name("gelu", approximate))
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`."""
-    return _gated("swiglu", gate, up, "silu")
+def silu(input: Tensor, inplace: bool = False, *, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.silu`."""
+    return _activate("silu", input, bias, inplace)
 
 
-def geglu(gate: Tensor, up: Tensor, *, approximate: str = "none") -> Tensor:
-    """`gelu(gate, approximate) * up`."""
-    return _gated("geglu", gate, up, _gelu_name("geglu", approximate))
+def mish(input: Tensor, inplace: bool = False, *, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.mish`."""
+    return _activate("mish", input, bias, inplace)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0, *, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.softplus`."""
+    check_floats("softplus", input=input)
+    if beta == 0:
+        raise ValueError(complaint("softplus", "beta", beta, "any other number"))
+    x = to_dtype(input, result_dtype("layer_norm", input))  # Autocast treats the two alike.
+    return _activate("softplus", x, bias, alpha=beta, threshold=threshold)
+
+
+def sigmoid(input: Tensor, *, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.sigmoid`."""
+    return _activate("sigmoid", input, bias)
+
+
+def tanh(input: Tensor, *, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.tanh`."""
+    return _activate("tanh", input, bias)
+
+
+def hardswish(input: Tensor, inplace: bool = False, *, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.hardswish`."""
+    return _activate("hardswish", input, bias, inplace)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False, *, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.hardsigmoid`."""
+    return _activate("hardsigmoid", input, bias, inplace)

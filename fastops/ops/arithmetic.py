@@ -42,14 +42,32 @@ def _(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     ]
 
 
+@times.gradient(lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+def _(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    a, b = ctx.saved_tensors
+    return [
+        sum_to(times(grad, other), operand.shape, operand.dtype) if needed else None
+        for operand, other, needed in zip((a, b), (b, a), ctx.needs_input_grad, strict=True)
+    ]
+
+
+def _promoted(op: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    check_floats(op, input=a, other=b)
+    broadcast_shape(op, "the shape of other", b.shape, a.shape)
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    if (a.dim() == 0) != (b.dim() == 0):
+        dtype = b.dtype if a.dim() == 0 else a.dtype
+    # The kernel itself widens a half operand beside a float32 one.
+    if dtype != torch.float32 or dtype not in (a.dtype, b.dtype) or torch.float64 in (a.dtype, b.dtype):
+        return to_dtype(a, dtype), to_dtype(b, dtype)
+    return a, b
+
+
 def add(input: Tensor, other: Tensor) -> Tensor:
     """`input + other`, with torch's broadcasting and type promotion."""
-    check_floats("add", input=input, other=other)
-    broadcast_shape("add", "the shape of other", other.shape, input.shape)
-    dtype = torch.promote_types(input.dtype, other.dtype)
-    if (input.dim() == 0) != (other.dim() == 0):
-        dtype = other.dtype if input.dim() == 0 else input.dtype
-    # The kernel itself widens a half operand beside a float32 one.
-    if dtype != torch.float32 or dtype not in (input.dtype, other.dtype) or torch.float64 in (input.dtype, other.dtype):
-        input, other = to_dtype(input, dtype), to_dtype(other, dtype)
-    return plus(input, other)
+    return plus(*_promoted("add", input, other))
+
+
+def mul(input: Tensor, other: Tensor) -> Tensor:
+    """`input * other`, with torch's broadcasting and type promotion."""
+    return times(*_promoted("mul", input, other))

@@ -1,6 +1,7 @@
 """Argument checks. They run in Python, so the errors are the same on every device."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,6 +71,30 @@ def check_shape(op: str, name: str, tensor: Tensor | None, shape: Sequence[int])
 def check_choice(op: str, name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ValueError(complaint(op, name, repr(value), "one of " + ", ".join([repr(c) for c in choices])))
+
+
+def check_dim(op: str, dim: Any, x: Tensor) -> int:
+    """Returns it counted from the front. A scalar has dimension 0, as in torch."""
+    rank = max(x.dim(), 1)
+    if not isinstance(dim, int):
+        raise TypeError(complaint(op, "dim", repr(dim), "an integer"))
+    if not -rank <= dim < rank:
+        raise IndexError(complaint(op, "dim", dim, f"{-rank} to {rank - 1}"))
+    return dim % rank
+
+
+def check_reduction(op: str, reduction: str, size_average: bool | None, reduce: bool | None) -> str:
+    """Returns the reduction, which torch's two legacy arguments override."""
+    if size_average is not None or reduce is not None:
+        return "none" if reduce is False else "sum" if size_average is False else "mean"
+    check_choice(op, "reduction", reduction, ("mean", "sum", "none"))
+    return reduction
+
+
+def check_broadcasts_to(op: str, name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    ends = zip(tensor.shape[::-1], shape[::-1], strict=False)
+    if tensor.dim() > len(shape) or any([size != 1 and size != wanted for size, wanted in ends]):
+        raise shape_error(op, name, tensor, f"one that broadcasts to {tuple(shape)}")
 
 
 def check_constant(op: str, name: str, tensor: Tensor | None) -> None:

@@ -5,11 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.checks import check_floats, check_indices, check_shape, shape_error
-from fastops.ops.copy import as_rows, merge_dims
+from fastops.ops.checks import (
+    check_floats,
+    check_indices,
+    check_mixable,
+    check_reduction,
+    check_shape,
+    complaint,
+    shape_error,
+)
+from fastops.ops.copy import as_rows, merge_dims, to_dtype
 from fastops.ops.dtypes import accumulator, result_dtype
 from fastops.ops.loss_kernels import OPTIONS_SCHEMA, check_loss_options, cross_entropy_into, finish_losses, loss_outputs
+from fastops.ops.reduce import sum_over
 from fastops.ops.registry import composite
+from fastops.ops.soft_labels import soft_label_losses
 
 
 @composite(
@@ -45,6 +55,16 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     return logits_loss_backward(grad, *ctx.saved_tensors, *ctx.options), None, None
 
 
+def _classes_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1) if x.dim() > 2 else x
+
+
+def _reduce_rows(losses: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
+    if reduction == "none":
+        return to_dtype(losses, dtype)
+    return sum_over(losses, 1, losses.shape[0] if reduction == "mean" else 1, dtype).view(())
+
+
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -58,23 +78,32 @@ def cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
 ) -> Tensor:
-    """As `torch.nn.functional.cross_entropy`, for class indices.
+    """As `torch.nn.functional.cross_entropy`, for class indices or probabilities.
 
     `softcap` first maps the logits to `softcap * tanh(logits / softcap)`. `z_loss` adds that multiple of the
     squared log-sum-exp to each loss.
     """
     op = "cross_entropy"
-    check_floats(op, input=input, weight=weight)
-    check_indices(op, "target", target, input.device)
+    soft = isinstance(target, Tensor) and target.is_floating_point()
+    check_floats(op, input=input, weight=weight, target=target if soft else None)
     if input.dim() == 0:
         raise shape_error(op, "input", input, "[classes] or [batch, classes, ...]")
-    if size_average is not None or reduce is not None:
-        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
-    logits = input.movedim(1, -1) if input.dim() > 2 else input
-    check_shape(op, "target", target, logits.shape[:-1])
+    logits = _classes_last(input)
+    reduction, dtype = check_reduction(op, reduction, size_average, reduce), result_dtype("nll_loss", input)
     options = check_loss_options(
         op, input, logits.shape[-1], weight, reduction, ignore_index, label_smoothing, softcap, z_loss
     )
-    labels = merge_dims(target, 0, target.dim())
-    loss = logits_loss(as_rows(logits), labels, weight, reduction, result_dtype("nll_loss", input), *options)[0]
-    return loss.view(target.shape) if reduction == "none" else loss
+    if soft:
+        check_shape(op, "target", target, input.shape)
+        check_mixable(op, "the dtype of target", target.dtype, input.dtype)
+        if ignore_index >= 0:
+            raise ValueError(
+                complaint(op, "ignore_index", ignore_index, "a negative one, since target has probabilities")
+            )
+        losses = soft_label_losses(as_rows(logits), as_rows(_classes_last(target)), weight, *options[1:])
+        loss = _reduce_rows(losses, reduction, torch.promote_types(dtype, target.dtype))
+    else:
+        check_indices(op, "target", target, input.device)
+        check_shape(op, "target", target, logits.shape[:-1])
+        loss = logits_loss(as_rows(logits), merge_dims(target, 0, target.dim()), weight, reduction, dtype, *options)[0]
+    return loss.view(logits.shape[:-1]) if reduction == "none" else loss

@@ -50,7 +50,15 @@ def check_loss_options(
     return LossOptions(ignore_index, smoothing, 0.0 if softcap is None else softcap, z_loss)
 
 
-def _label_weights(target: Tensor, weight: MaybeTensor, ignore_index: int) -> Tensor:
+def checked_labels(target: Tensor, classes: int, ignore_index: int) -> Tensor:
+    """For plain implementations. An ignored label becomes 0."""
+    labels = target.long() * (target != ignore_index)
+    if ((labels < 0) | (labels >= classes)).any():
+        raise IndexError(f"fastops: a class label is out of range; expected 0 to {classes - 1}, or {ignore_index}")
+    return labels
+
+
+def label_weights(target: Tensor, weight: MaybeTensor, ignore_index: int) -> Tensor:
     valid = target != ignore_index
     return valid if weight is None else weight.index_select(0, target * valid) * valid
 
@@ -66,9 +74,7 @@ def cross_entropy_into(
     """Writes each row's loss and its scaled gradient. `grad` may be the logits themselves."""
     ignore_index, smoothing, softcap, z_loss, *scales = rest
     classes, valid = logits.shape[1], (target != ignore_index)[:, None]
-    labels = target.long()[:, None] * valid
-    if ((labels < 0) | (labels >= classes)).any():
-        raise IndexError(f"fastops: a class label is out of range; expected 0 to {classes - 1}, or {ignore_index}")
+    labels = checked_labels(target, classes, ignore_index)[:, None]
     z = softcap * torch.tanh(widen(logits) / softcap) if softcap else widen(logits)
     log_p, lse = z.log_softmax(1), z.logsumexp(1, keepdim=True)
     mass = torch.full_like(z, smoothing / max(classes, 1)).scatter_add_(1, labels, torch.full_like(lse, 1 - smoothing))
@@ -95,7 +101,7 @@ def reduce_losses(
     losses: Tensor, target: Tensor, weight: MaybeTensor, ignore_index: int, mean: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """`factor` is the derivative by each row's loss: 0 if every label is ignored."""
-    total = _label_weights(target, weight, ignore_index).sum(dtype=losses.dtype) if mean else losses.new_ones(())
+    total = label_weights(target, weight, ignore_index).sum(dtype=losses.dtype) if mean else losses.new_ones(())
     return losses.sum() / total, torch.where(total == 0, 0, 1 / total)
 
 

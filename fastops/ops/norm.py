@@ -7,17 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.checks import check_floats, check_mixable, check_shape, complaint, shape_error
+from fastops.ops.checks import check_choice, check_floats, check_mixable, check_shape, complaint, shape_error
 from fastops.ops.copy import merge_dims, to_dtype
 from fastops.ops.dtypes import accumulator, result_dtype, widen
 from fastops.ops.layout import empty_if, optional_output
 from fastops.ops.registry import kernel
 
 
+def _gain(weight: Tensor | None, casting: str) -> Tensor | int:
+    return 1 if weight is None else widen(weight) + 1 if casting == "gemma" else weight
+
+
 @kernel(
     "norm",
-    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, ScalarType dtype)"
-    " -> (Tensor y, Tensor summed, Tensor statistics)",
+    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, str casting,"
+    " ScalarType dtype) -> (Tensor y, Tensor summed, Tensor statistics)",
 )
 def normalize(
     x: Tensor,
@@ -26,12 +30,17 @@ def normalize(
     bias: Tensor | None,
     eps: float,
     centered: bool,
+    casting: str,
     dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
-    h = widen(x if residual is None else x + residual)
+    summed = x if residual is None else x + residual
+    h = widen(summed)
     mean = h.mean(-1, keepdim=True) if centered else h.new_zeros((*h.shape[:-1], 1))
     scale = torch.rsqrt((h - mean).square().mean(-1, keepdim=True) + eps)
-    y = (h - mean) * scale * (1 if weight is None else weight) + (0 if bias is None else bias)
+    normed = (h - mean) * scale
+    if casting == "llama":
+        normed = widen(normed.to(summed.dtype))
+    y = normed * _gain(weight, casting) + (0 if bias is None else bias)
     return y, h, torch.cat([mean, scale], -1).view(-1, 2)
 
 
@@ -47,7 +56,7 @@ def _(x: Tensor, residual: Tensor | None, *options: Any) -> tuple[Tensor, ...]:
 
 @kernel(
     "norm",
-    "(Tensor grad_y, Tensor? grad_summed, Tensor h, Tensor statistics, Tensor? weight, bool centered,"
+    "(Tensor grad_y, Tensor? grad_summed, Tensor h, Tensor statistics, Tensor? weight, bool centered, str casting,"
     " bool needs_input, ScalarType? copy_dtype, ScalarType? weight_dtype, ScalarType? bias_dtype)"
     " -> (Tensor grad_h, Tensor grad_h_copy, Tensor grad_weight, Tensor grad_bias)",
 )
@@ -58,11 +67,12 @@ def normalize_backward(
     statistics: Tensor,
     weight: Tensor | None,
     centered: bool,
+    casting: str,
     *_: Any,
 ) -> tuple[Tensor, ...]:
     mean, scale = statistics.reshape(*h.shape[:-1], 2).split(1, -1)
     normed, grad_y = (h - mean) * scale, widen(grad_y)
-    g = grad_y if weight is None else grad_y * weight
+    g = grad_y * _gain(weight, casting)
     along_ones = g.mean(-1, keepdim=True) if centered else 0
     grad_h = (g - along_ones - normed * (g * normed).mean(-1, keepdim=True)) * scale
     if grad_summed is not None:
@@ -82,7 +92,7 @@ def _(grad_y: Tensor, grad_summed: Tensor | None, h: Tensor, *options: Any) -> t
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, residual, weight, bias, _, ctx.centered, _ = inputs
+    x, residual, weight, bias, _, ctx.centered, ctx.casting, _ = inputs
     _, summed, statistics = output
     ctx.save_for_backward(x if residual is None else summed, statistics, weight)
     ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, residual, weight, bias)]
@@ -100,7 +110,7 @@ def _(ctx: Any, grad_y: Tensor | None, grad_summed: Tensor) -> list[Tensor | Non
     copy_dtype = next((dtype for dtype in addends if dtype != h.dtype), None)
     from_residual = None if ctx.dtypes[1] is None else grad_summed
     grad_h, grad_h_copy, *of_parameters = normalize_backward(
-        grad_y, from_residual, h, statistics, weight, ctx.centered, bool(addends), copy_dtype, *wanted[2:]
+        grad_y, from_residual, h, statistics, weight, ctx.centered, ctx.casting, bool(addends), copy_dtype, *wanted[2:]
     )
     return [grad_h if dtype == h.dtype else grad_h_copy for dtype in wanted[:2]] + of_parameters
 
@@ -114,6 +124,7 @@ def _norm(
     bias: Tensor | None,
     eps: float | None,
     out_dtype: torch.dtype | None,
+    casting: str = "torch",
 ) -> tuple[Tensor, Tensor]:
     check_floats(op, input=x, residual=residual, weight=weight, bias=bias)
     if not isinstance(normalized_shape, (tuple, list)) or len(normalized_shape) == 0:
@@ -130,13 +141,22 @@ def _norm(
         widest = residual
 
     centered = op.endswith("layer_norm")
-    dtype = out_dtype or result_dtype("layer_norm" if centered else "rms_norm", widest)
+    if casting == "torch":
+        dtype = result_dtype("layer_norm" if centered else "rms_norm", widest)
+    else:
+        check_choice(op, "casting", casting, ("torch", "llama", "gemma"))
+        dtype = (
+            torch.promote_types(widest.dtype, weight.dtype)
+            if casting == "llama" and weight is not None
+            else widest.dtype
+        )
+    dtype = out_dtype or dtype
     check_mixable(op, "out_dtype", dtype, widest.dtype)
     eps = torch.finfo(accumulator(x.dtype)).eps if eps is None else eps
     tensors = [x, residual, weight, bias]
     if rank > 1:
         tensors = [None if t is None else merge_dims(t, t.dim() - rank, t.dim()) for t in tensors]
-    y, summed, _ = normalize(*tensors, eps, centered, dtype)
+    y, summed, _ = normalize(*tensors, eps, centered, casting, dtype)
     if rank > 1:
         y, summed = y.view(x.shape), summed if residual is None else summed.view(x.shape)
     return y, summed
@@ -161,10 +181,15 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
+    casting: str = "torch",
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.rms_norm`. `out_dtype` spares the cast before a half-precision product."""
-    return _norm("rms_norm", input, None, normalized_shape, weight, None, eps, out_dtype)[0]
+    """As `torch.nn.functional.rms_norm`. `out_dtype` spares the cast before a half-precision product.
+
+    With `casting="llama"`, the normalised values are rounded to the input's dtype before the weight multiplies them,
+    and a wider weight promotes the result. With `"gemma"`, the multiplier is `1 + weight`. Neither heeds autocast.
+    """
+    return _norm("rms_norm", input, None, normalized_shape, weight, None, eps, out_dtype, casting)[0]
 
 
 def add_layer_norm(
@@ -189,8 +214,9 @@ def add_rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
+    casting: str = "torch",
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns `rms_norm(input + residual, ...)` and `input + residual`, in one pass."""
     check_floats("add_rms_norm", residual=residual)
-    return _norm("add_rms_norm", input, residual, normalized_shape, weight, None, eps, out_dtype)
+    return _norm("add_rms_norm", input, residual, normalized_shape, weight, None, eps, out_dtype, casting)

@@ -11,3 +11,20 @@ def draw_seed(device: torch.device) -> Tensor:
     not merge two calls of a random op.
     """
     return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=device)
+
+
+def philox(seed: Tensor, counters: Tensor) -> Tensor:
+    """The four words of csrc/common/philox.cuh for each counter below 2^63, along a new last dimension."""
+
+    def low(value: Tensor) -> Tensor:
+        return value & 0xFFFFFFFF
+
+    def high(value: Tensor) -> Tensor:
+        return low(value >> 32)
+
+    a, b, c, d = low(counters), high(counters), torch.zeros_like(counters), torch.zeros_like(counters)
+    for step in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57  # These wrap around, which keeps all 64 bits.
+        a, b = high(second) ^ b ^ low(low(seed) + step * 0x9E3779B9), low(second)
+        c, d = high(first) ^ d ^ low(high(seed) + step * 0xBB67AE85), low(first)
+    return torch.stack([a, b, c, d], -1)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.checks import check_float_dtype, check_floats, complaint
+from fastops.ops.checks import check_dim, check_float_dtype, check_floats
 from fastops.ops.copy import contiguous, to_dtype
 from fastops.ops.dtypes import HALF_DTYPES, result_dtype, widen
 from fastops.ops.registry import kernel
@@ -39,11 +39,7 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
 
 def _softmax(op: str, x: Tensor, dim: int | None, dtype: torch.dtype | None) -> Tensor:
     check_floats(op, input=x)
-    rank = max(x.dim(), 1)
-    if dim is None:
-        dim = 0 if x.dim() in (0, 1, 3) else 1  # torch's legacy choice
-    if not -rank <= dim < rank:
-        raise IndexError(complaint(op, "dim", dim, f"{-rank} to {rank - 1}"))
+    dim = check_dim(op, (0 if x.dim() in (0, 1, 3) else 1) if dim is None else dim, x)  # None is torch's legacy choice.
     dtype = dtype or result_dtype(op + ".int", x)
     check_float_dtype(op, "dtype", dtype)
     if not (x.dtype in HALF_DTYPES and dtype == torch.float32):
@@ -51,9 +47,9 @@ def _softmax(op: str, x: Tensor, dim: int | None, dtype: torch.dtype | None) -> 
     log = op == "log_softmax"
     if x.dim() == 0:
         return softmax_rows(x.unsqueeze(0), log, dtype).squeeze(0)
-    if dim % rank == rank - 1:
+    if dim == x.dim() - 1:
         return softmax_rows(x, log, dtype)
-    return contiguous(softmax_rows(x.transpose(dim, -1), log, dtype).transpose(dim, -1))
+    return contiguous(softmax_rows(x.movedim(dim, -1), log, dtype).movedim(-1, dim))
 
 
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:

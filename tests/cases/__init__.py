@@ -1,5 +1,15 @@
-"""One case for each public op. tests/ops/test_cases.py derives every check from them."""
+"""A case for each public op, and for each mode that has code of its own. tests/ops derives every check from them."""
 
-from tests.cases import attention, elementwise, loss, matrix, rows
+from tests.cases import activation, attention, dropout, elementwise, loss, matrix, pointwise_loss, reduce, rows
 
-CASES = [*elementwise.CASES, *rows.CASES, *matrix.CASES, *attention.CASES, *loss.CASES]
+CASES = [
+    *activation.CASES,
+    *dropout.CASES,
+    *elementwise.CASES,
+    *reduce.CASES,
+    *rows.CASES,
+    *matrix.CASES,
+    *attention.CASES,
+    *loss.CASES,
+    *pointwise_loss.CASES,
+]

@@ -21,49 +21,10 @@ def rope_sample(shape, table, wide=False, **options):
     )
 
 
-def gated_case(op, reference, **options):
+def arithmetic_case(op, reference):
     return Case(
         op,
         reference,
-        small=Sample(Random(3, 5), Random(3, 5), **options),
-        samples=[Sample(Random(2, 7, 128, scale=3), Random(2, 7, 128)), Sample(Random(4099), Random(4099), **options)],
-        empty=[Sample(Random(0, 8), Random(0, 8))],
-        bad=[
-            (Sample(Random(2, 3), Random(3)), ValueError, r"shape of up is \(3,\); expected \(2, 3\)"),
-            (Sample(Random(3), Random(3, dtype=torch.float16)), TypeError, "dtype of up is torch.float16"),
-        ],
-    )
-
-
-CASES = [
-    Case(
-        F.gelu,
-        T.gelu,
-        small=Sample(Random(3, 5), approximate="tanh"),
-        samples=[
-            Sample(Random(2, 7, 128, scale=3)),
-            Sample(Random(4099, scale=3), approximate="tanh"),
-            Sample(Random(2, 3, 2, 5, scale=100), approximate="tanh"),
-            Sample(Random()),
-        ],
-        empty=[Sample(Random(2, 0, 8))],
-        bad=[
-            (
-                Sample(Random(3), approximate="fast"),
-                ValueError,
-                "approximate is 'fast'; expected one of 'none', 'tanh'",
-            ),
-            (Sample(Indices(3, limit=5)), TypeError, "dtype of input is torch.int64; expected float16"),
-            (Sample([1.0]), TypeError, "input is of type list; expected a tensor"),
-        ],
-    ),
-    gated_case(F.swiglu, lambda gate, up: T.silu(gate) * up),
-    gated_case(
-        F.geglu, lambda gate, up, approximate="none": T.gelu(gate, approximate=approximate) * up, approximate="tanh"
-    ),
-    Case(
-        F.add,
-        torch.add,
         small=Sample(Random(2, 1, 3), Random(4, 1)),
         samples=[
             Sample(Random(3, 9, 64), Random(9, 64)),
@@ -83,7 +44,12 @@ CASES = [
             (Sample(Random(3), Random(3, device="meta")), ValueError, "device of other is meta"),
         ],
         large=(Sample(Random(16, 1024, 768), Random(768)),),
-    ),
+    )
+
+
+CASES = [
+    arithmetic_case(F.add, torch.add),
+    arithmetic_case(F.mul, torch.mul),
     Case(
         F.cast,
         lambda x, dtype: x.to(dtype),

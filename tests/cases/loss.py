@@ -22,7 +22,8 @@ def linear_loss_reference(x, linear_weight, target, linear_bias=None, workspace_
 
 
 def logits(rows, classes, ignored=-100, **options):
-    return Sample(Random(rows, classes, scale=3), Indices(rows, limit=classes, ignored=ignored), **options)
+    """Mostly negative, so that they also serve as log-probabilities."""
+    return Sample(Random(rows, classes, scale=3, shift=-5), Indices(rows, limit=classes, ignored=ignored), **options)
 
 
 def head(rows, width, classes, **options):
@@ -42,29 +43,81 @@ def every_option(classes):
     return {"weight": class_weights(classes), "label_smoothing": 0.1, "softcap": 5.0, "z_loss": 0.01}
 
 
+def soft_reference(logits, target, softcap=None, z_loss=0.0, reduction="mean", **options):
+    z = softcap * torch.tanh(logits / softcap) if softcap else logits
+    if not z_loss:
+        return T.cross_entropy(z, target, reduction=reduction, **options)
+    losses = T.cross_entropy(z, target, reduction="none", **options) + z_loss * z.logsumexp(1) ** 2
+    return {"none": losses, "sum": losses.sum(), "mean": losses.mean()}[reduction]
+
+
+def cross_entropy_soft(logits, target, **options):
+    return F.cross_entropy(logits, target, **options)
+
+
+def soft(*shape, **options):
+    return Sample(Random(*shape, scale=3), Random(*shape, scale=0.02, shift=0.1), **options)
+
+
+BAD_LABELS = [
+    (Sample(Random(4, 5), Indices(3, limit=5)), ValueError, r"shape of target is \(3,\); expected \(4,\)"),
+    (logits(4, 5, reduction="max"), ValueError, "reduction is 'max'"),
+    (logits(4, 5, weight=class_weights(4)), ValueError, r"shape of weight is \(4,\)"),
+]
+LABEL_SAMPLES = [
+    logits(12, 256, reduction="none"),
+    logits(40, 101),
+    logits(3, 9001, reduction="sum"),
+    logits(9, 64, ignored=3, ignore_index=3, weight=class_weights(64)),
+    Sample(Random(2, 7, 3, 4), Indices(2, 3, 4, limit=7, dtype=torch.int32), reduction="none"),
+    Sample(Random(7), Indices(limit=7)),
+    logits(4200, 3),
+]
+NO_LABELS = [logits(0, 8), logits(0, 8, reduction="sum"), logits(0, 8, reduction="none")]
+
 CASES = [
+    Case(
+        F.nll_loss,
+        lambda x, target, **options: T.nll_loss(x, target.long(), **options),
+        small=Sample(Random(2, 5, 3), Indices(2, 3, limit=5, ignored=-100), weight=class_weights(5)),
+        samples=LABEL_SAMPLES,
+        empty=NO_LABELS,
+        bad=[*BAD_LABELS, (Sample(Random(4, 5), Random(4)), TypeError, "dtype of target is torch.float32")],
+    ),
+    Case(
+        cross_entropy_soft,
+        soft_reference,
+        small=soft(4, 5, **every_option(5)),
+        samples=[
+            soft(12, 256, reduction="none"),
+            soft(9, 101, label_smoothing=0.2),
+            soft(2, 17001, reduction="sum"),
+            soft(9, 40, reduction="none", **every_option(40)),
+            soft(2, 7, 3, 4, weight=class_weights(7)),
+            soft(7),
+        ],
+        empty=[soft(0, 8), soft(0, 8, reduction="none")],
+        bad=[],
+        large=(soft(256, 1000), soft(20, 50257, reduction="none")),
+    ),
     Case(
         F.cross_entropy,
         cross_entropy_reference,
         small=logits(4, 5, **every_option(5)),
         samples=[
-            logits(12, 256, reduction="none"),
-            logits(40, 101),
-            logits(3, 9001, reduction="sum"),
-            logits(9, 64, ignored=3, ignore_index=3, weight=class_weights(64)),
+            *LABEL_SAMPLES,
             logits(9, 37, label_smoothing=0.2),
             logits(9, 200, reduction="none", **every_option(200)),
-            Sample(Random(2, 7, 3, 4), Indices(2, 3, 4, limit=7, dtype=torch.int32), reduction="none"),
-            Sample(Random(7), Indices(limit=7)),
+            logits(5, 2001, reduction="none"),
+            logits(3, 17001, reduction="none", label_smoothing=0.1),
         ],
-        empty=[logits(0, 8), logits(0, 8, reduction="sum"), logits(0, 8, reduction="none")],
+        empty=NO_LABELS,
         bad=[
-            (Sample(Random(4, 5), Indices(3, limit=5)), ValueError, r"shape of target is \(3,\); expected \(4,\)"),
-            (Sample(Random(4, 5), Random(4, 5)), TypeError, "dtype of target is torch.float32"),
-            (logits(4, 5, reduction="max"), ValueError, "reduction is 'max'"),
+            *BAD_LABELS,
+            (Sample(Random(4, 5), Random(4)), ValueError, r"shape of target is \(4,\); expected \(4, 5\)"),
+            (soft(4, 5, ignore_index=2), ValueError, "ignore_index is 2; expected a negative one"),
             (logits(4, 5, label_smoothing=1.5), ValueError, "label_smoothing is 1.5; expected 0 to 1"),
             (logits(4, 5, softcap=0.0), ValueError, "softcap is 0.0"),
-            (logits(4, 5, weight=class_weights(4)), ValueError, r"shape of weight is \(4,\)"),
         ],
         large=(logits(300, 50257, reduction="none"), logits(20, 128256, reduction="none"), logits(70000, 10)),
     ),

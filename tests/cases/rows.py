@@ -4,9 +4,22 @@ from torch.nn import functional as T
 from fastops import functional as F
 from tests.cases.spec import Case, Random, Sample
 
-# Registers, within a warp and across several; unaligned; and too long for registers.
-ROW_SHAPES = [(2, 19, 768), (37, 8), (5, 64), (3, 2560), (9, 33), (2, 16400)]
-LARGE_ROW_SHAPES = [(4096, 768), (700, 896), (3, 1152), (3, 3584), (300, 5120), (200, 8192), (150, 16384), (3, 70001)]
+# In registers: within a warp, across several, and across a cluster. Staged: unaligned, and across a cluster.
+ROW_SHAPES = [(2, 19, 768), (37, 8), (5, 64), (3, 2560), (5, 8200), (9, 33), (3, 2051), (3, 16402)]
+LARGE_ROW_SHAPES = [
+    (5, 1 << 20),
+    (3, 1000003),
+    (70, 131072),
+    (300, 12288),
+    (4096, 768),
+    (700, 896),
+    (3, 1152),
+    (3, 3584),
+    (300, 5120),
+    (200, 8192),
+    (150, 16384),
+    (3, 70001),
+]
 
 
 def norm_case(op, reference, has_bias, adds):
@@ -43,8 +56,10 @@ def norm_case(op, reference, has_bias, adds):
             (Sample(*head, (4,), Random(3)), ValueError, r"shape of weight is \(3,\); expected \(4,\)"),
             (Sample(*head, (4,), Random(4, dtype=torch.float64)), TypeError, "dtype of weight is torch.float64"),
             (Sample(*head, (4,), out_dtype=torch.float64), TypeError, "out_dtype is torch.float64"),
+            *[(Sample(*head, (4,), casting="t5"), ValueError, "casting is 't5'")] * (not has_bias),
         ],
         large=tuple(map(sample, LARGE_ROW_SHAPES)),
+        lower_paths=("sm80",),
     )
 
 
@@ -63,7 +78,30 @@ def softmax_case(op, reference):
         empty=[Sample(Random(0, 8), -1), Sample(Random(3, 0), -1)],
         bad=[(Sample(Random(2, 3), 2), IndexError, "dim is 2; expected -2 to 1")],
         large=tuple(Sample(Random(*shape, scale=3), -1) for shape in LARGE_ROW_SHAPES),
+        lower_paths=("sm80",),
     )
+
+
+def llama_reference(x, weight):
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def gemma_reference(x, weight):
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6) * (1 + weight.to(wide.dtype))).to(x.dtype)
+
+
+def casting_case(casting, reference):
+    def op(x, weight):
+        return F.rms_norm(x, weight.shape, weight, 1e-6, casting=casting)
+
+    def sample(*shape, wide=False):
+        return Sample(Random(*shape), Random(shape[-1], wide=wide))
+
+    op.__name__ = f"rms_norm_{casting}"
+    samples = [sample(2, 5, 3, 128), sample(9, 33), sample(7, 64, wide=True)]
+    return Case(op, reference, small=sample(3, 6), samples=samples, empty=[sample(0, 8)], bad=[])
 
 
 CASES = [
@@ -71,6 +109,8 @@ CASES = [
     norm_case(F.rms_norm, T.rms_norm, has_bias=False, adds=False),
     norm_case(F.add_layer_norm, T.layer_norm, has_bias=True, adds=True),
     norm_case(F.add_rms_norm, T.rms_norm, has_bias=False, adds=True),
+    casting_case("llama", llama_reference),
+    casting_case("gemma", gemma_reference),
     softmax_case(F.softmax, T.softmax),
     softmax_case(F.log_softmax, T.log_softmax),
 ]

@@ -12,6 +12,15 @@ DROP_INS = {
     "RMSNorm": (((5, 6),), {"eps": 0.1}),
     "Embedding": ((9, 4), {"padding_idx": 2}),
     "GELU": (("tanh",), {}),
+    **dict.fromkeys(["ReLU", "ReLU6", "SiLU", "Mish", "Hardswish", "Hardsigmoid"], ((), {"inplace": True})),
+    **dict.fromkeys(["Sigmoid", "Tanh"], ((), {})),
+    **dict.fromkeys(["LeakyReLU", "ELU"], ((0.3, True), {})),
+    **dict.fromkeys(["Dropout", "Dropout2d"], ((1.0, True), {})),
+    **dict.fromkeys(["MSELoss", "L1Loss"], ((), {"reduction": "sum"})),
+    "SmoothL1Loss": ((), {"reduction": "none", "beta": 0.3}),
+    "BCEWithLogitsLoss": ((torch.rand(6),), {"reduction": "sum", "pos_weight": torch.rand(5, 1)}),
+    "NLLLoss": ((torch.rand(5),), {"ignore_index": 1, "reduction": "sum"}),
+    "Softplus": ((2.0, 1.0), {}),
     "Softmax": ((1,), {}),
     "LogSoftmax": ((-1,), {}),
     "CrossEntropyLoss": ((torch.rand(5),), {"ignore_index": 1, "label_smoothing": 0.1, "reduction": "sum"}),
@@ -29,10 +38,21 @@ def test_stands_in_for_torch(device, name):
     for parameter in stock.parameters():
         torch.nn.init.normal_(parameter)
     ours.load_state_dict(stock.state_dict())
-    x, ids = torch.randn(3, 5, 6, device=device), torch.randint(5, (3, 6), device=device)
-    inputs = {"Embedding": [ids], "CrossEntropyLoss": [x, ids]}.get(name, [x])
+    x, ids = 4 * torch.randn(3, 5, 6, 1, device=device), torch.randint(5, (3, 6), device=device)
+    x = x if name == "Dropout2d" else x.squeeze(-1)
+    target = ids if name in ("CrossEntropyLoss", "NLLLoss") else torch.rand_like(x)
+    inputs = [ids] if name == "Embedding" else [x, target] if name.endswith("Loss") else [x]
+    copies = [tensor.clone() for tensor in inputs]
     assert isinstance(ours, type(stock))
-    torch.testing.assert_close(copy.deepcopy(ours)(*inputs), stock(*inputs))
+    torch.testing.assert_close(copy.deepcopy(ours)(*copies), stock(*inputs))
+    torch.testing.assert_close(copies, inputs)  # overwritten by both, or by neither
+
+
+@pytest.mark.parametrize("module", [nn.Dropout, nn.Dropout2d])
+def test_dropout_only_while_training(device, module):
+    layer, x = module(0.5), torch.ones(4, 16, 2, 2, device=device)
+    assert layer(x).unique().tolist() == [0, 2]
+    assert layer.eval()(x) is x
 
 
 def test_swiglu(device):

@@ -20,6 +20,7 @@ from tests.ops.comparison import (
 )
 from tests.tolerance import GRADIENT_FACTOR, assert_as_accurate
 
+pytestmark = pytest.mark.filterwarnings("ignore:Using a target size", "ignore:.* are broadcast")
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 
@@ -37,7 +38,7 @@ def check(case, sample, dtype, device, **layouts):
 
 
 def test_every_public_op_has_a_case():
-    assert sorted(case.name for case in CASES) == sorted(F.__all__)
+    assert sorted(case.name for case in CASES if case.op is getattr(F, case.name, None)) == sorted(F.__all__)
 
 
 @every_dtype

@@ -33,6 +33,14 @@ def row_wise_ops():
         "add": lambda x: F.add(x, weight[0]),
         "layer_norm": lambda x: F.layer_norm(x, (COLS,), weight[0]),
         "softmax": lambda x: F.softmax(x, -1),
+        "long softmax": lambda x: F.log_softmax(x.view(-1, 128 * COLS), -1).view(x.shape),
+        "swiglu": F.swiglu,
+        "mul": lambda x: F.mul(x, weight[0]),
+        "mean": lambda x: F.mean(x, 1),
+        "amax": lambda x: F.amax(x.view(-1, 4, COLS // 4), 1),
+        "transpose": lambda x: F.softmax(x.view(-1, 32, 32), 1).view(x.shape),
+        "mse_loss": lambda x: F.mse_loss(x, weight[0].expand_as(x), reduction="none"),
+        "nll_loss": lambda x: F.nll_loss(x, labels(x), reduction="none"),
         "rope": rotate,
         "linear": lambda x: F.linear(x, weight),
         "flash_attention": attend,
@@ -44,8 +52,8 @@ def row_wise_ops():
 def test_over_two_billion_elements(gpu):
     """One test, so that parallel workers never hold several such tensors at once."""
     torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 30 << 30:
-        pytest.skip("needs 30 GiB of free GPU memory")
+    if torch.cuda.mem_get_info()[0] < 40 << 30:
+        pytest.skip("needs 40 GiB of free GPU memory")
     x = torch.empty(ROWS, COLS, dtype=torch.bfloat16, device="cuda").normal_().requires_grad_()
     tail = x.detach()[-128:].clone().requires_grad_()
     for name, op in row_wise_ops().items():
@@ -56,6 +64,10 @@ def test_over_two_billion_elements(gpu):
             del y
         torch.testing.assert_close(*results, rtol=0.02, atol=0.02, msg=name)
         assert results[0][1].any(), name
+
+    kept = F.dropout(x.detach(), 0.5)[-128:]
+    assert 0.45 < kept.eq(0).float().mean() < 0.55 and (kept.eq(0) | kept.eq(2 * tail)).all()
+    del kept
 
     x.grad = torch.zeros_like(x)
     x.grad[-1, -1] = 4

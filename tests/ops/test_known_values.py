@@ -85,6 +85,7 @@ def test_every_label_ignored(backend, reduction, expected):
     for loss in (
         F.linear_cross_entropy(x, weight, target, reduction=reduction),
         F.cross_entropy(x, target, reduction=reduction),
+        F.nll_loss(x, target, reduction=reduction),
     ):
         assert loss.item() == pytest.approx(expected, nan_ok=True)
         loss.backward()
@@ -158,6 +159,7 @@ BAD_INDEX_CALLS = [
     "F.embedding(torch.tensor([0, 5], device=device), x)",
     "F.embedding(torch.tensor([-1], device=device), x)",
     "F.cross_entropy(x, torch.tensor([0, 1, 2, 3, 8], device=device))",
+    "F.nll_loss(x, torch.tensor([0, 1, 2, 3, 8], device=device), reduction='none')",
     "F.linear_cross_entropy(x, x, torch.tensor([0, 1, 2, 3, -1], device=device))",
 ]
 

@@ -1,0 +1,52 @@
+// What row kernels need: writes to the shared memory of another block in the cluster, and a prefetch of a whole row.
+#pragma once
+
+#include "common/ptx/scalar.cuh"
+#include "common/ptx/sm90.cuh"
+
+namespace fastops::ptx {
+
+// Stores to the twin of `place` in block `rank`, and reports the bytes to the twin of `barrier`. Unlike a cluster
+// barrier, this does not wait for the thread's stores to global memory.
+FASTOPS_DEVICE void send_to_block(int rank, float* place, float value, Mbarrier& barrier) {
+  asm volatile(
+      "{ .reg .b32 place, barrier; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [place], %3, [barrier]; }" ::"r"(
+          shared_address(place)),
+      "r"(shared_address(&barrier)), "r"(rank), "f"(value)
+      : "memory");
+}
+
+FASTOPS_DEVICE void send_to_block(int rank, double* place, double value, Mbarrier& barrier) {
+  asm volatile(
+      "{ .reg .b32 place, barrier; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.f64 [place], %3, [barrier]; }" ::"r"(
+          shared_address(place)),
+      "r"(shared_address(&barrier)), "r"(rank), "d"(value)
+      : "memory");
+}
+
+// Hides where a value came from, or the compiler would compute it again at each use, to save a register.
+FASTOPS_DEVICE float pinned(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
+FASTOPS_DEVICE double pinned(double value) { return value; }
+
+// Asks L2 for a range of memory. Each of `threads` threads calls it with the same range.
+FASTOPS_DEVICE void prefetch_range(const void* start, int bytes, int thread, int threads) {
+#if __CUDA_ARCH__ >= 900
+  if (thread == 0 && bytes >= 16) {
+    asm volatile(
+        "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(reinterpret_cast<uintptr_t>(start) & ~uintptr_t{15}),
+        "r"(bytes & ~15));
+  }
+#else
+  _Pragma("unroll 1") for (int at = 32 * thread; at < bytes; at += 32 * threads) {
+    prefetch_to_l2(static_cast<const char*>(start) + at);
+  }
+#endif
+}
+
+}  // namespace fastops::ptx

@@ -1,0 +1,40 @@
+#include "binding/call.h"
+#include "dropout/dropout.h"
+
+namespace fastops {
+namespace {
+
+Mask mask_of(Call& call, const Tensor& seed, double probability) {
+  call.require(probability >= 0 && probability <= 1, "a probability from 0 to 1");
+  return {call.contiguous(seed, 1, DType::i64).as<int64_t>(), probability};
+}
+
+Tensor drop(Tensor x, Tensor seed, double probability) {
+  Call call("drop", x);
+  Tensor y = call.empty(shape_of(x), dtype_of(x));
+  drop_elements(call.gpu(), mask_of(call, seed, probability), call.buffer(y), call.contiguous(x, x.numel()), x.numel());
+  return y;
+}
+
+// One decision for each index into the first two dimensions.
+Tensor drop_channels(Tensor x, Tensor seed, double probability) {
+  Call call("drop_channels", x);
+  call.require(x.dim() >= 2, "at least two dimensions");
+  const Shape shape = shape_of(x);
+  Shape groups(shape.size(), 1);
+  groups[0] = shape[0], groups[1] = shape[1];
+  Tensor y = call.empty_like(x, dtype_of(x));
+  const Tensor factors = call.empty(groups, accumulator_of(dtype_of(x)));
+  drop_groups(call.gpu(), mask_of(call, seed, probability), shape, call.broadcast(y, shape), call.broadcast(x, shape),
+              call.broadcast(factors, shape), factors.numel());
+  return y;
+}
+
+}  // namespace
+
+FASTOPS_KERNELS(library) {
+  library.impl("drop", TORCH_BOX(&drop));
+  library.impl("drop_channels", TORCH_BOX(&drop_channels));
+}
+
+}  // namespace fastops

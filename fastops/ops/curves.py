@@ -1,0 +1,86 @@
+"""The mathematics of the activations. Each function gives the value and the slope."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Pair = tuple[Tensor, Tensor]
+
+
+def _relu(x: Tensor, *_: float) -> Pair:
+    return x.relu(), (~(x <= 0)).to(x.dtype)
+
+
+def _relu6(x: Tensor, *_: float) -> Pair:
+    return x.clamp(0, 6), (~((x <= 0) | (x >= 6))).to(x.dtype)
+
+
+def _leaky_relu(x: Tensor, negative_slope: float, *_: float) -> Pair:
+    slope = torch.full_like(x, negative_slope).masked_fill(x > 0, 1)
+    return x * slope, slope
+
+
+def _elu(x: Tensor, alpha: float, *_: float) -> Pair:
+    return torch.where(x > 0, x, alpha * x.expm1()), torch.where(x > 0, 1, alpha * x.exp())
+
+
+def _gelu(x: Tensor, *_: float) -> Pair:
+    cumulative = (1 + torch.erf(x / math.sqrt(2))) / 2
+    return x * cumulative, cumulative + x * torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
+def _gelu_tanh(x: Tensor, *_: float) -> Pair:
+    linear, cubic = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
+    gate = torch.sigmoid(x * (linear + cubic * x * x))
+    return x * gate, gate + x * gate * (1 - gate) * (linear + 3 * cubic * x * x)
+
+
+def _silu(x: Tensor, *_: float) -> Pair:
+    gate = torch.sigmoid(x)
+    return x * gate, gate + x * gate * (1 - gate)
+
+
+def _softplus(x: Tensor, beta: float, threshold: float) -> Pair:
+    z = beta * x
+    smooth = (z.relu() + (-z.abs()).exp().log1p()) / beta
+    return torch.where(z > threshold, x, smooth), torch.where(z > threshold, 1, z.sigmoid())
+
+
+def _mish(x: Tensor, *_: float) -> Pair:
+    gate = _softplus(x, 1, math.inf)[0].tanh()
+    return x * gate, gate + x * x.sigmoid() * (1 - gate * gate)
+
+
+def _sigmoid(x: Tensor, *_: float) -> Pair:
+    return x.sigmoid(), x.sigmoid() * (-x).sigmoid()
+
+
+def _tanh(x: Tensor, *_: float) -> Pair:
+    return x.tanh(), 4 * _sigmoid(2 * x)[1]
+
+
+def _hardsigmoid(x: Tensor, *_: float) -> Pair:
+    return (x + 3).clamp(0, 6) / 6, (x.abs() < 3).to(x.dtype) / 6
+
+
+def _hardswish(x: Tensor, *_: float) -> Pair:
+    return x * _hardsigmoid(x)[0], torch.where(x <= -3, 0, torch.where(x >= 3, 1, x / 3 + 0.5))
+
+
+CURVES: dict[str, Callable[..., Pair]] = {
+    "relu": _relu,
+    "relu6": _relu6,
+    "leaky_relu": _leaky_relu,
+    "elu": _elu,
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "silu": _silu,
+    "mish": _mish,
+    "softplus": _softplus,
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+    "hardswish": _hardswish,
+    "hardsigmoid": _hardsigmoid,
+}
