@@ -59,7 +59,13 @@ struct Plan {
   bool deferred = false;
 };
 
-Path path_for(const Gpu& gpu, const Problem& p, bool allow_tf32);
+inline Path path_for(const Gpu& gpu, const Problem& p, bool allow_tf32) {
+  const Path best = best_path(gpu);
+  if (p.k == 0 || p.dtype == DType::f64 || (p.dtype == DType::f32 && !allow_tf32)) return Path::simt;
+  const bool fits_tma = p.dtype != DType::f32 && larger(larger(p.m, p.n), p.k) < 1 << 29;
+  return fits_tma ? best : smaller(best, Path::sm80);
+}
+
 Plan make_plan(const Gpu& gpu, const Problem& p, Path path);
 
 // In elements of the accumulator type.

@@ -1,4 +1,4 @@
-// Chooses the path, the tile, the split of k and the cluster: the candidate with the fewest estimated clocks.
+// Chooses the tile, the split of k and the cluster: the candidate with the fewest estimated clocks.
 #include <cstdio>
 #include <cstring>
 #include <span>
@@ -80,13 +80,6 @@ bool forced_plan(const Problem& p, std::span<const TileCost> costs, Plan& plan) 
 }
 
 }  // namespace
-
-Path path_for(const Gpu& gpu, const Problem& p, bool allow_tf32) {
-  const Path best = best_path(gpu);
-  if (p.k == 0 || p.dtype == DType::f64 || (p.dtype == DType::f32 && !allow_tf32)) return Path::simt;
-  const bool fits_tma = p.dtype != DType::f32 && larger(larger(p.m, p.n), p.k) < 1 << 29;
-  return fits_tma ? best : smaller(best, Path::sm80);
-}
 
 Plan make_plan(const Gpu& gpu, const Problem& p, Path path) {
   using Costs = std::span<const TileCost>;

@@ -114,8 +114,8 @@ class Product {
     return output;
   }
 
-  void run(const std::optional<Matrix>& b_up = {}) {
-    if (p.matrices() * p.m * p.n == 0) return;
+  // Completes the problem. An operand that the path cannot address is copied.
+  void set_operands(const std::optional<Matrix>& b_up = {}) {
     p.a = operand(a_, p.row_sums || a_.is_column_major());
     p.b = operand(b_, !b_up && b_.is_column_major());
     if (b_up) p.b_up = operand(b_up->t(), false);
@@ -123,6 +123,11 @@ class Product {
       p.b = operand(b_.with_padded_rows(call_), false);
       p.b_up = operand(b_up->t().with_padded_rows(call_), false);
     }
+  }
+
+  void run(const std::optional<Matrix>& b_up = {}) {
+    if (p.matrices() * p.m * p.n == 0) return;
+    set_operands(b_up);
     const Plan plan = make_plan(call_.gpu(), p, path_);
     const int64_t size = workspace_size(p, plan);
     gemm::run(call_.gpu(), p, plan, size ? call_.workspace(size, accumulator_of(p.dtype)).data : nullptr);
@@ -130,6 +135,8 @@ class Product {
 
   // A as run() used it. Another product that takes it from here spares a second padded copy.
   const Matrix& a() const { return a_; }
+
+  Path path() const { return path_; }
 
   Problem p;
 

@@ -142,7 +142,8 @@ struct Sm90 {
     shared.ring.release(previous, job.schedule.cluster);
   }
 
-  static FASTOPS_DEVICE void consume(Shared& shared, const Job& job, const TensorMaps& maps, int warp) {
+  template <typename Finish>
+  static FASTOPS_DEVICE void consume(Shared& shared, const Job& job, const TensorMaps& maps, int warp, Finish finish) {
     TmaPort<kBuffers> port{{shared.staging[warp], job.has_aligned_rows}, maps.outputs};
     const int consumer = warp / 4;
     Cursor cursor;
@@ -157,23 +158,20 @@ struct Sm90 {
       with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
         multiply<transpose_a.value, transpose_b.value>(accumulators, shared, cursor, job, work, consumer);
       });
-      finish_strips<T, kFusesAll>(accumulators, job.p, strips, port);
+      finish(accumulators, strips, port);
     });
     port.template reclaim<0>();  // Shared memory must outlive the stores that read it.
   }
-};
 
-template <typename T, TileName kName>
-__global__ void __launch_bounds__(Sm90<T, kName>::kThreads, 1)
-    sm90_kernel(const __grid_constant__ Job job, const __grid_constant__ TensorMaps maps) {
-  if constexpr (ptx::kHasSm90 && is_half<T>) {
-    using Kernel = Sm90<T, kName>;
-    auto& shared = *dynamic_shared<typename Kernel::Shared>();
+  // The whole kernel. Each consumer warp calls finish(accumulators, strips, port) on its part of every tile.
+  template <typename Finish>
+  static FASTOPS_DEVICE void run(const Job& job, const TensorMaps& maps, Finish finish) {
+    auto& shared = *dynamic_shared<Shared>();
     const int warp = warp_index();
-    const int summing_warps = job.p.row_sums ? Kernel::kM / 64 : 0;
+    const int summing_warps = job.p.row_sums ? kM / 64 : 0;
     if (threadIdx.x == 0) {
       ptx::prefetch(maps.a), ptx::prefetch(maps.b[0]), ptx::prefetch(maps.b[1]);
-      shared.ring.init((4 * (Kernel::kPingPong ? 1 : Kernel::kConsumers) + summing_warps) * job.schedule.cluster);
+      shared.ring.init((4 * (kPingPong ? 1 : kConsumers) + summing_warps) * job.schedule.cluster);
       shared.turn[0].init(4), shared.turn[1].init(4);
       ptx::publish_barriers();
     }
@@ -182,17 +180,36 @@ __global__ void __launch_bounds__(Sm90<T, kName>::kThreads, 1)
     if (job.schedule.cluster > 1) ptx::sync_cluster();
     ptx::await_previous_kernel();
 
-    if (warp >= 4 * Kernel::kConsumers) {
-      if constexpr (Kernel::kConsumers > 1) ptx::shrink_registers<Kernel::kProducerRegisters>();
+    if (warp >= 4 * kConsumers) {
+      if constexpr (kConsumers > 1) ptx::shrink_registers<kProducerRegisters>();
       if (warp % 4 == 0) {
-        if (ptx::elect_one()) Kernel::produce(shared, job, maps);
+        if (ptx::elect_one()) produce(shared, job, maps);
       } else if (warp % 4 <= summing_warps) {
-        Kernel::sum_rows(shared, job, warp % 4 - 1);
+        sum_rows(shared, job, warp % 4 - 1);
       }
     } else {
-      if constexpr (Kernel::kConsumers > 1) ptx::grow_registers<Kernel::kConsumerRegisters>();
-      Kernel::consume(shared, job, maps, warp);
+      if constexpr (kConsumers > 1) ptx::grow_registers<kConsumerRegisters>();
+      consume(shared, job, maps, warp, finish);
     }
+  }
+
+  static LaunchShape launch_shape(const Gpu& gpu, const Schedule& schedule) {
+    return {.blocks = smaller(schedule.items(), gpu.multiprocessors / schedule.cluster) * schedule.cluster,
+            .threads = kThreads,
+            .shared_bytes = sizeof(Shared),
+            .cluster = schedule.cluster,
+            .starts_early = true};
+  }
+};
+
+template <typename T, TileName kName>
+__global__ void __launch_bounds__(Sm90<T, kName>::kThreads, 1)
+    sm90_kernel(const __grid_constant__ Job job, const __grid_constant__ TensorMaps maps) {
+  if constexpr (ptx::kHasSm90 && is_half<T>) {
+    using Kernel = Sm90<T, kName>;
+    Kernel::run(job, maps, [&](auto& accumulators, const Strips& strips, auto& port) FASTOPS_INLINE {
+      finish_strips<T, Kernel::kFusesAll>(accumulators, job.p, strips, port);
+    });
   }
 }
 
@@ -214,15 +231,13 @@ inline TensorMap output_map(const Gpu& gpu, const Job& job, int output) {
                                .box_rows = 16});
 }
 
-template <typename T, TileName kName>
-void launch_sm90(const Gpu& gpu, const Job& job) {
-  using Kernel = Sm90<T, kName>;
+inline TensorMaps tensor_maps(const Gpu& gpu, const Job& job, const TileShape& tile) {
   const Problem& p = job.p;
   const bool gated = p.epilogue.fusion == Fusion::gate;
   // TMA is slow at filling rows with zeros, so a thin operand loads only the rows it has. The rest of the stage keeps
   // stale values, which reach only outputs that are never stored.
-  const int a_rows = p.a.transposed ? Kernel::kM : smaller(p.m, Kernel::kM);
-  const int b_rows = p.b.transposed ? Kernel::kN / 2 : smaller(p.n, Kernel::kN / 2);
+  const int a_rows = p.a.transposed ? tile.m : smaller(p.m, tile.m);
+  const int b_rows = p.b.transposed ? tile.n / 2 : smaller(p.n, tile.n / 2);
   TensorMaps maps{operand_map(gpu, p, p.a, p.m, a_rows), {operand_map(gpu, p, p.b, p.n, b_rows)}};
   maps.b[1] = gated ? operand_map(gpu, p, p.b_up, p.n, b_rows) : maps.b[0];
   maps.b_boxes = p.b.transposed || gated || p.n > b_rows ? 2 : 1;
@@ -230,14 +245,13 @@ void launch_sm90(const Gpu& gpu, const Job& job) {
   for (int i = 0; i < 3; ++i) {
     if (job.has_aligned_rows && p.epilogue.outputs[i]) maps.outputs[i] = output_map(gpu, job, i);
   }
-  const int cluster = job.schedule.cluster;
-  launch(sm90_kernel<T, kName>, gpu,
-         {.blocks = smaller(job.schedule.items(), gpu.multiprocessors / cluster) * cluster,
-          .threads = Kernel::kThreads,
-          .shared_bytes = sizeof(typename Kernel::Shared),
-          .cluster = cluster,
-          .starts_early = true},
-         job, maps);
+  return maps;
+}
+
+template <typename T, TileName kName>
+void launch_sm90(const Gpu& gpu, const Job& job) {
+  launch(sm90_kernel<T, kName>, gpu, Sm90<T, kName>::launch_shape(gpu, job.schedule), job,
+         tensor_maps(gpu, job, shape_of(kName)));
 }
 
 }  // namespace fastops::gemm
