@@ -1,6 +1,7 @@
 """linear_cross_entropy, forward plus backward."""
 
-from collections.abc import Iterator
+import importlib.util
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -9,17 +10,32 @@ from torch import Tensor
 from benchmarks.harness import OURS, Race, compiled, random, with_gradients
 from fastops import functional as F
 
+SMALL_WORKSPACE_MIB = 192
+
 
 def unfused(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return torch.nn.functional.cross_entropy(torch.nn.functional.linear(x, weight).float(), target)
 
 
+def liger_if_installed() -> dict[str, Callable[..., Tensor]]:
+    if importlib.util.find_spec("liger_kernel") is None:
+        return {}
+    module = importlib.import_module("liger_kernel.transformers.fused_linear_cross_entropy")
+    loss = module.LigerFusedLinearCrossEntropyLoss()
+    return {"liger": lambda x, weight, target: loss(weight, x, target)}
+
+
 def races() -> Iterator[Race]:
+    small = partial(F.linear_cross_entropy, workspace_bytes=SMALL_WORKSPACE_MIB << 20)
     for tokens, width, vocabulary in ((16384, 768, 50257), (8192, 4096, 128256)):
         inputs = [random(tokens, width), random(vocabulary, width, scale=width**-0.5)]
         target = torch.randint(vocabulary, (tokens,), device="cuda")
-        functions = {OURS: F.linear_cross_entropy, "eager": unfused, "compile": compiled(unfused)}
-        runners = {who: with_gradients(partial(function, target=target), inputs) for who, function in functions.items()}
-        yield Race(
-            f"linear + cross-entropy {tokens}x{width}x{vocabulary}", runners, flops=6 * tokens * width * vocabulary
-        )
+        peers = {"compile": compiled(unfused), **liger_if_installed()}
+        variants = {
+            "": {OURS: F.linear_cross_entropy, "eager": unfused, **peers},
+            f", {SMALL_WORKSPACE_MIB} MiB": {OURS: small, **peers},
+        }
+        for suffix, functions in variants.items():
+            runners = {who: with_gradients(partial(loss, target=target), inputs) for who, loss in functions.items()}
+            name = f"linear + cross-entropy {tokens}x{width}x{vocabulary}{suffix}"
+            yield Race(name, runners, flops=6 * tokens * width * vocabulary)

@@ -1,0 +1,152 @@
+#include "gemm/product.h"
+#include "linear_loss/linear_loss.h"
+
+namespace fastops::linear_loss {
+namespace {
+
+using gemm::Matrix;
+
+// The output layer, or its rows for some of the classes.
+struct Head {
+  Tensor weight;
+  MaybeTensor bias;
+  bool allow_tf32;
+
+  int64_t classes() const { return weight.size(0); }
+
+  gemm::Product product(Call& call, const Tensor& x) const {
+    call.require(x.dim() == 2 && weight.dim() == 2, "a 2-D input and weight");
+    return {call, Matrix::batched(call, x), Matrix::batched(call, weight).t(), allow_tf32};
+  }
+
+  bool is_fused(Call& call, const Tensor& x, const Options& options) const {
+    return product(call, x).path() == Path::sm90 && dtype_of(x) == DType::bf16 && options.smoothing == 0 &&
+           classes() > 0;
+  }
+
+  void store_logits(const Tensor& logits, const Tensor& x) const {
+    using torch::stable::detail::from;
+    const Tensor transposed = view_of(weight, {weight.size(1), classes()}, {weight.stride(1), weight.stride(0)});
+    StableIValue stack[] = {from(logits), from(x), from(transposed), from(bias), from(false), from(allow_tf32)};
+    TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("fastops::gemm_into", "", stack, TORCH_ABI_VERSION));
+  }
+};
+
+Buffer per_token(Call& call, const MaybeTensor& tensor, const Tensor& x, int64_t width = 1) {
+  call.require(!tensor || tensor->is_contiguous(), "contiguous losses, summaries and row scales");
+  return call.contiguous(tensor, x.size(0) * width, accumulator_of(dtype_of(x)));
+}
+
+Upstream upstream_of(Call& call, const MaybeTensor& grad, const MaybeTensor& factor, double constant, const Tensor& x) {
+  const DType accumulator = accumulator_of(dtype_of(x));
+  const bool is_shared = grad && grad->numel() == 1;
+  return {call.side_operand(grad, is_shared ? 1 : x.size(0), accumulator), call.side_operand(factor, 1, accumulator),
+          is_shared ? 0 : 1, constant};
+}
+
+Block block_of(Call& call, const Tensor& x, const Head& head, const Tensor& target, const MaybeTensor& class_weight,
+               const Tensor& summaries, int64_t first_class, int64_t vocabulary, const Options& options) {
+  call.require(first_class >= 0 && first_class + head.classes() <= vocabulary, "classes within the vocabulary");
+  const Buffer summary_buffer = per_token(call, summaries, x, 4);
+  call.require(reinterpret_cast<uintptr_t>(summary_buffer.data) % 16 == 0, "aligned summaries");
+  return {.tokens = x.size(0),
+          .first_class = first_class,
+          .classes = head.classes(),
+          .vocabulary = vocabulary,
+          .target = call.indices(target, x.size(0)),
+          .class_weight = call.side_operand(class_weight, vocabulary, accumulator_of(dtype_of(x))),
+          .options = options,
+          .summaries = summary_buffer};
+}
+
+void run(Call& call, Block block, const Tensor& x, const Head& head, const MaybeTensor& slopes) {
+  if (block.tokens == 0) return;
+  const Shape shape{block.tokens, block.classes};
+  block.stride = slopes ? slopes->stride(0) : round_up(block.classes, 64);
+  if (slopes) {
+    block.slopes = call.buffer(*slopes);
+    call.require(shape_of(*slopes) == shape && block.slopes.dtype == dtype_of(x) &&
+                     (slopes->stride(1) == 1 || block.classes <= 1),
+                 "slopes like the logits, with contiguous rows");
+  }
+  const bool fits_tma = reinterpret_cast<uintptr_t>(block.slopes.data) % 16 == 0 && block.stride % 8 == 0;
+  if (!fits_tma || !head.is_fused(call, x, block.options)) {
+    const Tensor logits = slopes ? *slopes : call.empty(shape, {block.stride, 1}, dtype_of(x));
+    head.store_logits(logits, x);
+    return from_stored_logits(call.gpu(), block, call.buffer(logits));
+  }
+  gemm::Product product = head.product(call, x);
+  product.set_bias(head.bias);
+  product.set_operands();
+  const int64_t scratch = block.losses ? block.tokens * fused_scratch_size(block.classes) : 0;
+  from_fused_product(call.gpu(), block, product.p, call.workspace(scratch, DType::f32).as<float>());
+}
+
+Tensor rows_of(const Tensor& tensor, int64_t start, int64_t count) {
+  Shape shape = shape_of(tensor);
+  shape[0] = smaller(count, shape[0] - start);
+  return view_of(tensor, shape, strides_of(tensor), start * tensor.stride(0));
+}
+
+void summarize_logits(Tensor losses, Tensor summaries, MaybeTensor slopes, MaybeTensor row_scales, Tensor x,
+                      Tensor weight, MaybeTensor bias, Tensor target, MaybeTensor class_weight, int64_t ignore_index,
+                      double smoothing, double softcap, double z_loss, double headroom, int64_t workspace_bytes,
+                      bool allow_tf32) {
+  const Head head{weight, bias, allow_tf32};
+  const Options options{ignore_index, smoothing, softcap, z_loss};
+  Call whole("summarize_logits", x);
+  const bool fused = head.is_fused(whole, x, options);
+  const int64_t tokens = x.size(0);
+  whole.require(slopes.has_value() == row_scales.has_value(), "slopes and row scales together");
+  for (const Tensor& tensor : {losses, summaries, target}) {
+    whole.require(tensor.dim() > 0 && tensor.size(0) == tokens, "a loss, a summary and a target for each token");
+  }
+
+  // Slopes are the caller's workspace. Without them, the chunks are cut here, since their size depends on the path.
+  const int64_t token_bytes = fused ? 4 * fused_scratch_size(head.classes()) : size_of(dtype_of(x)) * head.classes();
+  const int64_t most = larger(workspace_bytes / larger(token_bytes, 1), 1);
+  const int64_t chunk = slopes ? tokens : most > 256 ? most / 256 * 256 : most;
+  for (int64_t start = 0; start < tokens; start += chunk) {
+    Call call("summarize_logits", x);
+    const auto part = [&](const Tensor& tensor) { return chunk >= tokens ? tensor : rows_of(tensor, start, chunk); };
+    const Tensor inputs = part(x);
+    Block block = block_of(call, inputs, head, part(target), class_weight, part(summaries), 0, head.classes(), options);
+    block.upstream.constant = headroom;
+    block.losses = per_token(call, part(losses), inputs);
+    block.row_scales = per_token(call, row_scales, inputs);
+    run(call, block, inputs, head, slopes);
+  }
+}
+
+void logit_gradient_into(Tensor out, Tensor summaries, Tensor grad, MaybeTensor factor, Tensor x, Tensor weight,
+                         MaybeTensor bias, Tensor target, MaybeTensor class_weight, int64_t ignore_index,
+                         double smoothing, double softcap, double z_loss, int64_t first_class, int64_t vocabulary,
+                         bool allow_tf32) {
+  Call call("logit_gradient_into", x);
+  const Head head{weight, bias, allow_tf32};
+  Block block = block_of(call, x, head, target, class_weight, summaries, first_class, vocabulary,
+                         {ignore_index, smoothing, softcap, z_loss});
+  block.upstream = upstream_of(call, grad, factor, 1, x);
+  run(call, block, x, head, out);
+}
+
+Tensor scaled_rows(Tensor x, Tensor row_scales, MaybeTensor grad, MaybeTensor factor, double constant,
+                   ScalarType dtype) {
+  Call call("scale_rows", x);
+  call.require(x.dim() == 2, "a matrix");
+  const DType accumulator = accumulator_of(dtype_of(x));
+  Tensor out = call.optional_output(dtype, shape_of(x), accumulator);
+  scale_rows(call.gpu(), call.buffer(out), call.side_operand(x, x.numel(), accumulator), x.size(0), x.size(1),
+             call.contiguous(row_scales, x.size(0), accumulator), upstream_of(call, grad, factor, constant, x));
+  return out;
+}
+
+}  // namespace
+
+FASTOPS_KERNELS(library) {
+  library.impl("summarize_logits", TORCH_BOX(&summarize_logits));
+  library.impl("logit_gradient_into", TORCH_BOX(&logit_gradient_into));
+  library.impl("scale_rows", TORCH_BOX(&scaled_rows));
+}
+
+}  // namespace fastops::linear_loss

@@ -1,0 +1,134 @@
+// The fused path: slopes straight from the product, with no pass over the logits.
+//
+// Softmax needs no maximum here. bfloat16 has the exponent range of float32, so exp(z - reference) is as accurate for
+// any reference that is not far below the maximum, and the target's logit, which one dot product gives in advance, is
+// below it by less than the token's loss. What is left of the normalisation is a factor for each row. If some token's
+// loss is so large that its exponentials could overflow, it takes its maximum instead and the product runs again.
+//
+// The kernels here work on a few values for each token, one warp each.
+#include "common/reduce.cuh"
+#include "common/runtime/launch.cuh"
+#include "linear_loss/exponentials.h"
+#include "linear_loss/token.cuh"
+
+namespace fastops::linear_loss {
+
+constexpr int kTokensPerBlock = 8;
+// About 2^64, which leaves as much range for sums over the vocabulary, and for the row's factor times a gradient.
+constexpr float kLargestExponent = 44;
+
+struct Scratch {
+  TileTotals* totals;  // [tokens][tiles]
+  float* z_targets;
+  int* runs_again;
+  int64_t tiles;
+};
+
+FASTOPS_DEVICE int64_t token_of_this_warp() { return int64_t{blockIdx.x} * kTokensPerBlock + threadIdx.y; }
+
+FASTOPS_DEVICE Summary<float>& summary_of(const Block& block, int64_t token) {
+  return block.summaries.as<Summary<float>>()[token];
+}
+
+template <typename Op>
+FASTOPS_DEVICE float reduce_tiles(const Scratch& scratch, int64_t token, float TileTotals::* field) {
+  float total = Op::template identity<float>;
+#pragma unroll 4
+  for (int64_t tile = threadIdx.x; tile < scratch.tiles; tile += kWarpSize) {
+    total = Op{}(total, scratch.totals[token * scratch.tiles + tile].*field);
+  }
+  return reduce_lanes<Op>(total);
+}
+
+__global__ void target_logit_kernel(const __grid_constant__ Block block, const __grid_constant__ gemm::Problem product,
+                                    Scratch scratch) {
+  const int64_t token = token_of_this_warp();
+  ptx::await_previous_kernel();
+  if (token >= block.tokens) return;
+  const int64_t target = read_index(block.target, token);
+  float z = ignored_token<float>().summary.reference;
+  if (target != block.options.ignore_index) {
+    check_index(target, block.classes);
+    float dot = 0;
+#pragma unroll 2
+    for (int k = 8 * threadIdx.x; k < product.k; k += 8 * kWarpSize) {
+      const auto piece = [&](const gemm::Operand& matrix, int64_t row) {
+        const bf16* start = static_cast<const bf16*>(matrix.data) + row * matrix.outer_stride + k * matrix.k_stride;
+        return load<8>(start, product.k - k, matrix.k_stride);
+      };
+      dot += (piece(product.a, token) * piece(product.b, target)).sum();
+    }
+    const Buffer bias = product.epilogue.bias;
+    z = Cap<float>(block.options.softcap)(reduce_lanes<Sum>(dot) + (bias ? read<float>(bias, target) : 0));
+  }
+  if (threadIdx.x > 0) return;
+  summary_of(block, token).reference = scratch.z_targets[token] = z;
+  if (token == 0) *scratch.runs_again = false;
+}
+
+__global__ void guard_overflow_kernel(const __grid_constant__ Block block, Scratch scratch) {
+  const int64_t token = token_of_this_warp();
+  ptx::await_previous_kernel();
+  if (token >= block.tokens) return;
+  const float largest = reduce_tiles<Max>(scratch, token, &TileTotals::largest);
+  if (threadIdx.x == 0 && largest - scratch.z_targets[token] > kLargestExponent) {
+    summary_of(block, token).reference = largest;
+    *scratch.runs_again = true;
+  }
+}
+
+__global__ void judge_kernel(const __grid_constant__ Block block, Scratch scratch) {
+  const int64_t token = token_of_this_warp();
+  ptx::await_previous_kernel();
+  if (token >= block.tokens) return;
+  const int64_t target = read_index(block.target, token);
+  const float others = reduce_tiles<Sum>(scratch, token, &TileTotals::others);
+  if (threadIdx.x > 0) return;
+  const Totals<float> totals{summary_of(block, token).reference, scratch.z_targets[token], others};
+  const auto [loss, summary] =
+      target == block.options.ignore_index ? ignored_token<float>() : judge_token(block, target, totals);
+  block.losses.as<float>()[token] = loss;
+  summary_of(block, token) = summary;
+  if (!block.slopes) return;
+  block.row_scales.as<float>()[token] = times_upstream(summary.per_power, block.upstream, token);
+  if (summary.per_power == 0) return;
+  block.slopes.as<bf16>()[token * block.stride + target] = narrow<bf16>(summary.target_slope / summary.per_power);
+}
+
+// One thread for each token.
+__global__ void target_slope_kernel(const __grid_constant__ Block block) {
+  const int64_t token = token_of_this_warp() * kWarpSize + threadIdx.x;
+  ptx::await_previous_kernel();
+  if (token >= block.tokens) return;
+  const int64_t col = read_index(block.target, token) - block.first_class;
+  if (col < 0 || col >= block.classes) return;
+  const float slope = times_upstream(summary_of(block, token).target_slope, block.upstream, token);
+  block.slopes.as<bf16>()[token * block.stride + col] = narrow<bf16>(slope);
+}
+
+// Each token's totals and target logit, and room for the flag.
+int64_t fused_scratch_size(int64_t classes) { return 2 * ceil_div(classes, kTileClasses) + 2; }
+
+void from_fused_product(const Gpu& gpu, const Block& block, const gemm::Problem& product, float* memory) {
+  const auto warps = [](int64_t count) {
+    return LaunchShape{.blocks = ceil_div(count, kTokensPerBlock),
+                       .threads = kWarpSize,
+                       .thread_rows = kTokensPerBlock,
+                       .starts_early = true};
+  };
+  if (!block.losses) {
+    exponentiate_product(gpu, block, product, nullptr, nullptr);
+    return launch(target_slope_kernel, gpu, warps(ceil_div(block.tokens, kWarpSize)), block);
+  }
+  const int64_t tiles = ceil_div(block.classes, kTileClasses);
+  float* z_targets = memory + 2 * tiles * block.tokens;
+  const Scratch scratch{reinterpret_cast<TileTotals*>(memory), z_targets,
+                        reinterpret_cast<int*>(z_targets + block.tokens), tiles};
+  launch(target_logit_kernel, gpu, warps(block.tokens), block, product, scratch);
+  exponentiate_product(gpu, block, product, scratch.totals, nullptr);
+  launch(guard_overflow_kernel, gpu, warps(block.tokens), block, scratch);
+  exponentiate_product(gpu, block, product, scratch.totals, scratch.runs_again);
+  launch(judge_kernel, gpu, warps(block.tokens), block, scratch);
+}
+
+}  // namespace fastops::linear_loss

@@ -1,0 +1,58 @@
+// Cross-entropy on z = cap(x * weight^T + bias), one block of the logits at a time.
+//
+// A slope is the derivative of a token's loss by one of its logits, before the cap.
+#pragma once
+
+#include "gemm/gemm.h"
+
+namespace fastops::linear_loss {
+
+// All that is needed to turn any block of a token's logits into slopes. Off the target,
+//   slope[c] = (per_power * exp(z[c] - reference) - smoothing / vocabulary * class_weight[c]) * cap'[c]
+template <typename A>
+struct alignas(16) Summary {
+  A reference, per_power, target_slope;
+  A counts;  // 1, or 0 for an ignored token
+};
+
+// Zero switches each of the last three off.
+struct Options {
+  int64_t ignore_index;
+  double smoothing, softcap, z_loss;
+};
+
+// The gradient of a token's loss: grad[token * stride] * factor[0] * constant. The buffers are optional.
+struct Upstream {
+  Buffer grad, factor;
+  int64_t stride = 0;
+  double constant = 1;
+};
+
+// Some tokens, by the classes from `first_class` on.
+struct Block {
+  int64_t tokens, first_class, classes, vocabulary;
+  Buffer target;        // [tokens]
+  Buffer class_weight;  // [vocabulary], optional
+  Options options;
+  Upstream upstream;
+  Buffer summaries;  // [tokens]
+  Buffer slopes;     // [tokens, classes], times the upstream gradient; optional
+  int64_t stride;    // of the slopes, and of stored logits
+  // With losses, the block spans the vocabulary and the summaries are written. Without, they are read.
+  Buffer losses;      // [tokens]
+  Buffer row_scales;  // [tokens], with both losses and slopes: what each row of slopes is yet to be multiplied by
+};
+
+// For any dtype and option. The slopes may overwrite the logits.
+void from_stored_logits(const Gpu& gpu, const Block& block, Buffer logits);
+
+// For bfloat16 on Hopper, without smoothing. The logits, which are the result of `product`, never reach memory.
+// `scratch` has tokens * fused_scratch_size(classes) floats if the block has losses.
+void from_fused_product(const Gpu& gpu, const Block& block, const gemm::Problem& product, float* scratch);
+int64_t fused_scratch_size(int64_t classes);
+
+// out[row, :] = x[row, :] * row_scales[row] * upstream[row]. Both matrices are contiguous.
+void scale_rows(const Gpu& gpu, Buffer out, Buffer x, int64_t rows, int64_t cols, Buffer row_scales,
+                const Upstream& upstream);
+
+}  // namespace fastops::linear_loss
