@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <vector>
 
 #include "common/dtype.h"
@@ -12,12 +11,12 @@ namespace fastops {
 // A block's share of a tensor.
 constexpr int kChunkElements = 8192;
 
-// Arrays of one length and dtype that are updated together, such as a parameter, its gradient and its moments.
+// Arrays of one length that are updated together, such as a parameter, its gradient and its moments.
 template <int kArrays>
 struct Bundle {
   void* arrays[kArrays];
   int64_t size;
-  DType dtype;
+  DType dtype;  // of the first
 };
 
 template <int kArrays>
@@ -27,21 +26,36 @@ int64_t count_chunks(const std::vector<Bundle<kArrays>>& bundles) {
   return chunks;
 }
 
-enum AdamArray { kParameter, kGradient, kMean, kSquare, kMaxSquare, kStep, kAdamArrays };
+// All but the first two may be null. The step count is one float. With a master weight, which is float32, so is the
+// state; otherwise everything has the parameter's dtype.
+constexpr int kStates = 3;
+enum StepArray { kParameter, kGradient, kMaster, kStepCount, kFirstState, kStepArrays = kFirstState + kStates };
 
-struct AdamSettings {
-  double lr;
-  Buffer lr_tensor;  // float32 or float64; replaces lr, so that a graph can be replayed on a schedule
-  double beta1, beta2, eps, weight_decay;
-  bool decoupled, maximize;
-  const float *grad_scale, *found_inf;  // from GradScaler, optional
+//                  constants                      state
+enum class Rule {
+  sgd,      // momentum, dampening, nesterov   momentum buffer
+  adam,     // beta1, beta2, eps               mean, square, largest square (AMSGrad)
+  rmsprop,  // alpha, eps, momentum            square, momentum buffer, mean (centered)
 };
 
-// arrays[kStep] is one float, and arrays[kMaxSquare] is null without AMSGrad.
-void adam(const Gpu& gpu, const std::vector<Bundle<kAdamArrays>>& bundles, const AdamSettings& settings);
+struct StepSettings {
+  Rule rule;
+  double constants[3];
+  double lr;
+  Buffer lr_tensor;  // replaces lr, so that a graph can be replayed on a schedule
+  double weight_decay;
+  bool decoupled, maximize, has_masters;
+  const float *grad_scale, *found_inf;  // from GradScaler, optional
+  Buffer grad_norm;                     // optional: clips the unscaled gradients, whose norm this is
+  double max_grad_norm;
+};
 
-// The p-norm of all the elements. `partial` has a place for each chunk.
-void total_norm(const Gpu& gpu, const std::vector<Bundle<1>>& bundles, double p, double* partial, Buffer norm);
+// Either every bundle has a step count or none has.
+void optimizer_step(const Gpu& gpu, const std::vector<Bundle<kStepArrays>>& bundles, const StepSettings& settings);
+
+// The p-norm of all the elements, over `divisor` if there is one. `partial` has a place for each chunk.
+void total_norm(const Gpu& gpu, const std::vector<Bundle<1>>& bundles, double p, const float* divisor, double* partial,
+                Buffer norm);
 
 // Multiplies by min(1, max_norm / (norm + 1e-6)).
 void clip(const Gpu& gpu, const std::vector<Bundle<1>>& bundles, Buffer norm, double max_norm);

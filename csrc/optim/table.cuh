@@ -20,9 +20,9 @@ struct Table {
   constexpr int chunks() const { return chunks_before[count]; }
 };
 
-template <typename T, int kArrays>
+// A thread takes kWidth elements at a time.
+template <int kWidth, int kArrays>
 struct Chunk {
-  static constexpr int kWidth = kVectorWidth<T>;
   const Bundle<kArrays>* bundle;
   int64_t start;
   int size;
@@ -45,10 +45,12 @@ struct Chunk {
     for (int at = threadIdx.x * kWidth; at < size; at += kTableThreads * kWidth) visit(at);
   }
 
+  template <typename T>
   FASTOPS_DEVICE Packed<T, kWidth> load(int array, int at) const {
     return load_packed<kWidth>(static_cast<const T*>(bundle->arrays[array]) + start + at, size - at);
   }
 
+  template <typename T>
   FASTOPS_DEVICE void store(int array, int at, const Vec<Accumulator<T>, kWidth>& values) const {
     fastops::store(static_cast<T*>(bundle->arrays[array]) + start + at, values, size - at);
   }
@@ -76,6 +78,13 @@ void for_each_table(const std::vector<Bundle<kArrays>>& bundles, Visit&& visit) 
 // For one number, such as a learning rate or a norm, whose dtype has no bearing on the arithmetic.
 FASTOPS_DEVICE double read_scalar(Buffer scalar) {
   return scalar.dtype == DType::f64 ? read<double>(scalar, 0) : read<float>(scalar, 0);
+}
+
+// NaN is passed on, as torch does.
+template <typename A>
+FASTOPS_DEVICE A clipping_factor(Buffer norm, double max_norm) {
+  const A factor = A(max_norm) / A(read_scalar(norm) + 1e-6);
+  return factor >= 1 ? 1 : factor;
 }
 
 }  // namespace fastops

@@ -12,6 +12,31 @@ from fastops.ops.dtypes import accumulator
 from fastops.ops.multi_tensor import clip_to_norm, mark_modified, total_norm
 
 
+def check_gradient(op: str, gradient: Tensor) -> None:
+    check_floats(op, gradient=gradient)
+    if hasattr(gradient, "device_mesh"):
+        raise TypeError(complaint(op, "gradient", "a DTensor", "an ordinary tensor"))
+
+
+def _by_device(gradients: list[Tensor]) -> dict[torch.device, list[Tensor]]:
+    groups: dict[torch.device, list[Tensor]] = {}
+    for gradient in gradients:
+        groups.setdefault(gradient.device, []).append(gradient)
+    return groups
+
+
+def _common_dtype(gradients: list[Tensor]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, {gradient.dtype for gradient in gradients})
+
+
+def gradient_norm(gradients: list[Tensor], p: float, divisor: Tensor | None = None) -> Tensor:
+    """In float32 or float64, on the device of the first."""
+    groups, dtype = list(_by_device(gradients).values()), accumulator(_common_dtype(gradients))
+    device = gradients[0].device
+    parts = groups[0] if len(groups) == 1 else [total_norm(group, p, None, dtype).to(device) for group in groups]
+    return total_norm(parts, p, None if divisor is None else divisor.to(device), dtype)
+
+
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
@@ -24,22 +49,16 @@ def clip_grad_norm_(
     op, norm_type = "optim.clip_grad_norm_", float(norm_type)
     if not norm_type > 0:
         raise ValueError(complaint(op, "norm_type", norm_type, "a positive number or inf"))
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
-        if parameter.grad is not None:
-            check_floats(op, gradient=parameter.grad)
-            by_device.setdefault(parameter.device, []).append(parameter.grad)
-    if not by_device:
+    gradients = [p.grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters) if p.grad is not None]
+    for gradient in gradients:
+        check_gradient(op, gradient)
+    if not gradients:
         return torch.tensor(0.0)
 
-    dtype = functools.reduce(torch.promote_types, {grad.dtype for grads in by_device.values() for grad in grads})
-    norms = [total_norm(grads, norm_type, accumulator(dtype)) for grads in by_device.values()]
-    norm = norms[0]
-    if len(norms) > 1:
-        norm = total_norm([part.to(norm.device) for part in norms], norm_type, norm.dtype)
+    norm = gradient_norm(gradients, norm_type)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(complaint(op, "the total norm", norm.item(), "a finite one, as error_if_nonfinite is set"))
-    for device, grads in by_device.items():
-        clip_to_norm(grads, norm.to(device), float(max_norm))
-        mark_modified(grads)
-    return to_dtype(norm, dtype)
+    for device, group in _by_device(gradients).items():
+        clip_to_norm(group, norm.to(device), float(max_norm))
+        mark_modified(group)
+    return to_dtype(norm, _common_dtype(gradients))

@@ -5,7 +5,7 @@ import torch
 
 from fastops import optim
 from tests.ops.comparison import DTYPES, LAYOUTS, dtype_name
-from tests.optim.test_adam import make_parameters, set_gradients
+from tests.optim.training import make_parameters, set_gradients
 from tests.tolerance import assert_as_accurate
 
 

@@ -1,0 +1,185 @@
+"""What the optimizers share: gathering tensors into launches, master weights, clipping, and loading state."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastops.ops.checks import complaint
+from fastops.ops.dtypes import HALF_DTYPES
+from fastops.ops.multi_tensor import mark_modified, optimizer_step
+from fastops.optim.clip import check_gradient, gradient_norm
+
+Group = dict[str, Any]
+
+STEP, MASTER = "step", "master_weight"
+
+
+@dataclass
+class Rule:
+    """A group's update, as the kernel takes it. csrc/optim/optim.h gives the orders."""
+
+    name: str
+    constants: tuple[float | Tensor, ...]
+    state_keys: tuple[str | None, str | None, str | None]
+    counts_steps: bool = True
+
+
+@dataclass
+class _Batch:
+    """The parameters of one group that one call updates."""
+
+    group: Group
+    rule: Rule
+    has_masters: bool
+    parameters: list[Tensor] = field(default_factory=list)
+    gradients: list[Tensor] = field(default_factory=list)
+
+
+def _has_master(group: Group, parameter: Tensor) -> bool:
+    return group["master_weights"] and parameter.dtype in HALF_DTYPES
+
+
+class MultiTensorOptimizer(torch.optim.Optimizer):
+    """Goes before a class of `torch.optim`, whose constructor it keeps and whose step it replaces."""
+
+    # GradScaler then hands over its scale and its overflow flag, rather than reading them on the host.
+    _step_supports_amp_scaling = True
+
+    grad_norm: Tensor | None = None
+
+    def __init__(
+        self, *args: Any, master_weights: bool = False, max_grad_norm: float | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        extras = {"master_weights": master_weights, "max_grad_norm": max_grad_norm}
+        self.defaults.update(extras)
+        for group in self.param_groups:
+            group.update({**extras, **group})
+            self._check_group(group)
+
+    def _rule(self, group: Group) -> Rule:
+        raise NotImplementedError
+
+    @property
+    def _op(self) -> str:
+        return "optim." + type(self).__name__
+
+    def _check_group(self, group: Group) -> None:
+        if group["differentiable"]:
+            raise NotImplementedError(complaint(self._op, "differentiable", True, "False"))
+        if (limit := group["max_grad_norm"]) is not None and not limit > 0:
+            raise ValueError(complaint(self._op, "max_grad_norm", limit, "None or a positive number"))
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            # Everything is gathered and checked first, so that a bad group leaves the others untouched.
+            batches = [batch for group in self.param_groups for batch in self._gather(group)]
+            states = [self._state_lists(batch) for batch in batches]
+            clipped = [g for batch in batches if batch.group["max_grad_norm"] is not None for g in batch.gradients]
+            self.grad_norm = gradient_norm(clipped, 2.0, getattr(self, "grad_scale", None)) if clipped else None
+            for batch, state in zip(batches, states, strict=True):
+                self._update(batch, state)
+        return loss
+
+    def _gather(self, group: Group) -> list[_Batch]:
+        self._check_group(group)
+        op, rule = self._op, self._rule(group)
+        batches: dict[tuple[torch.device, bool], _Batch] = {}
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is None:
+                continue
+            check_gradient(op, gradient)
+            if gradient.dtype != parameter.dtype:
+                raise TypeError(
+                    complaint(op, "the dtype of gradient", gradient.dtype, f"its parameter's, {parameter.dtype}")
+                )
+            kind = (parameter.device, _has_master(group, parameter))
+            batch = batches.get(kind) or batches.setdefault(kind, _Batch(group, rule, kind[1]))
+            batch.parameters.append(parameter)
+            batch.gradients.append(gradient)
+        return list(batches.values())
+
+    def _state_lists(self, batch: _Batch) -> list[list[Tensor]]:
+        keys = (
+            MASTER if batch.has_masters else None,
+            STEP if batch.rule.counts_steps else None,
+            *batch.rule.state_keys,
+        )
+        states = [self.state[parameter] for parameter in batch.parameters] if any(keys) else []
+        lists: list[list[Tensor]] = []
+        for key in keys:
+            values = [state.get(key) for state in states] if key else []
+            for i, value in enumerate(values):
+                parameter = batch.parameters[i]
+                dtype = torch.float32 if batch.has_masters or key == STEP else parameter.dtype
+                if value is None or value.dtype != dtype:
+                    values[i] = states[i][key] = self._made_state(parameter, key, dtype)
+            lists.append(values)
+        return lists
+
+    def _made_state(self, parameter: Tensor, key: Any, dtype: torch.dtype) -> Tensor:
+        """For state that is missing, or whose dtype no longer fits because `master_weights` has changed."""
+        if parameter.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"fastops.{self._op}: a captured step would reset the optimizer's state in every replay;"
+                " take one step before the capture"
+            )
+        state = self.state[parameter]
+        if state.get(key) is not None:
+            return state[key].to(dtype)
+        if key == MASTER:
+            return parameter.to(dtype)
+        if key == STEP:  # torch's SGD keeps no count, and only asks whether its buffer exists.
+            return parameter.new_full((), state.get("momentum_buffer") is not None, dtype=dtype)
+        return torch.zeros_like(parameter, dtype=dtype)
+
+    def _update(self, batch: _Batch, state: list[list[Tensor]]) -> None:
+        group, device = batch.group, batch.parameters[0].device
+        lr, limit = group["lr"], group["max_grad_norm"]
+        # A learning rate on the GPU stays there, so that a captured step follows its schedule.
+        on_device = isinstance(lr, Tensor) and (not lr.is_cpu or device.type == "cpu")
+        scaling = [getattr(self, name, None) for name in ("grad_scale", "found_inf")]
+        optimizer_step(
+            batch.parameters,
+            batch.gradients,
+            *state,
+            batch.rule.name,
+            [float(constant) for constant in batch.rule.constants],
+            *((0.0, lr.to(device)) if on_device else (float(lr), None)),
+            float(group["weight_decay"]),
+            group.get("decoupled_weight_decay", False),
+            group["maximize"],
+            *[None if value is None else value.to(device, torch.float32) for value in scaling],
+            *((None, 0.0) if limit is None or self.grad_norm is None else (self.grad_norm.to(device), float(limit))),
+        )
+        mark_modified(batch.parameters)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # The hooks run innermost, so that the user's own see the state before and after all of the loading.
+        old_groups, loaded = self.param_groups, list[dict[str, Any]]()
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, final: loaded.append(final)),
+            self.register_load_state_dict_post_hook(lambda _: self._repair(old_groups, loaded[0]), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _repair(self, old_groups: list[Group], loaded: dict[str, Any]) -> None:
+        """torch's loader rounds state to the parameter's dtype, and leaves counts and learning rates on the CPU."""
+        for group, old, saved in zip(self.param_groups, old_groups, loaded["param_groups"], strict=True):
+            for option in ("master_weights", "max_grad_norm"):
+                group.setdefault(option, old[option])
+            if isinstance(old["lr"], Tensor):
+                group["lr"] = torch.as_tensor(group["lr"], dtype=old["lr"].dtype, device=old["lr"].device)
+            for parameter, index in zip(group["params"], saved["params"], strict=True):
+                for key, value in loaded["state"].get(index, {}).items():
+                    if key == STEP or (isinstance(value, Tensor) and _has_master(group, parameter)):
+                        self.state[parameter][key] = torch.as_tensor(value).to(
+                            parameter.device, torch.float32, copy=True
+                        )
