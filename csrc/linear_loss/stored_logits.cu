@@ -2,7 +2,8 @@
 //
 // A block owns one token. One pass keeps a running maximum and sum; another, which finds the row in L2, writes the
 // slopes. Bound by memory: one read, and one write for the slopes.
-#include "common/row.cuh"
+#include "common/reduce.cuh"
+#include "common/runtime/launch.cuh"
 #include "linear_loss/token.cuh"
 
 namespace fastops::linear_loss {
@@ -11,26 +12,43 @@ constexpr int kMaxThreads = 512;
 
 template <typename T>
 struct StoredToken {
+  static constexpr int kWidth = kVectorWidth<T>, kLoadsInFlight = 4;
   using A = Accumulator<T>;
-  using Layout = Row<A, StreamedRow<A, kVectorWidth<T>>>;
-  using Values = typename Layout::Values;
+  using Values = Vec<A, kWidth>;
 
   const Block& block;
-  Layout row;
   const T* logits;
   int64_t target;  // among the block's classes
   Cap<A> cap;
 
-  FASTOPS_DEVICE Values capped(const Values& x) const { return cap.limit > 0 ? x.map(cap) : x; }
-
-  FASTOPS_DEVICE Values weights(Slot s) const {
-    s.col += block.first_class;
-    return block.class_weight ? row.read(block.class_weight, s) : Values::filled(1);
+  // Calls visit(col, count, z) for each of this thread's vectors, of which `count` values exist.
+  template <typename Visit>
+  FASTOPS_DEVICE void each(Visit&& visit) const {
+    const auto capped = [&](const Values& x) { return cap.limit > 0 ? x.map(cap) : x; };
+    const int step = blockDim.x * kWidth, classes = block.classes;
+    const int whole = is_aligned_for<kWidth>(logits) ? classes / kWidth * kWidth : 0;
+    for (int col = threadIdx.x * kWidth; col < whole; col += kLoadsInFlight * step) {
+      Packed<T, kWidth> loaded[kLoadsInFlight];
+    FASTOPS_UNROLL
+      for (int i = 0; i < kLoadsInFlight; ++i) loaded[i] = col + i * step < whole ? load_aligned<kWidth>(logits + col + i * step) : Packed<T, kWidth>{};
+      FASTOPS_UNROLL
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        if (col + i * step < whole) visit(col + i * step, kWidth, capped(loaded[i].unpack()));
+      }
+    }
+    for (int col = whole + threadIdx.x * kWidth; col < classes; col += step) {
+      visit(col, classes - col, capped(load<kWidth>(logits + col, classes - col)));
+    }
   }
 
-  FASTOPS_DEVICE Values with_target(Slot s, const Values& values, A at_target) const {
-    if (target < s.col || target >= s.col + s.count) return values;
-    return Values::from([&](int i) { return i == target - s.col ? at_target : values[i]; });
+  FASTOPS_DEVICE Values weights(int col, int count) const {
+    if (!block.class_weight) return Values::filled(1).first(count, 0);
+    return with_pointer<A>(block.class_weight, [&](const auto* w) { return load<kWidth>(w + block.first_class + col, count); });
+  }
+
+  FASTOPS_DEVICE Values with_target(int col, const Values& values, A at_target) const {
+    if (target < col || target >= col + kWidth) return values;
+    return Values::from([&](int i) { return i == target - col ? at_target : values[i]; });
   }
 
   FASTOPS_DEVICE Totals<A> totals() const {
@@ -41,39 +59,43 @@ struct StoredToken {
       sums.others *= fast_exp(sums.reference - reference);
       sums.reference = reference;
     };
-    row.each(logits, [&](Slot s, const Values& x) {
-      const Values z = with_target(s, capped(x).first(s.count, -kInfinity<A>), -kInfinity<A>);
-      rebase(fmax(sums.reference, z.max()));
-      sums.others += (z - sums.reference).map([](A v) { return fast_exp(v); }).sum();
+    each([&](int col, int count, const Values& z) {
+      const Values others = with_target(col, z.first(count, -kInfinity<A>), -kInfinity<A>);
+      rebase(fmax(sums.reference, others.max()));
+      sums.others += (others - sums.reference).map([](A v) { return fast_exp(v); }).sum();
     });
     rebase(reduce_thread_row<Max>(sums.reference));
     sums.others = reduce_thread_row<Sum>(sums.others);
-    if (block.options.smoothing > 0) {
-      sums.weight = row.sum([&](Slot s) { return weights(s); });
-      sums.distance = -row.sum([&](Slot s) { return (capped(row.load(logits, s)) - sums.reference) * weights(s); });
-    }
+    if (block.options.smoothing == 0) return sums;
+
+    each([&](int col, int count, const Values& z) {
+      const Values w = weights(col, count);
+      sums.weight += w.sum();
+      sums.distance -= ((z - sums.reference) * w).sum();
+    });
+    sums.weight = reduce_thread_row<Sum>(sums.weight);
+    sums.distance = reduce_thread_row<Sum>(sums.distance);
     return sums;
   }
 
   FASTOPS_DEVICE void write_slopes(T* slopes, const Summary<A>& summary, A scale) const {
-    if (scale == 0) return row.each([&](Slot s) { row.store(slopes, s, Values::filled(0)); });
+    if (scale == 0) return each([&](int col, int count, const Values&) { store(slopes + col, Values{}, count); });
     const A per_power = scale * summary.per_power, spread = scale * A(block.options.smoothing) / block.vocabulary;
-    row.each(logits, [&](Slot s, const Values& x) {
-      const Values z = capped(x);
+    each([&](int col, int count, const Values& z) {
       Values slope = (z - summary.reference).map([](A v) { return fast_exp(v); }) * per_power;
-      if (spread != 0) slope -= weights(s) * spread;
+      if (spread != 0) slope -= weights(col, count) * spread;
       if (cap.limit > 0) slope *= z.map([&](A v) { return cap.slope(v); });
-      row.store(slopes, s, with_target(s, slope, scale * summary.target_slope));
+      store(slopes + col, with_target(col, slope, scale * summary.target_slope), count);
     });
   }
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads, 1)
+__global__ void __launch_bounds__(kMaxThreads, 2)
     stored_logits_kernel(const __grid_constant__ Block block, const T* logits, Cap<Accumulator<T>> cap) {
   using A = Accumulator<T>;
   const int64_t index = blockIdx.x, target = read_index(block.target, index);
-  const StoredToken<T> token{block, {block.classes}, logits + index * block.stride, target - block.first_class, cap};
+  const StoredToken<T> token{block, logits + index * block.stride, target - block.first_class, cap};
   Summary<A>& stored = block.summaries.as<Summary<A>>()[index];
 
   Verdict<A> verdict = ignored_token<A>();
@@ -94,6 +116,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 }
 
 void from_stored_logits(const Gpu& gpu, const Block& block, Buffer logits) {
+  if (block.classes > 1 << 30) throw std::length_error("fastops: the loss has over 2^30 classes");
   with_float_type(logits.dtype, [&]<typename T>(T) {
     const int threads = smaller(round_up(block.classes / kVectorWidth<T> / 8 + 1, kWarpSize), kMaxThreads);
     launch(stored_logits_kernel<T>, gpu, {.blocks = block.tokens, .threads = threads}, block, logits.as<T>(),

@@ -57,6 +57,8 @@ def results(op, tensors):
 
 def assert_near_float64(op, tensors, tolerance, **options):
     """Far stricter than PyTorch in the same dtype would be, where its logits have lost their fractions."""
+    if tensors[0].is_cuda and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the logits stay in float32 only on the fused path")
     exact = results(with_bias(reference, **options), leaves(tensors, to_double))
     for mine, truth in zip(results(with_bias(op, **options), tensors), exact, strict=True):
         assert (mine - truth).norm() <= tolerance * truth.norm()
@@ -87,6 +89,17 @@ def test_a_gradient_for_each_token(backend, fused_loss, dtype):
 def test_a_workspace_too_small_for_all_the_tokens_of_one_class_block(backend, dtype):
     size = 50 * dtype.itemsize
     check(F.linear_cross_entropy, head((45,), 8, 9, linear_bias=Random(9), workspace_bytes=size), dtype, backend.device)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize(("tokens", "width", "classes"), [(5, 8, 9001), (290, 267, 70)], ids=["classes", "width"])
+def test_more_than_one_pass_of_each_loop(kernels, tokens, width, classes, smoothing):
+    check(
+        F.linear_cross_entropy,
+        head((tokens,), width, classes, label_smoothing=smoothing),
+        torch.bfloat16,
+        kernels.device,
+    )
 
 
 @every_strategy
@@ -136,8 +149,6 @@ def test_confident_tokens_keep_their_relative_accuracy(backend, fused_loss):
 def test_a_common_offset_does_not_cost_the_logits_their_fractions(backend, fused_loss):
     x, weight, target, bias = make(torch.bfloat16, backend.device)
     bias.detach().fill_(-300)
-    if backend.name == "cuda" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the logits stay in float32 only on the fused path")
     assert_near_float64(fused_loss, [x, weight, target, bias], 0.01)
 
 
@@ -186,6 +197,18 @@ def test_float16_loss_scaling_reaches_small_probabilities(backend, fused_loss):
     (exact,) = torch.autograd.grad(with_bias(reference)(*(wide := leaves(tensors, to_double))) * 4096, wide[1])
     (ours,) = torch.autograd.grad(with_bias(fused_loss)(*tensors) * 4096, weight)
     assert (ours - exact)[25:].norm() < 0.01 * exact[25:].norm()
+
+
+@every_strategy
+@pytest.mark.parametrize(("tokens", "classes"), [(0, 5), (3, 0)])
+def test_no_tokens_or_no_classes(backend, fused_loss, tokens, classes):
+    backend.must_launch = False
+    x, weight, bias = (
+        Random(*shape).make(torch.bfloat16, backend.device) for shape in ((tokens, 8), (classes, 8), (classes,))
+    )
+    target = torch.full((tokens,), -100, device=backend.device)
+    outputs = results(with_bias(fused_loss, reduction="sum", workspace_bytes=1000), [x, weight, target, bias])
+    torch.testing.assert_close(outputs, [x.new_zeros(()), *[torch.zeros_like(t) for t in (x, weight, bias)]])
 
 
 def test_a_label_out_of_range_on_the_fused_path(backend):
