@@ -1,6 +1,6 @@
 """A case for each public op, and for each mode that has code of its own. tests/ops derives every check from them."""
 
-from tests.cases import activation, attention, dropout, elementwise, loss, matrix, pointwise_loss, reduce, rows
+from tests.cases import activation, attention, dropout, elementwise, linear_loss, loss, matrix, pointwise_loss, reduce, rows
 
 CASES = [
     *activation.CASES,
@@ -11,5 +11,6 @@ CASES = [
     *matrix.CASES,
     *attention.CASES,
     *loss.CASES,
+    *linear_loss.CASES,
     *pointwise_loss.CASES,
 ]
