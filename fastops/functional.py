@@ -1,6 +1,5 @@
 """The ops. Those that `torch.nn.functional` also has take the same arguments and give the same results."""
 
-from fastops.ops.attention import flash_attention, packed_flash_attention, scaled_dot_product_attention
 from fastops.ops.activation import (
     elu,
     gelu,
@@ -16,6 +15,7 @@ from fastops.ops.activation import (
     tanh,
 )
 from fastops.ops.arithmetic import add, mul
+from fastops.ops.attention import flash_attention, packed_flash_attention, scaled_dot_product_attention
 from fastops.ops.copy import cast
 from fastops.ops.cross_entropy import cross_entropy
 from fastops.ops.dropout import dropout, dropout2d

@@ -1,6 +1,17 @@
 """A case for each public op, and for each mode that has code of its own. tests/ops derives every check from them."""
 
-from tests.cases import activation, attention, dropout, elementwise, linear_loss, loss, matrix, pointwise_loss, reduce, rows
+from tests.cases import (
+    activation,
+    attention,
+    dropout,
+    elementwise,
+    linear_loss,
+    loss,
+    matrix,
+    pointwise_loss,
+    reduce,
+    rows,
+)
 
 CASES = [
     *activation.CASES,

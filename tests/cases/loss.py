@@ -16,23 +16,9 @@ def cross_entropy_reference(logits, target, softcap=None, z_loss=0.0, **options)
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / total}[reduction]
 
 
-def linear_loss_reference(x, linear_weight, target, linear_bias=None, workspace_bytes=None, **options):
-    loss = cross_entropy_reference(T.linear(x, linear_weight, linear_bias).flatten(0, -2), target.flatten(), **options)
-    return loss.view(target.shape) if loss.dim() else loss
-
-
 def logits(rows, classes, ignored=-100, **options):
     """Mostly negative, so that they also serve as log-probabilities."""
     return Sample(Random(rows, classes, scale=3, shift=-5), Indices(rows, limit=classes, ignored=ignored), **options)
-
-
-def head(rows, width, classes, **options):
-    return Sample(
-        Random(*rows, width),
-        Random(classes, width, scale=2 * width**-0.5),
-        Indices(*rows, limit=classes, ignored=-100),
-        **options,
-    )
 
 
 def class_weights(classes):
@@ -120,27 +106,5 @@ CASES = [
             (logits(4, 5, softcap=0.0), ValueError, "softcap is 0.0"),
         ],
         large=(logits(300, 50257, reduction="none"), logits(20, 128256, reduction="none"), logits(70000, 10)),
-    ),
-    Case(
-        F.linear_cross_entropy,
-        linear_loss_reference,
-        small=head((2, 3), 3, 5, linear_bias=Random(5), workspace_bytes=160, **every_option(5)),
-        samples=[
-            head((2, 20), 32, 104),
-            head((50,), 24, 101, linear_bias=Random(101, scale=5), workspace_bytes=4000, reduction="sum"),
-            head((2, 11), 16, 40, linear_bias=Random(40), workspace_bytes=700, reduction="none", **every_option(40)),
-        ],
-        empty=[head((0,), 8, 16, reduction="sum", linear_bias=Random(16))],
-        bad=[
-            (
-                Sample(Random(4, 3), Random(5, 4), Indices(4, limit=5)),
-                ValueError,
-                r"shape of linear_weight is \(5, 4\)",
-            ),
-            (Sample(Random(4, 3), Random(5, 3), Indices(5, limit=5)), ValueError, r"shape of target is \(5,\)"),
-            (head((4,), 3, 5, workspace_bytes=0), ValueError, "workspace_bytes is 0"),
-        ],
-        large=(head((2000,), 256, 50257, workspace_bytes=64 << 20),),
-        lower_paths=("sm80", "simt"),
     ),
 ]
