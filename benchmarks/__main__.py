@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.harness import group_rows, run_race, table_row
 
-SUITES = ("gemm", "mlp", "attention", "memory_bound", "loss", "steps")
+SUITES = ("gemm", "mlp", "attention", "ragged", "memory_bound", "loss", "optimizers", "steps")
 
 
 def main() -> None:

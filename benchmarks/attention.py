@@ -1,8 +1,11 @@
 """flash_attention against the backends of torch's scaled_dot_product_attention."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
+from unittest import mock
 
+import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -17,7 +20,9 @@ SHAPES = [
     (2, 16, 16, 8192, 128, False),
     (1, 16, 16, 16384, 128, True),
     (4, 32, 32, 4096, 64, False),
+    (4, 8, 8, 4096, 256, True),
 ]
+BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
 
 
 def torch_attention(q: Tensor, k: Tensor, v: Tensor, *, backend: SDPBackend, causal: bool) -> Tensor:
@@ -26,14 +31,37 @@ def torch_attention(q: Tensor, k: Tensor, v: Tensor, *, backend: SDPBackend, cau
         return scaled_dot_product_attention(*by_head, is_causal=causal, enable_gqa=q.shape != k.shape).transpose(1, 2)
 
 
-def races() -> Iterator[Race]:
-    for batch, heads, kv_heads, length, size, causal in SHAPES:
+def training(label: str, peers: list[str], shapes: list = SHAPES, **options: bool) -> Iterator[Race]:
+    for batch, heads, kv_heads, length, size, causal in shapes:
         functions = {
-            OURS: partial(F.flash_attention, causal=causal),
-            "FlashAttention-2": partial(torch_attention, backend=SDPBackend.FLASH_ATTENTION, causal=causal),
-            "cuDNN": partial(torch_attention, backend=SDPBackend.CUDNN_ATTENTION, causal=causal),
+            OURS: partial(F.flash_attention, causal=causal, **options),
+            **{peer: partial(torch_attention, backend=BACKENDS[peer], causal=causal) for peer in peers},
         }
         inputs = [random(batch, length, count, size) for count in (heads, kv_heads, kv_heads)]
         flops = 4 * batch * heads * length**2 * size / (2 if causal else 1)
-        name = f"attention {batch}, {heads}/{kv_heads}, {length}, {size}" + (", causal" if causal else "")
-        yield from forward_and_backward(name, functions, inputs, (flops, 2.5 * flops), group="attention")
+        name = f"{label} {batch}, {heads}/{kv_heads}, {length}, {size}" + (", causal" if causal else "")
+        yield from forward_and_backward(name, functions, inputs, (flops, 2.5 * flops), group=label)
+
+
+def decoding(batch: int, keys: int) -> Race:
+    q = random(batch, 1, 32, 128).detach()
+    ours = [random(batch, keys, 8, 128).detach() for _ in "kv"]
+    theirs = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in ours]  # as their caches lie
+    lengths = torch.full((batch,), keys, dtype=torch.int32, device="cuda")
+    runners = {
+        OURS: partial(F.flash_attention, q, *ours, causal=True, key_lengths=lengths),
+        **{
+            peer: partial(torch_attention, q, *theirs, backend=backend, causal=False)
+            for peer, backend in BACKENDS.items()
+        },
+    }
+    return Race(f"decoding {batch}, 32/8, {keys}, 128", runners, bytes=2 * ours[0].nbytes)
+
+
+def races() -> Iterator[Race]:
+    yield from training("attention", list(BACKENDS))
+    yield from training("deterministic", ["cuDNN"], SHAPES[:3], deterministic=True)
+    with mock.patch.dict(os.environ, FASTOPS_PATH="sm80"):
+        yield from training("on sm80", ["FlashAttention-2"])
+    yield decoding(32, 4096)
+    yield decoding(1, 8192)

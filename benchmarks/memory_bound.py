@@ -1,4 +1,4 @@
-"""Norms, softmax, SwiGLU and AdamW. Rates count the fewest bytes that the op must move."""
+"""Norms, softmax and SwiGLU. Rates count the fewest bytes that the op must move."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -63,21 +63,6 @@ def swiglu(ops: ModuleType, gate: Tensor, up: Tensor) -> Tensor:
     return ops.swiglu(gate, up) if ops is fastops.functional else ops.silu(gate) * up
 
 
-def adamw_step(optimizer_class: type[torch.optim.AdamW]) -> Runner:
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        parameters = list(fastops.models.GPT(fastops.models.GPTConfig(50304)).parameters())
-    for parameter in parameters:
-        parameter.grad = torch.randn_like(parameter)
-    optimizer = optimizer_class(parameters, fused=True)
-
-    def run() -> list[Tensor]:
-        optimizer.step()
-        return parameters
-
-    return run
-
-
 def races() -> Iterator[Race]:
     for rows, cols in ((16384, 768), (32768, 4096)):
         x, weight, bias = random(rows, cols), random(cols), random(cols)
@@ -88,6 +73,3 @@ def races() -> Iterator[Race]:
     for rows, cols in ((32768, 4096), (2048, 131072)):
         yield from against_peers("softmax", lambda ops, x: ops.softmax(x, -1), [random(rows, cols)], (2, 3))
     yield from against_peers("SwiGLU", swiglu, [random(8192, 14336), random(8192, 14336)], (3, 5))
-    runners = {OURS: adamw_step(fastops.optim.AdamW), "fused": adamw_step(torch.optim.AdamW)}
-    size = min(sum(parameter.numel() for parameter in step()) for step in runners.values())
-    yield Race("AdamW, GPT-2 124M in float32", runners, bytes=28 * size, tolerance=1e-5)

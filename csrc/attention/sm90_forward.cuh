@@ -13,6 +13,16 @@
 #include "attention/sm90.cuh"
 #include "attention/units.h"
 
+#ifndef DEV_EARLY
+#define DEV_EARLY 1
+#endif
+#ifndef DEV_PINGPONG
+#define DEV_PINGPONG 1
+#endif
+#ifndef DEV_STAGES
+#define DEV_STAGES 3
+#endif
+
 namespace fastops::attention {
 
 struct ForwardMaps {
@@ -22,7 +32,7 @@ struct ForwardMaps {
 template <typename T, int kHead, int kConsumers, bool kModified>
 struct Sm90Forward {
   static constexpr int kQueries = 64 * kConsumers, kKeys = kModified && kHead > 64 ? 64 : kHead == 256 ? 80 : 128;
-  static constexpr int kStages = kHead == 64 ? 3 : 2, kQueryBuffers = kHead == 256 ? 1 : kStages;
+  static constexpr int kStages = kHead == 64 ? DEV_STAGES : 2, kQueryBuffers = kHead == 256 ? 1 : kStages;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
   static constexpr int kTiles = 8;  // more than the producer can run ahead
@@ -50,7 +60,11 @@ struct Sm90Forward {
       if (batch >= 0) shared.v[cursor.stage].load(maps.v, batch, row, head, full);
     };
 
-    for (unsigned count = 0; draw_tile<Side::queries, kQueries>(p, tiling, shared.tiles[count % kTiles]); ++count) {
+    const auto draw = [&](unsigned count) FASTOPS_INLINE {
+      return draw_tile<Side::queries, kQueries>(p, tiling, shared.tiles[count % kTiles]);
+    };
+
+    for (unsigned count = 0, more = draw(0); more; ++count) {
       const Tile& tile = shared.tiles[count % kTiles];
       const Mask& mask = tile.mask;
       const int end = mask.key_end(tile.first, kQueries);
@@ -59,6 +73,7 @@ struct Sm90Forward {
       for (bool opens = true; opens || key < end; opens = false, cursor.advance()) {
         const int next = mask.next_block(key + kKeys, kKeys, end);
         const Step step{key, !mask.allows_all(tile.first, kQueries, key, kKeys), next >= end, false};
+        if (DEV_EARLY && step.closes_tile) more = draw(count + 1);  // while there is nothing to do but wait
         shared.keys.await_free(cursor);
         shared.steps[cursor.stage] = step;
         ptx::Mbarrier& full = shared.keys.expect(cursor, kBlockBytes + (opens ? sizeof(shared.q[0]) : 0));
@@ -73,6 +88,7 @@ struct Sm90Forward {
         batch = tile.batch, row = tile.first_key + key, head = tile.head / p.group;
         key = next;
       }
+      if (!DEV_EARLY) more = draw(count + 1);
     }
     shared.keys.await_free(cursor);
     shared.steps[cursor.stage] = {0, false, false, true};
@@ -82,7 +98,9 @@ struct Sm90Forward {
 
   static FASTOPS_DEVICE void consume(Shared& shared, const Params& p, int warp) {
     const int consumer = warp / 4;
-    const auto pass_turn = [&] { ptx::pass_barrier(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
+    const auto pass_turn = [&] {
+      if (DEV_PINGPONG) ptx::pass_barrier(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize);
+    };
     if (consumer == kConsumers - 1) pass_turn();
 
     float out[kHead / 2] = {};
@@ -93,7 +111,7 @@ struct Sm90Forward {
     shared.keys.await(cursor);
     for (bool opens = true;;) {
       float scores[kKeys / 2];
-      ptx::wait_at_barrier(1 + consumer, 2 * kWarpgroupSize);
+      if (DEV_PINGPONG) ptx::wait_at_barrier(1 + consumer, 2 * kWarpgroupSize);
       start_product<T, kHead>(scores, shared.q[count % kQueryBuffers].along_rows(consumer),
                               shared.k[cursor.stage].along_rows());
       shared.values.await(cursor);

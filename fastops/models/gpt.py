@@ -1,6 +1,7 @@
 """A decoder-only transformer, in the style of GPT-2 or of Llama."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -9,16 +10,14 @@ from torch import Tensor
 from fastops import functional as F
 from fastops import nn
 from fastops.models.sampling import sample_next
+from fastops.nn.transformer import NORMS, add_and_norm
 from fastops.ops.checks import check_choice, complaint, shape_error
-from fastops.ops.dtypes import matmul_dtype
 
 
 @dataclass(frozen=True)
 class GPTConfig:
-    """The defaults are GPT-2 124M's.
-
-    style="gpt2" has LayerNorm, learned positions, a GELU MLP and biases. style="llama" has RMSNorm, RoPE, a
-    SwiGLU MLP and no biases. `mlp_width` defaults to 4 * width, or for Llama to 8/3 * width rounded up to 64.
+    """The defaults are GPT-2 124M's. The styles are `nn.TransformerBlock`'s: "gpt2" learns its positions, and "llama"
+    has RoPE.
     """
 
     vocab_size: int = 50257
@@ -33,49 +32,20 @@ class GPTConfig:
     tie_embeddings: bool = True
     norm_eps: float = 1e-5
     rope_base: float = 10000.0
+    dropout: float = 0.0
 
     def __post_init__(self) -> None:
-        check_choice("models.GPTConfig", "style", self.style, ("gpt2", "llama"))
+        check_choice("models.GPTConfig", "style", self.style, tuple(NORMS))
         for name in ("vocab_size", "context_length", "layers", "width", "heads", "kv_heads", "mlp_width"):
             value = getattr(self, name)
             if value is not None and value < 1:
                 raise ValueError(complaint("models.GPTConfig", name, value, "a positive integer"))
+        if not 0 <= self.dropout <= 1:
+            raise ValueError(complaint("models.GPTConfig", "dropout", self.dropout, "0 to 1"))
         if self.width % self.heads:
             raise ValueError(
                 complaint("models.GPTConfig", "heads", self.heads, f"a divisor of the width, {self.width}")
             )
-
-
-def _make_norm(config: GPTConfig) -> torch.nn.Module:
-    return (nn.RMSNorm if config.style == "llama" else nn.LayerNorm)(config.width, eps=config.norm_eps)
-
-
-def _add_and_norm(norm: torch.nn.Module, update: Tensor | None, stream: Tensor) -> tuple[Tensor, Tensor]:
-    """Adds a branch's result to the residual stream, and normalises that for the next product."""
-    dtype = matmul_dtype(stream)
-    if update is None:
-        return norm(stream, out_dtype=dtype), stream
-    return norm(update, residual=stream, out_dtype=dtype)
-
-
-class Block(torch.nn.Module):
-    """Returns its MLP's result unadded, so that the next norm can add it in the same pass."""
-
-    def __init__(self, config: GPTConfig, rotary: nn.RotaryEmbedding | None) -> None:
-        super().__init__()
-        width, is_llama = config.width, config.style == "llama"
-        self.attention_norm = _make_norm(config)
-        self.attention = nn.SelfAttention(
-            width, config.heads, kv_heads=config.kv_heads, causal=True, bias=not is_llama, rotary=rotary
-        )
-        self.mlp_norm = _make_norm(config)
-        hidden = config.mlp_width or (math.ceil(width * 8 / 3 / 64) * 64 if is_llama else 4 * width)
-        self.mlp = nn.GatedMLP(width, hidden) if is_llama else nn.MLP(width, hidden)
-
-    def forward(self, update: Tensor | None, stream: Tensor) -> tuple[Tensor, Tensor]:
-        x, stream = _add_and_norm(self.attention_norm, update, stream)
-        x, stream = _add_and_norm(self.mlp_norm, self.attention(x), stream)
-        return self.mlp(x), stream
 
 
 class GPT(torch.nn.Module):
@@ -89,8 +59,13 @@ class GPT(torch.nn.Module):
             rotary = nn.RotaryEmbedding(config.width // config.heads, config.context_length, base=config.rope_base)
         else:
             self.position_embedding = nn.Embedding(config.context_length, config.width)
-        self.blocks = torch.nn.ModuleList(Block(config, rotary) for _ in range(config.layers))
-        self.final_norm = _make_norm(config)
+        self.dropout = nn.Dropout(config.dropout)
+        shared = {name: getattr(config, name) for name in ("style", "kv_heads", "mlp_width", "norm_eps", "dropout")}
+        self.blocks = torch.nn.ModuleList(
+            nn.TransformerBlock(config.width, config.heads, causal=True, rotary=rotary, **shared)
+            for _ in range(config.layers)
+        )
+        self.final_norm = NORMS[config.style](config.width, eps=config.norm_eps)
         self.head = nn.LinearCrossEntropy(config.width, config.vocab_size, bias=False)
         if config.tie_embeddings:
             self.head.weight = self.token_embedding.weight
@@ -107,24 +82,39 @@ class GPT(torch.nn.Module):
             elif name.endswith("bias"):
                 torch.nn.init.zeros_(parameter)
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, targets: Tensor | None = None, *, cache: Sequence[nn.KVCache] | None = None
+    ) -> Tensor:
         """The logits for [batch, length] tokens; or, given each position's next token, the mean loss.
 
-        Targets of -100 are ignored.
+        Targets of -100 are ignored. With a `cache` from `new_cache`, the tokens continue those of earlier calls.
         """
-        return self.head(self._features(tokens), targets)
+        return self.head(self._features(tokens, cache), targets)
 
-    def _features(self, tokens: Tensor) -> Tensor:
+    def new_cache(self, capacity: int | None = None) -> list[nn.KVCache]:
+        """Room for `capacity` tokens in each row, and by default for the whole context."""
+        limit = self.config.context_length
+        if capacity is not None and capacity > limit:
+            raise ValueError(complaint("models.GPT.new_cache", "capacity", capacity, f"at most {limit}"))
+        return [nn.KVCache(limit if capacity is None else capacity) for _ in self.blocks]
+
+    def _features(self, tokens: Tensor, cache: Sequence[nn.KVCache] | None) -> Tensor:
         if tokens.dim() != 2 or tokens.shape[1] > self.config.context_length:
             raise shape_error(
                 "models.GPT", "tokens", tokens, f"[batch, length], with a length up to {self.config.context_length}"
             )
+        if cache is not None and len(cache) != len(self.blocks):
+            raise ValueError(complaint("models.GPT", "the length of cache", len(cache), f"{len(self.blocks)} layers"))
+        positions = None if cache is None else cache[0].next_positions(tokens.shape[1])
         update, stream = None, self.token_embedding(tokens)
         if self.position_embedding is not None:
-            stream = F.add(stream, self.position_embedding(self.positions[: tokens.shape[1]]))
-        for block in self.blocks:
-            update, stream = block(update, stream)
-        return _add_and_norm(self.final_norm, update, stream)[0]
+            places = self.positions[: tokens.shape[1]] if positions is None else positions
+            stream = F.add(stream, self.position_embedding(places))
+        stream = self.dropout(stream)
+        for layer, block in enumerate(self.blocks):
+            memory = None if cache is None else cache[layer]
+            stream, update = block(stream, update=update, defer_add=True, positions=positions, cache=memory)
+        return add_and_norm(self.final_norm, update, stream)[0]
 
     @torch.no_grad()
     def generate(
@@ -139,7 +129,13 @@ class GPT(torch.nn.Module):
         """Continues each row of [batch, length] tokens. A temperature of 0 takes the likeliest token."""
         if tokens.dim() != 2 or tokens.shape[1] == 0:
             raise shape_error("models.GPT.generate", "tokens", tokens, "[batch, length], with at least one token")
+        context = self.config.context_length
+        cache, cached = self.new_cache(min(tokens.shape[1] + max(new_tokens, 0), context)), 0
         for _ in range(new_tokens):
-            logits = self.head(self._features(tokens[:, -self.config.context_length :])[:, -1])
-            tokens = torch.cat([tokens, sample_next(logits, temperature, top_k, generator).to(tokens.dtype)], dim=1)
+            if tokens.shape[1] <= context:
+                features, cached = self._features(tokens[:, cached:], cache), tokens.shape[1]
+            else:  # Each step then moves every token to another position, so no key can be reused.
+                features = self._features(tokens[:, -context:], None)
+            choice = sample_next(self.head(features[:, -1]), temperature, top_k, generator)
+            tokens = torch.cat([tokens, choice.to(tokens.dtype)], dim=1)
         return tokens

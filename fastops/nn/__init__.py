@@ -1,6 +1,6 @@
 """Modules. Those that `torch.nn` also has are its subclasses, with the same constructors and state."""
 
-from fastops.nn.attention import RotaryEmbedding, SelfAttention
+from fastops.nn.attention import SelfAttention
 from fastops.nn.drop_in import (
     ELU,
     GELU,
@@ -30,7 +30,10 @@ from fastops.nn.drop_in import (
     Tanh,
 )
 from fastops.nn.feed_forward import MLP, GatedMLP, SwiGLU
+from fastops.nn.kv_cache import KVCache
 from fastops.nn.loss import LinearCrossEntropy
+from fastops.nn.rotary import RotaryEmbedding
+from fastops.nn.transformer import TransformerBlock
 
 __all__ = [
     "ELU",
@@ -44,6 +47,7 @@ __all__ = [
     "GatedMLP",
     "Hardsigmoid",
     "Hardswish",
+    "KVCache",
     "L1Loss",
     "LayerNorm",
     "LeakyReLU",
@@ -65,4 +69,5 @@ __all__ = [
     "Softplus",
     "SwiGLU",
     "Tanh",
+    "TransformerBlock",
 ]

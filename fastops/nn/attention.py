@@ -1,52 +1,14 @@
-"""Self-attention, and rotary positions for it."""
+"""Self-attention."""
 
-from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fastops import functional as F
 from fastops.nn.drop_in import Linear
-from fastops.ops.checks import complaint
-from fastops.ops.dtypes import accumulator
-
-
-class RotaryEmbedding(nn.Module):
-    """Rotates the first `size` columns of [batch, length, heads, head size] by position."""
-
-    cos: Tensor
-    sin: Tensor
-
-    def __init__(self, size: int, max_length: int, *, base: float = 10000.0, interleaved: bool = False) -> None:
-        super().__init__()
-        if size <= 0 or size % 2:
-            raise ValueError(complaint("nn.RotaryEmbedding", "size", size, "a positive even number"))
-        self.size, self.max_length, self.base, self.interleaved = size, max_length, base, interleaved
-        self._make_tables(torch.get_default_device(), torch.get_default_dtype())
-
-    def forward(self, x: Tensor, *, start: int = 0, heads: int | None = None) -> Tensor:
-        """`start` is the first row's position. With `heads`, only that many heads are rotated."""
-        stop = start + x.shape[1]
-        if start < 0 or stop > self.max_length:
-            raise ValueError(
-                complaint(
-                    "nn.RotaryEmbedding", "the range of positions", (start, stop), f"one within {self.max_length}"
-                )
-            )
-        return F.rope(x, self.cos[start:stop], self.sin[start:stop], interleaved=self.interleaved, heads=heads)
-
-    def _make_tables(self, device: torch.device, dtype: torch.dtype) -> None:
-        exponents = torch.arange(0, self.size, 2, dtype=torch.float64, device="cpu") / self.size
-        angles = torch.arange(self.max_length, dtype=torch.float64, device="cpu")[:, None] * self.base**-exponents
-        self.register_buffer("cos", angles.cos().to(device, accumulator(dtype)), persistent=False)
-        self.register_buffer("sin", angles.sin().to(device, accumulator(dtype)), persistent=False)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RotaryEmbedding":
-        # The tables are made again, so that .bfloat16() does not round them, nor .to_empty() lose them.
-        moved = fn(self.cos)
-        if moved is not self.cos:
-            self._make_tables(moved.device, moved.dtype)
-        return self
+from fastops.nn.kv_cache import KVCache
+from fastops.nn.rotary import RotaryEmbedding
+from fastops.ops.checks import complaint, shape_error
 
 
 class SelfAttention(nn.Module):
@@ -59,6 +21,8 @@ class SelfAttention(nn.Module):
         *,
         kv_heads: int | None = None,
         causal: bool = False,
+        window: int | tuple[int | None, int | None] | None = None,
+        dropout: float = 0.0,
         bias: bool = True,
         rotary: RotaryEmbedding | None = None,
     ) -> None:
@@ -68,13 +32,33 @@ class SelfAttention(nn.Module):
             raise ValueError(complaint("nn.SelfAttention", "heads", heads, f"a divisor of the width, {width}"))
         if kv_heads < 1 or heads % kv_heads:
             raise ValueError(complaint("nn.SelfAttention", "kv_heads", kv_heads, f"a divisor of heads, {heads}"))
+        if not 0 <= dropout <= 1:
+            raise ValueError(complaint("nn.SelfAttention", "dropout", dropout, "0 to 1"))
         self.heads, self.kv_heads, self.head_size, self.causal = heads, kv_heads, width // heads, causal
+        self.window, self.dropout = window, dropout
         self.qkv = Linear(width, (heads + 2 * kv_heads) * self.head_size, bias)
         self.out = Linear(width, width, bias)
         self.rotary = rotary
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, *, positions: Tensor | None = None, cache: KVCache | None = None, **options: Any
+    ) -> Tensor:
+        """`positions` are for `rotary`. With a `cache`, `x` continues what it holds. Masks and other `options` go to
+        `flash_attention`.
+        """
+        if x.dim() != 3:
+            raise shape_error("nn.SelfAttention", "x", x, "[batch, length, width]")
         qkv = self.qkv(x).unflatten(-1, (self.heads + 2 * self.kv_heads, self.head_size))
         if self.rotary is not None:
-            qkv = self.rotary(qkv, heads=self.heads + self.kv_heads)
-        return self.out(F.packed_flash_attention(qkv, kv_heads=self.kv_heads, causal=self.causal).flatten(2))
+            if positions is None and cache is not None:
+                positions = cache.next_positions(x.shape[1])
+            qkv = self.rotary(qkv, positions=positions, heads=self.heads + self.kv_heads)
+        dropout_p = self.dropout if self.training else 0.0
+        options = {"causal": self.causal, "window": self.window, "dropout_p": dropout_p, **options}
+        if cache is None:
+            mixed = F.packed_flash_attention(qkv, kv_heads=self.kv_heads, **options)
+        else:
+            q, k, v = qkv.split_with_sizes([self.heads, self.kv_heads, self.kv_heads], 2)
+            cache.append(k, v)
+            mixed = F.flash_attention(q, cache.keys, cache.values, key_lengths=cache.lengths, **options)
+        return self.out(mixed.flatten(2))

@@ -126,9 +126,10 @@ CASES = [
             heads(2, 2, 300, 4, 1, 64, causal=True, key_lengths=Given([290, 3])),
             heads(2, 20, 40, 2, 1, 32, attn_mask=Random(2, 20, 40), key_mask=coin_flips(2, 40)),
         ],
-        empty=[heads(0, 4, 4, 2, 2, 32), heads(1, 0, 4, 2, 2, 32), heads(1, 4, 0, 2, 2, 32), heads(1, 0, 4, 1, 1, 8, attn_mask=Random(4))],
+        empty=[heads(0, 4, 4, 2, 2, 32), heads(1, 0, 4, 2, 2, 32), heads(1, 4, 0, 2, 2, 32),
+               heads(1, 0, 4, 1, 1, 8, attn_mask=Random(4))],
         bad=[
-            (heads(1, 4, 4, 3, 2, 8), ValueError, r"shape of k is \(1, 4, 2, 8\); expected \[1, length, a divisor of 3, 8\]"),
+            (heads(1, 4, 4, 3, 2, 8), ValueError, r"k is \(1, 4, 2, 8\); expected \[1, length, a divisor of 3, 8\]"),
             (heads(1, 4, 4, 1, 1, 264), ValueError, "head size of 1 to 256"),
             (Sample(Random(1, 4, 1, 8), Random(1, 4, 1, 8), Random(1, 5, 1, 8)), ValueError, "shape of v"),
             refused(ValueError, "window is 0", window=0),

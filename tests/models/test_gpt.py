@@ -109,6 +109,46 @@ def test_greedy_sampling_follows_the_logits_past_the_context(device, style):
     assert torch.equal(text, model.generate(tokens, 8, top_k=1))
 
 
+@both_styles
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@torch.no_grad()
+def test_cached_logits_match_uncached_ones(backend, style, dtype):
+    model = GPT(GPTConfig(53, 160, layers=2, width=64, heads=2, **STYLES[style])).to(backend.device, dtype)
+    tokens, cache = torch.randint(53, (2, 40), device=backend.device), model.new_cache()
+    cached = torch.cat([model(part, cache=cache) for part in tokens.split([19, 1, 1, 18, 1], 1)], 1)
+    uncached = model(tokens)
+    assert_as_accurate(cached, uncached, PlainGPT(model.double())(tokens))
+
+
+@both_styles
+@torch.no_grad()
+def test_one_captured_step_decodes_every_token(gpu, style):
+    model = GPT(GPTConfig(53, 300, layers=2, width=128, heads=2, **STYLES[style])).cuda().bfloat16()
+    tokens, cache = torch.randint(53, (3, 280), device="cuda"), model.new_cache()
+    model(tokens[:, :250], cache=cache)
+    expected = [model(token, cache=cache) for token in tokens[:, 250:].split(1, 1)]
+    static = tokens[:, :1].clone()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        logits = model(static, cache=cache)
+    for layer in cache:
+        layer.clear()
+    model(tokens[:, :250], cache=cache)
+    for token, eager in zip(tokens[:, 250:].split(1, 1), expected, strict=True):
+        static.copy_(token)
+        graph.replay()
+        assert torch.equal(logits, eager)
+
+
+@both_styles
+def test_dropout_acts_only_in_training_and_follows_the_seed(device, style):
+    model, *batch = tiny(style, device, dropout=0.3)
+    plain = tiny(style, device)[0]
+    plain.load_state_dict(model.state_dict())
+    runs = [(torch.manual_seed(seed), loss_and_gradients(model, *batch))[1] for seed in (1, 1, 2)]
+    torch.testing.assert_close(runs[0], runs[1], rtol=0, atol=0)
+    assert runs[0][0] != runs[2][0] != plain(*batch) == model.eval()(*batch)
+
+
 def test_sampling_follows_temperature_and_top_k(device):
     model, tokens, _ = tiny("gpt2", device)
     prompt = tokens[:1, :3]
@@ -129,6 +169,9 @@ def test_default_size_is_gpt2_124m():
         (lambda model, tokens: GPTConfig(style="bert"), "style is 'bert'"),
         (lambda model, tokens: GPTConfig(layers=0), "layers is 0"),
         (lambda model, tokens: GPTConfig(heads=7), "heads is 7"),
+        (lambda model, tokens: GPTConfig(dropout=2), "dropout is 2"),
+        (lambda model, tokens: model.new_cache(25), "capacity is 25; expected at most 24"),
+        (lambda model, tokens: model(tokens, cache=model.new_cache()[:1]), "length of cache is 1"),
         (lambda model, tokens: model(tokens.repeat(1, 2)), "length up to 24"),
         (lambda model, tokens: model.generate(tokens[:, :0], 1), "at least one token"),
         (lambda model, tokens: model.generate(tokens, 1, temperature=-1), "temperature is -1"),

@@ -142,32 +142,23 @@ def test_a_frequent_id_keeps_every_contribution(backend, padding_idx, expected):
     assert table.grad[3].eq(expected).all() and table.grad.float().sum() == 64 * expected
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=dtype_name)
-def test_causal_attention_is_aligned_bottom_right(backend, dtype):
-    q, k = (torch.zeros(1, length, 1, 32, dtype=dtype, device=backend.device) for length in (2, 5))
-    v = torch.arange(5, device=backend.device).view(1, 5, 1, 1) + k
-    assert F.flash_attention(q, k, v, causal=True)[0, :, 0, 0].tolist() == pytest.approx([1.5, 2])
-
-
-def test_attention_takes_mixed_dtypes_under_autocast(backend):
-    q = torch.randn(1, 16, 2, 64, device=backend.device)
-    with torch.autocast(backend.device, torch.bfloat16):
-        assert torch.equal(F.flash_attention(q, q, q.bfloat16()), F.flash_attention(*[q.bfloat16()] * 3))
-
-
 BAD_INDEX_CALLS = [
     "F.embedding(torch.tensor([0, 5], device=device), x)",
     "F.embedding(torch.tensor([-1], device=device), x)",
     "F.cross_entropy(x, torch.tensor([0, 1, 2, 3, 8], device=device))",
     "F.nll_loss(x, torch.tensor([0, 1, 2, 3, 8], device=device), reduction='none')",
     "F.linear_cross_entropy(x, x, torch.tensor([0, 1, 2, 3, -1], device=device))",
+    "F.flash_attention(*[x.view(1, 5, 1, 8)] * 3, cu_seqlens=torch.tensor([0, 6], device=device))",
+    "F.flash_attention(*[x.view(1, 5, 1, 8)] * 3, cu_seqlens=torch.tensor([0, 3, 2, 5], device=device))",
+    "F.flash_attention(*[x.view(1, 5, 1, 8)] * 3, key_lengths=torch.tensor([6], device=device))",
+    "cache = nn.KVCache(9); [cache.append(*[x.view(1, 5, 1, 8)] * 2) for _ in range(2)]; cache.keys",
 ]
 
 
 @pytest.mark.parametrize("call", BAD_INDEX_CALLS)
 def test_an_index_out_of_range_is_never_silent(backend, call):
     program = (
-        f"import torch; from fastops import functional as F; device = {backend.device!r}; "
+        f"import torch; from fastops import nn, functional as F; device = {backend.device!r}; "
         f"x = torch.ones(5, 8, device=device); {call}.cpu()"
     )
     if backend.name == "cuda":  # A trap leaves the process's CUDA context unusable.
@@ -175,7 +166,7 @@ def test_an_index_out_of_range_is_never_silent(backend, call):
         assert result.returncode != 0 and "out of range" in result.stdout + result.stderr
     else:
         with pytest.raises((IndexError, RuntimeError), match=r"out of range|trap"):
-            exec(program)
+            exec(program, {})
 
 
 def test_running_out_of_memory_raises_torch_s_error(gpu):

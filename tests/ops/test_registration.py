@@ -23,6 +23,9 @@ def snapshot(x):
     return copy.copy_(x.detach().nan_to_num()).requires_grad_(x.requires_grad and torch.is_grad_enabled())
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* are broadcast")
+
+
 @functools.cache
 def first_calls(backend_name, device):
     calls = {}
@@ -48,8 +51,9 @@ def first_calls(backend_name, device):
             parameter.grad = torch.randn_like(parameter)
         fastops.optim.clip_grad_norm_(parameters, 1.0)
         fastops.optim.AdamW(parameters, amsgrad=True).step()
-    target = torch.zeros(3, 5, device=device)
-    return {"copy_into": (target, torch.randn(5, device=device)), **calls}
+        with torch.no_grad():
+            fastops.nn.KVCache(8).append(*torch.randn(2, 1, 3, 2, 8, device=device))
+    return {"copy_into": (torch.zeros(3, 5, device=device), torch.randn(5, device=device)), **calls}
 
 
 @pytest.mark.parametrize("name", sorted(OPERATORS))

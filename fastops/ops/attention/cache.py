@@ -10,7 +10,7 @@ from fastops.ops.registry import kernel
 def append_to_cache_(keys: Tensor, values: Tensor, lengths: Tensor, k: Tensor, v: Tensor) -> None:
     places = lengths[:, None] + torch.arange(k.shape[1], device=k.device)
     if ((places < 0) | (places >= keys.shape[1])).any():
-        raise IndexError(f"fastops: the cache has room for {keys.shape[1]} tokens")
+        raise IndexError(f"fastops: a position is out of range: the cache has room for {keys.shape[1]} tokens")
     rows = torch.arange(len(k), device=k.device)[:, None]
     keys[rows, places], values[rows, places] = k, v
     lengths += k.shape[1]

@@ -16,14 +16,14 @@ def _places(length: int, starts: Tensor | None, device: torch.device) -> tuple[T
         return torch.zeros_like(rows), rows, length - rows
     bounds = torch.cat([starts.long(), rows.new_tensor([length])])
     if bounds[0] != 0 or (bounds.diff() < 0).any():
-        raise IndexError(f"fastops: cu_seqlens must rise from 0 to at most {length}")
+        raise IndexError(f"fastops: a boundary is out of range: cu_seqlens must rise from 0 to at most {length}")
     sequence = torch.searchsorted(bounds, rows, right=True) - 1
     return sequence, rows - bounds[sequence], bounds[sequence + 1] - rows
 
 
 def _within_lengths(keys: int, lengths: Tensor) -> Tensor:
     if ((lengths < 0) | (lengths > keys)).any():
-        raise IndexError(f"fastops: key_lengths must be between 0 and {keys}")
+        raise IndexError(f"fastops: a length is out of range: key_lengths must be between 0 and {keys}")
     return torch.arange(keys, device=lengths.device) < lengths[:, None]
 
 

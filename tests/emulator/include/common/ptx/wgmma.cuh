@@ -38,7 +38,7 @@ float described_element(uint64_t descriptor, int outer, int k) {
 
 struct LaneRegisters {
   float* d;
-  const uint32_t* a;
+  uint32_t a[4];  // by value: ptxas keeps these registers alive until the wait
 };
 
 // left(lanes, m, k) gives an element of this warp's rows of A.
@@ -77,7 +77,7 @@ void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
 
 template <typename T, int N, bool kTransposeB>
 void wgmma_from_registers(float (&d)[N / 2], const uint32_t* a, uint64_t b) {
-  queue_product<T, N, kTransposeB>({d, a}, b, true, [](const auto& lanes, int m, int k) {
+  queue_product<T, N, kTransposeB>({d, {a[0], a[1], a[2], a[3]}}, b, true, [](const auto& lanes, int m, int k) {
     return widen(T{static_cast<uint16_t>(lanes[m % 8 * 4 + k % 8 / 2].a[k / 8 * 2 + m / 8] >> k % 2 * 16)});
   });
 }

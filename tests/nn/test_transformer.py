@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from fastops import nn
+
+
+def test_block_equals_torch_s_pre_norm_layer(device):
+    theirs = torch.nn.TransformerEncoderLayer(32, 4, 48, 0.0, torch.nn.GELU("tanh"), batch_first=True, norm_first=True)
+    ours = nn.TransformerBlock(32, 4, mlp_width=48)
+    names = {
+        "attention.qkv.": "self_attn.in_proj_",
+        "attention.out.": "self_attn.out_proj.",
+        "mlp.up.": "linear1.",
+        "mlp.down.": "linear2.",
+        "attention_norm.": "norm1.",
+        "mlp_norm.": "norm2.",
+    }
+    state = theirs.state_dict()
+    ours.load_state_dict(
+        {mine + kind: state[other + kind] for mine, other in names.items() for kind in ("weight", "bias")}
+    )
+    ours.to(device, torch.float64), theirs.to(device, torch.float64)
+    x = torch.randn(2, 9, 32, device=device, dtype=torch.float64)
+    kept = torch.arange(9, device=device) < torch.tensor([[9], [4]], device=device)
+    torch.testing.assert_close(ours(x, key_mask=kept), theirs(x, src_key_padding_mask=~kept))
+
+
+def test_packed_sequences_equal_solo_runs(device):
+    block = nn.TransformerBlock(32, 2, style="llama", causal=True, window=4, rotary=nn.RotaryEmbedding(16, 8))
+    block.to(device, torch.float64)
+    parts = [torch.randn(1, length, 32, device=device, dtype=torch.float64) for length in (7, 3)]
+    packing = {"positions": [*range(7), *range(3)], "cu_seqlens": [0, 7, 10]}
+    packed = block(torch.cat(parts, 1), **{name: torch.tensor(value, device=device) for name, value in packing.items()})
+    torch.testing.assert_close(packed, torch.cat([block(part) for part in parts], 1))
+
+
+@torch.no_grad()
+def test_rows_of_a_cache_may_differ_in_length(backend):
+    attention = nn.SelfAttention(32, 2, causal=True, rotary=nn.RotaryEmbedding(16, 12)).to(
+        backend.device, torch.float64
+    )
+    x, cache = torch.randn(2, 9, 32, device=backend.device, dtype=torch.float64), nn.KVCache(12)
+    attention(x[:, :8], cache=cache)
+    cache.lengths[1] = 3
+    decoded = attention(torch.stack([x[0, 8:], x[1, 3:4]]), cache=cache)
+    torch.testing.assert_close(decoded[:, 0], attention(x)[[0, 1], [8, 3]])
+    assert cache.lengths.tolist() == [9, 4]
+
+
+@pytest.mark.parametrize(
+    ("fresh", "error", "message"),
+    [
+        (torch.ones(1, 9, 2, 4), ValueError, "a length up to 8"),
+        (torch.ones(2, 1, 2, 4), ValueError, r"expected \(1, 1, 2, 4\)"),
+        (torch.ones(1, 1, 2, 4).half(), TypeError, "dtype of k"),
+        (torch.ones(1, 1, 2, 4, requires_grad=True), RuntimeError, "no_grad"),
+    ],
+)
+def test_a_refused_append_leaves_the_cache_alone(fresh, error, message):
+    cache = nn.KVCache(8)
+    cache.append(*torch.zeros(2, 1, 3, 2, 4))
+    with pytest.raises(error, match=message):
+        cache.append(fresh, fresh)
+    assert cache.lengths.tolist() == [3]
