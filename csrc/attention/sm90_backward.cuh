@@ -13,6 +13,9 @@
 #ifndef DEV_PARTS
 #define DEV_PARTS 2
 #endif
+#ifndef DEV_NOADD
+#define DEV_NOADD 0
+#endif
 #ifndef DEV_TURN
 #define DEV_TURN 0
 #endif
@@ -146,7 +149,8 @@ struct Sm90Backward {
           const int64_t chunk = (p.padded_offset(tile, head) + query) / 64 * (kHead / 64) + chunk_of(consumer, round);
           if (query < previous_end) ptx::await_flag(p.turns + chunk, previous + kKeys);
           shared.chunk_full[consumer].wait(parity);
-          ptx::bulk_add(p.grad_q_sums + chunk * kChunkSize, shared.grad_q[consumer], sizeof(shared.grad_q[0]));
+          if (!DEV_NOADD)
+            ptx::bulk_add(p.grad_q_sums + chunk * kChunkSize, shared.grad_q[consumer], sizeof(shared.grad_q[0]));
           ptx::commit_stores();
           ptx::await_store_reads<0>();
           shared.chunk_free[consumer].arrive();
