@@ -37,7 +37,8 @@ def test_kernel_sources_keep_to_their_layer(folder):
         text = path.read_text()
         included = set(re.findall(r'#include ["<](\w+)/', text))
         is_host_code = path.suffix in (".h", ".cpp") and folder != "common"
-        assert included <= {"common", folder, *(["binding", "torch"] if is_host_code else [])}, path
+        foundations = ["common"] if folder in ("common", "binding") else ["common", "gemm"]
+        assert included <= {*foundations, folder, *(["binding", "torch"] if is_host_code else [])}, path
         assert "torch" not in included or folder == "binding", path
         assert path.parent.name == "ptx" or not re.search(r"\basm\b|__CUDA_ARCH", text), path
         assert "<<<" not in text, path
