@@ -10,7 +10,7 @@ namespace fastops {
 constexpr RowBudget kForwardBudget{.elements_per_thread = 32, .max_threads = 512, .usual_threads = 128};
 
 template <typename X, typename Residual, typename Row, Variant kVariant>
-__global__ void __launch_bounds__(Row::kMaxThreads, kVariant == Variant::general ? 0 : 2)
+__global__ void __launch_bounds__(Row::kMaxThreads, kVariant == Variant::general ? 1 : 2)
     norm_forward_kernel(NormParams p, RowGrid grid) {
   using A = typename Row::Scalar;
   using Summed = std::conditional_t<(sizeof(X) > sizeof(Residual)), X, Residual>;

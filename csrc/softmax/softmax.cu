@@ -11,7 +11,8 @@ constexpr RowBudget kForwardBudget{.elements_per_thread = 32, .max_threads = 512
 constexpr RowBudget kBackwardBudget{.elements_per_thread = 32, .max_threads = 256, .usual_threads = 128};
 
 template <typename T, typename Row>
-__global__ void __launch_bounds__(Row::kMaxThreads, 2) softmax_forward_kernel(SoftmaxParams p, RowGrid grid) {
+__global__ void __launch_bounds__(Row::kMaxThreads, is_half<T> ? 2 : 1)
+    softmax_forward_kernel(SoftmaxParams p, RowGrid grid) {
   using A = typename Row::Scalar;
   Row row(grid);
   const int64_t start = row.index * p.cols;
