@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch._dynamo.config
+import torch._functorch.config
 from torch import Tensor
 
 OURS = "fastops"

@@ -76,7 +76,7 @@ struct BackwardParams : Params {
 
   // Workspaces, by padded query.
   void *row_lse, *row_delta;
-  float* grad_q_sums;  // sm90 only: chunks of 64 queries by 64 columns
+  float* grad_q_sums;  // null if dQ has a kernel of its own: chunks of 64 queries by 64 columns
   uint32_t* turns;     // if deterministic, for each chunk: the end of the last key block that has added to it
 
   constexpr int64_t padded_offset(const Sequence& s, int head) const {
@@ -96,7 +96,7 @@ void prepare(const Gpu& gpu, const Params& p, const SequenceInputs& inputs);
 
 void clear(const Gpu& gpu, void* data, int64_t bytes);
 
-// The head size of the sm90 kernel that serves a call.
+// The head size of the sm90 kernel that serves a call, and of the sums of dQ.
 constexpr int sm90_head_size(const Params& p) { return larger(next_power_of_two(p.head_size()), 64); }
 
 void forward_simt(const Gpu& gpu, const Params& p);

@@ -129,6 +129,7 @@ class Attention {
       inputs.key_mask = static_cast<const bool*>(data_of(call, *mask));
       inputs.key_mask_strides[0] = mask->stride(0), inputs.key_mask_strides[1] = mask->stride(1);
       s.kept = workspace<uint32_t>(int64_t{s.batch} * s.kept_words());
+      s.kept_keys = reinterpret_cast<KeptKeys*>(workspace<int32_t>(s.batch * sizeof(KeptKeys) / 4));
     }
   }
 
@@ -215,11 +216,13 @@ void attend_backward(MaybeTensor grad_q, MaybeTensor grad_k, MaybeTensor grad_v,
     p.row_delta = call.workspace(rows, wide).data;
     return backward_simt(call.gpu(), p);
   }
-  const int64_t sums = path == Path::sm90 ? rows * sm90_head_size(p) : 0;
+  // The sm80 path has a kernel for dQ alone, which is slower, but repeats exactly and gives the bias's gradient.
+  const bool sums_grad_q = path == Path::sm90 || (grad_q && grad_k && !grad_bias && !deterministic);
+  const int64_t sums = sums_grad_q ? rows * sm90_head_size(p) : 0;
   float* floats = attention.workspace<float>(sums + 2 * rows);
   p.row_lse = floats + sums, p.row_delta = floats + sums + rows;
+  if (sums_grad_q) p.grad_q_sums = floats;
   if (path == Path::sm80) return backward_sm80(call.gpu(), p);
-  p.grad_q_sums = floats;
   p.next_item = attention.workspace<uint32_t>(1 + (deterministic ? sums / kChunkSize : 0));
   if (deterministic) p.turns = p.next_item + 1;
   backward_sm90(call.gpu(), p);

@@ -30,7 +30,6 @@ __global__ void __launch_bounds__(kWarpSize) decode_kernel(const __grid_constant
     constexpr int kStages = Shared::kStages, kKeys = Shared::kKeys;
     auto& shared = *dynamic_shared<Shared>();
     ptx::await_previous_kernel();
-    // Heads vary fastest, since their keys lie side by side.
     uint32_t rest = blockIdx.x;
     const auto take = [&](uint32_t count) -> int {
       const uint32_t digit = rest % count;
@@ -130,6 +129,7 @@ __global__ void merge_splits_kernel(const __grid_constant__ Params p, const Part
 
 // As many as run at once, but with enough keys each to repay their partial results.
 int decoding_splits(const Gpu& gpu, const Params& p) {
+  if (const char* dev = std::getenv("DEV_SPLITS")) return atoi(dev);
   constexpr int kFewestKeys = 64;
   const int64_t resident = gpu.multiprocessors * (p.head_size() <= 128 ? 7 : 3);
   const int64_t unsplit = int64_t{p.sequences.batch} * p.kv_heads * strips_of(p);

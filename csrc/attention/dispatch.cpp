@@ -29,6 +29,7 @@ void backward_sm90(const Gpu& gpu, const BackwardParams& p) {
 void backward_sm80(const Gpu& gpu, const BackwardParams& p) {
   prepare_backward(gpu, p);
   with_unit(p, [&]<typename T>(T, auto modified) { launch_backward_sm80<T, modified.value>(gpu, p); });
+  if (p.grad_q_sums) finish_query_gradient(gpu, p);
 }
 
 }  // namespace fastops::attention

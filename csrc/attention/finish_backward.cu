@@ -1,4 +1,4 @@
-// dQ = scale * the float32 sums that the sm90 backward kernel leaves. Bound by memory: 6 bytes for each element.
+// dQ = scale * the float32 sums that a backward kernel leaves. Bound by memory: 6 bytes for each element.
 #include "attention/scores.cuh"
 #include "common/runtime/launch.cuh"
 
@@ -16,7 +16,9 @@ __global__ void finish_query_gradient_kernel(const __grid_constant__ BackwardPar
   T* grad_q = p.grad_q.at<T>(tile.batch, tile.first_query + first, tile.head);
   for (int col = 0; col < p.grad_q.size; col += 64, sums += kChunkSize) {
     float values[32];
-    each_index<32>([&](int i) { values[i] = load_aligned<4>(sums + place_in_chunk(i & ~3)).get(i % 4); });
+    each_index<32>([&](int i) {
+      values[i] = load_aligned<kChunkRun>(sums + place_in_chunk(i - i % kChunkRun)).get(i % kChunkRun);
+    });
     store_strip(grad_q + col, p.grad_q.row_stride, tile.mask.queries - first, p.grad_q.size - col, values,
                 {p.factors.scale, p.factors.scale});
   }

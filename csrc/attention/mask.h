@@ -17,10 +17,11 @@ struct Span {
 struct Mask {
   int queries, keys;
   int low, high;         // Query q sees the keys from q + low to q + high.
-  const uint32_t* kept;  // a bit for each key, from bit `first_bit` on, and a spare word; null if all are kept
+  const uint32_t* kept;  // a bit for each key, from bit `first_bit` on, and a spare word; null without holes
   int first_bit;
+  int first_kept;  // Padding at the ends needs no bits: this and `keys` exclude it.
 
-  constexpr int key_begin(int query) const { return larger(query + low, 0); }
+  constexpr int key_begin(int query) const { return larger(query + low, first_kept); }
   constexpr int key_end(int query) const { return smaller(query + high + 1, keys); }
   constexpr int query_begin(int key) const { return larger(key - high, 0); }
   constexpr int query_end(int key) const { return smaller(key - low + 1, queries); }
@@ -34,7 +35,7 @@ struct Mask {
     return (kept[bit / 32] | uint64_t{kept[bit / 32 + 1]} << 32) >> bit % 32;
   }
 
-  constexpr bool keeps(int key) const { return key < keys && (!kept || kept_from(key) & 1); }
+  constexpr bool keeps(int key) const { return key >= first_kept && key < keys && (!kept || kept_from(key) & 1); }
   constexpr bool allows(int query, int key) const { return key >= query + low && key <= query + high && keeps(key); }
 
   // The rest is about blocks: `rows` queries from `query` on, and `cols` keys from `key` on.
@@ -51,7 +52,9 @@ struct Mask {
     return !kept || !has_key(key, cols, ~0u);
   }
 
-  constexpr bool keeps_any(int key, int cols) const { return key < keys && (!kept || has_key(key, cols, 0)); }
+  constexpr bool keeps_any(int key, int cols) const {
+    return key + cols > first_kept && key < keys && (!kept || has_key(key, cols, 0));
+  }
 
   // The first of the blocks from `key` on that is not all padding; at least `end` if there is none before that.
   constexpr int next_block(int key, int cols, int end) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/dropout.cuh"
+#include "common/ptx/atomic.cuh"
 #include "common/reduce.cuh"
 #include "common/shared_tile.cuh"
 
@@ -159,8 +160,11 @@ FASTOPS_DEVICE void round_pairs(uint32_t (&pairs)[N / 2], const float (&values)[
 // From an array with a value for each column, that of the accumulator at index i. Neighbours share a load.
 FASTOPS_DEVICE float of_column(const float* values, int i) { return load_aligned<2>(values + accumulator_col(i & ~1)).get(i % 2); }
 
-// Where a chunk of the sums of dQ keeps a thread's four accumulators from index i on.
-FASTOPS_DEVICE int place_in_chunk(int i) { return i * 128 + threadIdx.x % 128 * 4; }
+// A chunk of the sums of dQ lies in the order of a warpgroup's accumulators. A thread's are adjacent in runs as long as
+// one atomic add, so a warp's adds are contiguous. This is the place of the run from index i on.
+constexpr int kChunkRun = ptx::kAtomicFloats;
+
+FASTOPS_DEVICE int place_in_chunk(int i, int thread = threadIdx.x % 128) { return i * 128 + thread * kChunkRun; }
 
 // Stores the part of values * factors[half] that lies within `rows` and `cols`. The four lanes of a row first swap
 // pairs, so that each holds 16 adjacent bytes. Unlike a TMA store, this needs no shared memory, and can stop at the

@@ -17,7 +17,12 @@ struct Sequence {
   int batch, index;
   int first_query, first_key;  // rows of the tensors
   int first_padded_query;      // a row of the workspaces
-  int stored_keys;             // More than mask.keys where a length cuts the keys short.
+  int stored_keys;             // More than mask.keys where a length or padding cuts the keys short.
+};
+
+// Where the keys that a row keeps begin and end, and how many they are.
+struct KeptKeys {
+  int begin, end, count;
 };
 
 // Either a batch, or one row that holds many sequences, packed. Then the last is what the boundaries leave over, and
@@ -31,6 +36,7 @@ struct Sequences {
   int32_t *query_starts, *key_starts;  // [packed + 1]
   int32_t* key_lengths;                // [batch]
   uint32_t* kept;                      // [batch, kept_words()]
+  KeptKeys* kept_keys;                 // [batch]
 
   constexpr int kept_words() const { return keys / 32 + 2; }
 
@@ -50,7 +56,12 @@ struct Sequences {
     if (key_lengths) s.mask.keys = key_lengths[row];
     const int diagonal = from_top ? 0 : s.mask.keys - s.mask.queries;
     s.mask.low = diagonal - before, s.mask.high = diagonal + after;
-    if (kept) s.mask.kept = kept + int64_t{row} * kept_words(), s.mask.first_bit = s.first_key;
+    if (kept) {
+      const auto [begin, end, count] = kept_keys[row];
+      s.mask.first_kept = larger(begin - s.first_key, 0),
+      s.mask.keys = smaller(larger(end - s.first_key, 0), s.mask.keys);
+      if (count < end - begin) s.mask.kept = kept + int64_t{row} * kept_words(), s.mask.first_bit = s.first_key;
+    }
     return s;
   }
 };

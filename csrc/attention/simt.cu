@@ -56,12 +56,14 @@ struct RowTotals {
     }
   }
 
-  // Lane j holds the weights of source row first + j.
+  // Lane j holds the weights of source row first + j. A block is summed on its own, so that rounding errors grow slowly.
   FASTOPS_DEVICE void add(const PerRow<T>& weights, const HeadRows<T>& source, int first) {
+    RowTotals block;
     for (int j = 0; j < smaller(source.rows - first, kWarpSize); ++j) {
       const auto weight = weights.map([&](auto w) { return __shfl_sync(kAllLanes, w, j); });
-      each_column(source.cols, [&](int i, int col) { columns[i] += weight * widen(source[first + j][col]); });
+      each_column(source.cols, [&](int i, int col) { block.columns[i] += weight * widen(source[first + j][col]); });
     }
+    each_column(source.cols, [&](int i, int) { columns[i] += block.columns[i]; });
   }
 
   FASTOPS_DEVICE void write(const HeadRows<T>& destination, int first, const PerRow<T>& factor) const {

@@ -66,6 +66,12 @@ struct Strips {
     }
   }
 
+  // The same, from rows that are already in registers.
+  template <typename T, int kDepth>
+  FASTOPS_DEVICE void add_dots(const uint32_t (&left)[kDepth / 16][kStrips][4], const SharedTile<T, kCols, kDepth>& right) {
+    each_index<kDepth / 16>([&](int k) FASTOPS_INLINE { add_slice<T>(left[k], [&](uint32_t (&b)[4], int n) { right.load_b(b, n, 16 * k); }); });
+  }
+
   // this += weights * right. Accumulators, once rounded, are already laid out as the A operand.
   template <typename T, int kDepth>
   FASTOPS_DEVICE void add_weighted_rows(const Strips<kStrips, kDepth>& weights, const SharedTile<T, kDepth, kCols>& right) {
@@ -89,7 +95,7 @@ struct Strips {
     });
   }
 
- private:
+  // this += a * b, 16 deep. load_b(b, n) gives 16 columns from n on.
   template <typename T, typename LoadB>
   FASTOPS_DEVICE void add_slice(const uint32_t (&a)[kStrips][4], LoadB&& load_b) {
     FASTOPS_UNROLL

@@ -1,24 +1,31 @@
 // FlashAttention-2 backward on mma.sync. With P = exp(scale * Q K^T - lse):
 //   dS = P * (dO V^T - delta),  dQ = scale * dS K,  dK = scale * dS^T Q,  dV = P^T dO
 //
-// One kernel owns queries and streams keys, for dQ. A second owns keys and streams queries, for dK and dV; it forms the
-// transposed scores, so that they too go from registers into the next product. Forming P twice costs seven products
-// instead of five, and buys a deterministic result with no atomics and no float32 buffer.
+// The key kernel owns keys and streams queries, for dK and dV. It forms the transposed scores, so that P and dS go from
+// registers into those products. For dQ, dS passes through shared memory, and the result is added to float32 sums.
+//
+// The query kernel owns queries and streams keys. It takes over dQ where that must repeat exactly, or where the bias
+// has a gradient, at the cost of forming the scores twice. Both are bound by ldmatrix on Hopper.
 #pragma once
 
-#include "attention/sm80.cuh"
+#include "attention/sm80_query_sums.cuh"
 #include "attention/units.h"
 
+#ifndef DEV_HOLD
+#define DEV_HOLD 0
+#endif
 namespace fastops::attention {
 
 // A block keeps two tiles of its own rows, and double-buffers two tiles of the other side's.
-template <typename T, int kHead, int kStripsOfWarp, int kStreamedRows>
+template <Side kSide, typename T, int kHead, int kStripsOfWarp, int kStreamedRows>
 struct BackwardShared {
   static constexpr int kStrips = kStripsOfWarp, kWarpRows = 16 * kStrips, kOwned = kWarps * kWarpRows,
                        kStreamed = kStreamedRows;
   SharedTile<T, kOwned, kHead> owned[2];
   SharedTile<T, kStreamed, kHead> streamed[2][2];
-  alignas(16) float lse[128], delta[128];  // of the owned queries, or of two tiles of streamed ones
+  static constexpr int kTerms = kSide == Side::queries ? kOwned : 2 * kStreamed;
+  alignas(16) float lse[kTerms], delta[kTerms];
+  std::conditional_t<kSide == Side::keys, ScoreGradients<T, kOwned, kStreamed>, char> grad_scores;
   Tile tile;
 
   // Starts loading those of kCount queries.
@@ -34,12 +41,12 @@ struct BackwardShared {
 
 // The sizes fill the registers without spilling.
 template <typename T, int kHead, bool kModified>
-using QueryShared = BackwardShared<T, kHead, kModified || kHead == 256 ? 1 : 2,
+using QueryShared = BackwardShared<Side::queries, T, kHead, kModified || kHead == 256 ? 1 : 2,
                                    kHead == 256                ? 16
                                    : kHead == 128 || kModified ? 32
                                                                : 64>;
 template <typename T, int kHead, bool kModified>
-using KeyShared = BackwardShared<T, kHead, kModified || kHead >= 128 ? 1 : 2,
+using KeyShared = BackwardShared<Side::keys, T, kHead, kModified || kHead >= 128 ? 1 : 2,
                                  kHead == 256  ? 16
                                  : kHead == 32 ? 64
                                                : 32>;
@@ -127,6 +134,13 @@ FASTOPS_DEVICE void sum_key_gradients(Shared& shared, const BackwardParams& p) {
     fetch(0);
   }
 
+  constexpr bool kHolds = DEV_HOLD && kHead == 128 && !kModified;
+  uint32_t held[kHead / 16][kStrips][4];
+  if constexpr (kHolds) {
+    ptx::await_copies<0>();
+    __syncthreads();
+    each_index<kHead / 16>([&](int k) { shared.owned[1].load_a(held[k][0], warp_row, 16 * k); });
+  }
   Strips<kStrips, kHead> grad_k, grad_v;
   for (int buffer = 0; next_query < query_end; buffer ^= 1) {
     const int head = next_head, query = next_query;
@@ -135,25 +149,34 @@ FASTOPS_DEVICE void sum_key_gradients(Shared& shared, const BackwardParams& p) {
     ptx::await_copies<0>();
     __syncthreads();
     if (next_query < query_end) fetch(buffer ^ 1);
-    if (mask.band_misses(query, kQueries, first, Shared::kWarpRows)) continue;
     const auto strip = [&](int s) { return Strip<true>{tile, head, query, first + 16 * s}; };
     float bias[kQueries / 2] = {};
-    if (kModified && p.bias.data && !strip(0).template load_bias<T>(bias, p.bias)) continue;
-
-    const auto &q = shared.streamed[buffer][0], &grad_out = shared.streamed[buffer][1];
-    Strips<kStrips, kQueries> scores, grads;
-    scores.add_dots(shared.owned[0], warp_row, q);
-    if (!mask.allows_all(query, kQueries, first, Shared::kWarpRows))
-      each_index<kStrips>([&](int s) FASTOPS_INLINE { strip(s).hide(scores.values[s]); });
-    if constexpr (kForK) grads.add_dots(shared.owned[1], warp_row, grad_out);
-    each_index<kStrips>([&](int s) FASTOPS_INLINE {
-      differentiate<kModified>(
-          strip(s), scores.values[s], grads.values[s], bias, p,
-          [&](int i) { return of_column(shared.lse + kQueries * buffer, i); },
-          [&](int i) { return of_column(shared.delta + kQueries * buffer, i); });
-    });
-    if constexpr (kForV) grad_v.add_weighted_rows(scores, grad_out);
-    if constexpr (kForK) grad_k.add_weighted_rows(grads, q);
+    const bool sees_any = !mask.band_misses(query, kQueries, first, Shared::kWarpRows) &&
+                          !(kModified && p.bias.data && !strip(0).template load_bias<T>(bias, p.bias));
+    if (sees_any) {
+      const auto &q = shared.streamed[buffer][0], &grad_out = shared.streamed[buffer][1];
+      Strips<kStrips, kQueries> scores, grads;
+      scores.add_dots(shared.owned[0], warp_row, q);
+      if (!mask.allows_all(query, kQueries, first, Shared::kWarpRows))
+        each_index<kStrips>([&](int s) FASTOPS_INLINE { strip(s).hide(scores.values[s]); });
+      if constexpr (kHolds)
+        grads.add_dots(held, grad_out);
+      else if constexpr (kForK)
+        grads.add_dots(shared.owned[1], warp_row, grad_out);
+      each_index<kStrips>([&](int s) FASTOPS_INLINE {
+        differentiate<kModified>(
+            strip(s), scores.values[s], grads.values[s], bias, p,
+            [&](int i) { return of_column(shared.lse + kQueries * buffer, i); },
+            [&](int i) { return of_column(shared.delta + kQueries * buffer, i); });
+      });
+      if (kForK) shared.grad_scores.put(grads, warp_row);
+      if constexpr (kForV) grad_v.add_weighted_rows(scores, grad_out);
+      if constexpr (kForK) grad_k.add_weighted_rows(grads, q);
+    } else if (kForK) {
+      shared.grad_scores.put(Strips<kStrips, kQueries>{}, warp_row);
+    }
+    if (kForK && p.grad_q_sums && __syncthreads_or(sees_any))
+      shared.grad_scores.add_to_sums(p.grad_q_sums, p.padded_offset(tile, head) + query, shared.owned[0]);
   }
 
   const auto write = [&](const auto& sums, const Heads& tensor, float factor) FASTOPS_INLINE {
@@ -190,7 +213,7 @@ void launch_backward_sm80(const Gpu& gpu, const BackwardParams& p) {
   with_head_size<kModified ? 64 : 32>(p, [&]<int kHead>(Constant<kHead>) {
     using ForQueries = QueryShared<T, kHead, kModified>;
     using ForKeys = KeyShared<T, kHead, kModified>;
-    if (p.grad_q.data || p.grad_bias.data)
+    if ((p.grad_q.data && !p.grad_q_sums) || p.grad_bias.data)
       launch_over_tiles<ForQueries>(sm80_query_gradient_kernel<T, kHead, kModified>, gpu, p, Side::queries,
                                     ForQueries::kOwned);
     if (p.grad_k.data)

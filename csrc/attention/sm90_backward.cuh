@@ -10,20 +10,11 @@
 #include "attention/sm90.cuh"
 #include "attention/units.h"
 
-#ifndef DEV_PARTS
-#define DEV_PARTS 2
-#endif
-#ifndef DEV_NOADD
-#define DEV_NOADD 0
-#endif
 #ifndef DEV_TURN
-#define DEV_TURN 0
-#endif
-#ifndef DEV_ROT
-#define DEV_ROT 1
+#define DEV_TURN 1
 #endif
 #ifndef DEV_AHEAD
-#define DEV_AHEAD 2
+#define DEV_AHEAD 4
 #endif
 
 namespace fastops::attention {
@@ -41,7 +32,9 @@ template <typename T, int kHead, bool kModified>
 struct Sm90Backward {
   static constexpr bool kWide = kHead == 256;
   static constexpr int kQueries = kHead == 64 ? 128 : 64, kKeys = kWide ? 64 : 128, kCols = kWide ? 128 : kHead;
-  static constexpr bool kRot = DEV_ROT && !kWide;
+  // A step's dQ is formed at the start of the next, so that handing it over hides under that step's products. The
+  // warpgroups take turns to start those, which keeps them out of step.
+  static constexpr bool kDefersChunk = !kWide, kTakesTurns = DEV_TURN && !kWide;
   static constexpr int kRounds = kWide ? 2 : 1;
   static constexpr int kKeyStages = kHead == 64 ? 2 : 1, kQueryStages = kHead == 128 ? 3 : 2,
                        kGradStages = kWide ? 1 : kQueryStages;
@@ -149,8 +142,7 @@ struct Sm90Backward {
           const int64_t chunk = (p.padded_offset(tile, head) + query) / 64 * (kHead / 64) + chunk_of(consumer, round);
           if (query < previous_end) ptx::await_flag(p.turns + chunk, previous + kKeys);
           shared.chunk_full[consumer].wait(parity);
-          if (!DEV_NOADD)
-            ptx::bulk_add(p.grad_q_sums + chunk * kChunkSize, shared.grad_q[consumer], sizeof(shared.grad_q[0]));
+          ptx::bulk_add(p.grad_q_sums + chunk * kChunkSize, shared.grad_q[consumer], sizeof(shared.grad_q[0]));
           ptx::commit_stores();
           ptx::await_store_reads<0>();
           shared.chunk_free[consumer].arrive();
@@ -210,17 +202,17 @@ struct Sm90Backward {
       const auto &q = shared.q[queries.stage], &grad_out = shared.grad_out[grads.stage];
       float scores[kQueries / 2], grad_scores[kQueries / 2];
       float grad_q[32];
-      if (DEV_TURN) ptx::wait_at_barrier(2 + index, 256);
-      if (kRot) start_last_chunk(grad_q, key_stage, follows);
+      if (kTakesTurns) ptx::wait_at_barrier(2 + index, 2 * kWarpgroupSize);
+      if (kDefersChunk) start_last_chunk(grad_q, key_stage, follows);
       shared.queries.await(queries);
       start_product<T, kHead>(scores, shared.k[key_stage].along_rows(key_block), q.along_rows());
-      if (kRot) {
+      if (kDefersChunk) {
         await_product<1>(grad_q);
         if (follows) hand_over_last(grad_q);
       }
       shared.grads.await(grads);
       start_product<T, kHead>(grad_scores, shared.v[key_stage].along_rows(key_block), grad_out.along_rows());
-      if (DEV_TURN) ptx::pass_barrier(3 - index, 256);
+      if (kTakesTurns) ptx::pass_barrier(3 - index, 2 * kWarpgroupSize);
 
       const Step& note = shared.steps[queries.stage];
       const bool needs_mask = note.needs_mask;
@@ -229,8 +221,7 @@ struct Sm90Backward {
       const auto exponentiate = [&](int i) {
         scores[i] = ptx::exp2_approx(scores[i] * p.factors.scale_log2 - of_column(lse, i));
       };
-      constexpr int kParts = DEV_PARTS, kPart = kQueries / 2 / kParts,
-                    kAhead = kModified ? 0 : kQueries / 2 / DEV_AHEAD;
+      constexpr int kParts = 2, kPart = kQueries / 2 / kParts, kAhead = kModified ? 0 : kQueries / 2 / DEV_AHEAD;
 
       await_product<1>(scores);
       if (needs_mask) strip(0).hide(scores);
@@ -275,11 +266,11 @@ struct Sm90Backward {
       ptx::wait_at_barrier(1, 2 * kWarpgroupSize);
 
       queries.advance(), grads.advance(), parity ^= 1;
-      if (!kRot) start_last_chunk(grad_q, key_stage, true), await_product<0>(grad_q), hand_over_last(grad_q);
+      if (!kDefersChunk) start_last_chunk(grad_q, key_stage, true), await_product<0>(grad_q), hand_over_last(grad_q);
     }
 
     FASTOPS_DEVICE void run() {
-      if (DEV_TURN && index == 1) ptx::pass_barrier(2, 256);
+      if (kTakesTurns && index == 1) ptx::pass_barrier(2, 2 * kWarpgroupSize);
       each_work(shared, [&](const Work& work, int key_stage) FASTOPS_INLINE {
         const Tile& tile = work.tile;
         float grad_k[kCols / 2] = {}, grad_v[kCols / 2] = {};
@@ -290,7 +281,7 @@ struct Sm90Backward {
 #pragma unroll 1
           do step(grad_k, grad_v, tile, key_stage, done > 0);
           while (++done < steps);
-          if (kRot) {
+          if (kDefersChunk) {
             float grad_q[32];
             start_last_chunk(grad_q, key_stage, true);
             await_product<0>(grad_q);

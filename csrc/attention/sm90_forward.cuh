@@ -2,7 +2,7 @@
 //
 // One thread draws tiles of queries and streams their blocks of keys. Each consumer warpgroup owns 64 queries. In a
 // step it starts S = Q K^T for a new block and O += P V for the one before, and takes the softmax of S while the second
-// product runs. The warpgroups take turns to start theirs, so one's softmax also hides under another's products.
+// product runs. The warpgroups run out of step, so one's softmax also hides under another's products.
 //
 // Steps run on across tiles: the last P V of a tile goes with the first Q K^T of the next. So there is one loop with no
 // prologue, in which only the very first P V and the very last Q K^T are idle. Bound by the tensor cores, with
@@ -13,16 +13,9 @@
 #include "attention/sm90.cuh"
 #include "attention/units.h"
 
-#ifndef DEV_EARLY
-#define DEV_EARLY 1
+#ifndef DEV_KEYS
+#define DEV_KEYS 128
 #endif
-#ifndef DEV_PINGPONG
-#define DEV_PINGPONG 1
-#endif
-#ifndef DEV_STAGES
-#define DEV_STAGES 3
-#endif
-
 namespace fastops::attention {
 
 struct ForwardMaps {
@@ -31,11 +24,15 @@ struct ForwardMaps {
 
 template <typename T, int kHead, int kConsumers, bool kModified>
 struct Sm90Forward {
-  static constexpr int kQueries = 64 * kConsumers, kKeys = kModified && kHead > 64 ? 64 : kHead == 256 ? 80 : 128;
-  static constexpr int kStages = kHead == 64 ? DEV_STAGES : 2, kQueryBuffers = kHead == 256 ? 1 : kStages;
+  static constexpr int kQueries = 64 * kConsumers, kKeys = kModified && kHead > 64                        ? 64
+                                                           : kHead == 256                                 ? 80
+                                                           : kHead == 64 && kConsumers == 2 && !kModified ? DEV_KEYS
+                                                                                                          : 128;
+  static constexpr int kStages = kHead == 64 ? 3 : 2, kQueryBuffers = kHead == 256 ? 1 : kStages;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
-  static constexpr int kTiles = 8;  // more than the producer can run ahead
+  static constexpr bool kTakesTurns = kConsumers == 3;  // Two fall out of step by themselves.
+  static constexpr int kTiles = 8;                      // more than the producer can run ahead
 
   // What the producer tells the consumers about the keys in a stage.
   struct alignas(8) Step {
@@ -73,7 +70,7 @@ struct Sm90Forward {
       for (bool opens = true; opens || key < end; opens = false, cursor.advance()) {
         const int next = mask.next_block(key + kKeys, kKeys, end);
         const Step step{key, !mask.allows_all(tile.first, kQueries, key, kKeys), next >= end, false};
-        if (DEV_EARLY && step.closes_tile) more = draw(count + 1);  // while there is nothing to do but wait
+        if (step.closes_tile) more = draw(count + 1);  // while there is nothing to do but wait
         shared.keys.await_free(cursor);
         shared.steps[cursor.stage] = step;
         ptx::Mbarrier& full = shared.keys.expect(cursor, kBlockBytes + (opens ? sizeof(shared.q[0]) : 0));
@@ -88,7 +85,6 @@ struct Sm90Forward {
         batch = tile.batch, row = tile.first_key + key, head = tile.head / p.group;
         key = next;
       }
-      if (!DEV_EARLY) more = draw(count + 1);
     }
     shared.keys.await_free(cursor);
     shared.steps[cursor.stage] = {0, false, false, true};
@@ -99,7 +95,7 @@ struct Sm90Forward {
   static FASTOPS_DEVICE void consume(Shared& shared, const Params& p, int warp) {
     const int consumer = warp / 4;
     const auto pass_turn = [&] {
-      if (DEV_PINGPONG) ptx::pass_barrier(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize);
+      if (kTakesTurns) ptx::pass_barrier(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize);
     };
     if (consumer == kConsumers - 1) pass_turn();
 
@@ -111,7 +107,7 @@ struct Sm90Forward {
     shared.keys.await(cursor);
     for (bool opens = true;;) {
       float scores[kKeys / 2];
-      if (DEV_PINGPONG) ptx::wait_at_barrier(1 + consumer, 2 * kWarpgroupSize);
+      if (kTakesTurns) ptx::wait_at_barrier(1 + consumer, 2 * kWarpgroupSize);
       start_product<T, kHead>(scores, shared.q[count % kQueryBuffers].along_rows(consumer),
                               shared.k[cursor.stage].along_rows());
       shared.values.await(cursor);

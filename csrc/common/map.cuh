@@ -68,7 +68,7 @@ FASTOPS_DEVICE void with_chosen(const Function& function, Visit&& visit) {
 
 // Function is called with one to three scalars, and returns a scalar, or a Vec with one entry per output.
 template <typename Types, int kOutputs, int kInputs, typename Function>
-__global__ void __launch_bounds__(kMapThreads)
+__global__ void __launch_bounds__(kMapThreads, kOutputs > 1 ? 2 : 0)
     map_kernel(const __grid_constant__ IndexSpace<kOutputs + kInputs> space, int64_t vectors,
                Function function) {
   using Out = typename Types::Out;

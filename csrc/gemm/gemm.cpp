@@ -24,6 +24,7 @@ bool has_aligned_rows(const Epilogue& e) {
 void launch_tiles(const Gpu& gpu, const Problem& p, const Plan& plan) {
   const Job job{p, Schedule(p, plan), has_aligned_rows(p.epilogue)};
   if (plan.tile == TileName::simt) return launch_simt(gpu, job);
+  if (plan.tile == TileName::skinny) return launch_skinny(gpu, job);
   if (p.dtype == DType::f32) return launch_sm80<float>(gpu, job);
   with_half_type(p.dtype, [&]<typename T>(T) {
     switch (plan.tile) {

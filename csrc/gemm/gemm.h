@@ -49,7 +49,7 @@ struct Problem {
   constexpr int64_t matrices() const { return batch[0] * batch[1]; }
 };
 
-enum class TileName { simt, sm80, wide, ping_pong, square, medium, thin };
+enum class TileName { simt, skinny, sm80, wide, ping_pong, square, medium, thin };
 
 struct Plan {
   TileName tile;

@@ -1,4 +1,5 @@
 // Chooses the tile, the split of k and the cluster: the candidate with the fewest estimated clocks.
+#include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <span>
@@ -26,6 +27,7 @@ constexpr TileCost kSm90Costs[] = {
 };
 constexpr TileCost kSm80Costs[] = {{"sm80", TileName::sm80, 2, 1750, 4000}};
 constexpr TileCost kSimtCosts[] = {{"simt", TileName::simt, 2, 5000, 4000}};
+constexpr TileCost kSkinnyCosts[] = {{"skinny", TileName::skinny, 2, 200, 2000}};
 // clang-format on
 constexpr double kFinishLaunchClocks = 3000, kFinishBytesPerClock = 2000;
 // Multicast saves traffic in every stage, and couples the two blocks at every tile.
@@ -38,8 +40,20 @@ bool can_fuse(const Problem& p, const TileShape& tile) {
   return tile.fuses_all && e.dtype == p.dtype;
 }
 
+bool suits_skinny(const Problem& p) {
+  const bool has_whole_vectors = size_of(p.dtype) == 2 && !p.a.transposed && !p.b.transposed && p.k % 8 == 0;
+  return has_whole_vectors && smaller(p.m, p.n) <= shape_of(TileName::skinny).m && p.k >= 512;
+}
+
 Plan candidate(const Problem& p, TileName name, int splits, int cluster) {
   return {name, splits, cluster, splits > 1 || !can_fuse(p, shape_of(name))};
+}
+
+// Summed in one run, an exact matrix-vector product would be less accurate than torch's, which adds in a tree. Its
+// partial products are small, so it is split freely.
+Plan exact_vector_plan(const Problem& p) {
+  const int64_t run = larger(int64_t(std::sqrt(p.k)), 64);
+  return candidate(p, TileName::simt, ceil_div(p.k, run), 1);
 }
 
 double estimate(const Gpu& gpu, const Problem& p, const Plan& plan, const TileCost& cost) {
@@ -83,11 +97,11 @@ bool forced_plan(const Problem& p, std::span<const TileCost> costs, Plan& plan) 
 
 Plan make_plan(const Gpu& gpu, const Problem& p, Path path) {
   using Costs = std::span<const TileCost>;
-  const Costs costs = path == Path::sm90   ? Costs(kSm90Costs)
-                      : path == Path::sm80 ? Costs(kSm80Costs)
-                                           : Costs(kSimtCosts);
+  Costs costs = path == Path::sm90 ? Costs(kSm90Costs) : path == Path::sm80 ? Costs(kSm80Costs) : Costs(kSimtCosts);
   Plan best{};
   if (forced_plan(p, costs, best)) return best;
+  if (path == Path::simt && smaller(p.m, p.n) == 1 && p.k > 0) return exact_vector_plan(p);
+  if (path != Path::simt && suits_skinny(p)) costs = kSkinnyCosts;
 
   double fewest = -1;
   const auto consider = [&](const Plan& plan, const TileCost& cost) {

@@ -17,6 +17,7 @@ constexpr TileShape shape_of(TileName name) {
   // clang-format off
   switch (name) {  //                  m    n  stages  fuses all  consumers  ping-pong
     case TileName::simt:      return {128, 128,   2,     false};
+    case TileName::skinny:    return { 16,  16,   0,     false};
     case TileName::sm80:      return {128, 128,   3,     true};
     case TileName::wide:      return {128, 256,   4,     false,       2,       false};
     case TileName::ping_pong: return {128, 192,   4,     true,        2,       true};

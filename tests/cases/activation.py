@@ -12,8 +12,12 @@ def with_bias(reference):
 
 
 def hardsigmoid(x):
-    """In float64, the gradient of torch's own is only as good as 1/6 in float32."""
+    """In float64, torch's own two functions are only as good as 1/6 in float32."""
     return T.relu6(x + 3) / 6 if x.dtype == torch.float64 else T.hardsigmoid(x)
+
+
+def hardswish(x):
+    return x * hardsigmoid(x) if x.dtype == torch.float64 else T.hardswish(x)
 
 
 def activation_case(name, bad=(), **options):
@@ -21,7 +25,7 @@ def activation_case(name, bad=(), **options):
     clear_of_kinks = {"scale": 0.1, "shift": 0.7}
     return Case(
         getattr(F, name),
-        with_bias(hardsigmoid if name == "hardsigmoid" else getattr(T, name)),
+        with_bias({"hardsigmoid": hardsigmoid, "hardswish": hardswish}.get(name, getattr(T, name))),
         small=Sample(Random(3, 5, scale=3), bias=Random(5), **options),
         samples=[
             Sample(Random(2, 7, 128, scale=3)),

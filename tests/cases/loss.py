@@ -84,7 +84,10 @@ CASES = [
         ],
         empty=[soft(0, 8), soft(0, 8, reduction="none")],
         bad=[],
-        large=(soft(256, 1000), soft(20, 50257, reduction="none")),
+        large=(
+            soft(256, 1000),
+            Sample(Random(20, 50257, scale=3), Random(20, 50257, scale=4e-4, shift=2e-3), reduction="none"),
+        ),
     ),
     Case(
         F.cross_entropy,

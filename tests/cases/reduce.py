@@ -1,3 +1,5 @@
+import math
+
 import torch
 
 from fastops import functional as F
@@ -20,7 +22,7 @@ LARGE_PROBLEMS = [((16384, 768), 0), ((32, 64, 28, 28), (0, 2, 3)), ((3000, 3001
 
 def reduce_case(op, reference, empty, bad):
     def sample(shape, dim, **options):
-        return Sample(Random(*shape, shift=0.5), dim, **options)
+        return Sample(Random(*shape, shift=min(0.5, 5e4 / max(math.prod(shape), 1))), dim, **options)  # within float16
 
     return Case(
         op,

@@ -103,6 +103,27 @@ def test_every_plan(kernels, monkeypatch, plan):
     )
 
 
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [1, 7, 16])
+def test_a_few_rows(kernels, rows, dtype):
+    n, k = (4099, 4104) if kernels.name == "cuda" else (75, 1096)
+    for op, reference, sample in [
+        (F.linear, matrix.linear_reference, matrix.layer((rows,), n, k, residual=Random(rows, n, wide=True))),
+        (F.linear, matrix.linear_reference, matrix.layer((n,), rows, k, activation="gelu")),
+        (F.linear, matrix.linear_reference, matrix.layer((rows,), 5, 9 * k)),
+        (F.gated_mlp, matrix.gated_mlp_reference, matrix.gated_layers((rows,), 512, 520)),
+    ]:
+        check(op, reference, sample, dtype, kernels.device)
+    batched = matrix.product((3, rows, k), (3, 20, k))
+    check(lambda a, b: F.matmul(a, b.mT), lambda a, b: a @ b.mT, batched, dtype, kernels.device)
+
+
+def test_an_exact_vector_product_keeps_small_terms(kernels):
+    a = torch.full((300, 4000), 2.0**-25, device=kernels.device)
+    a[:, 0] = 1
+    assert (F.matmul(a, torch.ones_like(a[0])) - (1 + 3999 * 2.0**-25)).abs().max() < 80 * 2.0**-25
+
+
 def test_float32_follows_the_precision_setting(kernels, request):
     a, b = torch.full((64, 64), 1 + 2**-14, device=kernels.device), torch.eye(64, device=kernels.device)
     assert torch.equal(F.matmul(a, b), a)

@@ -148,6 +148,7 @@ BAD_INDEX_CALLS = [
     "F.cross_entropy(x, torch.tensor([0, 1, 2, 3, 8], device=device))",
     "F.nll_loss(x, torch.tensor([0, 1, 2, 3, 8], device=device), reduction='none')",
     "F.linear_cross_entropy(x, x, torch.tensor([0, 1, 2, 3, -1], device=device))",
+    "F.linear_cross_entropy(x.bfloat16(), x.bfloat16(), torch.tensor([0, 1, 2, 3, 5], device=device))",
     "F.flash_attention(*[x.view(1, 5, 1, 8)] * 3, cu_seqlens=torch.tensor([0, 6], device=device))",
     "F.flash_attention(*[x.view(1, 5, 1, 8)] * 3, cu_seqlens=torch.tensor([0, 3, 2, 5], device=device))",
     "F.flash_attention(*[x.view(1, 5, 1, 8)] * 3, key_lengths=torch.tensor([6], device=device))",

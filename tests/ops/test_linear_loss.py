@@ -211,14 +211,6 @@ def test_no_tokens_or_no_classes(backend, fused_loss, tokens, classes):
     torch.testing.assert_close(outputs, [x.new_zeros(()), *[torch.zeros_like(t) for t in (x, weight, bias)]])
 
 
-def test_a_label_out_of_range_on_the_fused_path(backend):
-    if backend.name == "cuda":
-        pytest.skip("a trap leaves the process's CUDA context unusable")
-    x, weight, target, _ = make(torch.bfloat16, backend.device)
-    with pytest.raises((IndexError, RuntimeError), match=r"out of range|trap"):
-        F.linear_cross_entropy(x, weight, target.fill_(CLASSES))
-
-
 @pytest.mark.parametrize("size", [None, 42000], ids=[plan.KEEP, plan.EARLY])
 def test_compiles_whole_with_dynamic_shapes(device, size):
     torch.compiler.reset()

@@ -26,6 +26,17 @@ inline void __syncthreads() { emulator::sync(emulator::current->block->rendezvou
 inline void __syncwarp() { emulator::sync(emulator::current->warp->rendezvous); }
 [[noreturn]] inline void __trap() { emulator::fail("trap"); }
 
+inline bool __syncthreads_or(bool vote) {
+  static bool any;
+  any |= vote;
+  __syncthreads();
+  const bool result = any;
+  __syncthreads();
+  any = false;
+  __syncthreads();
+  return result;
+}
+
 template <typename T>
 T __shfl_sync(unsigned, T value, int source) {
   struct Operands {
@@ -61,6 +72,8 @@ T atomicAdd(T* address, T value) {
 }
 
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __clz(unsigned bits) { return std::countl_zero(bits); }
+inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline float rsqrt(float x) { return 1 / sqrtf(x); }
