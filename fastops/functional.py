@@ -16,6 +16,7 @@ from fastops.ops.activation import (
 )
 from fastops.ops.arithmetic import add, mul
 from fastops.ops.attention import flash_attention, packed_flash_attention, scaled_dot_product_attention
+from fastops.ops.batch_norm import batch_norm
 from fastops.ops.copy import cast
 from fastops.ops.cross_entropy import cross_entropy
 from fastops.ops.dropout import dropout, dropout2d
@@ -28,15 +29,19 @@ from fastops.ops.mlp import gated_mlp, mlp
 from fastops.ops.nll_loss import nll_loss
 from fastops.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fastops.ops.pointwise_loss import binary_cross_entropy_with_logits, l1_loss, mse_loss, smooth_l1_loss
+from fastops.ops.pool import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from fastops.ops.reduce import amax, mean, sum
 from fastops.ops.rope import rope
 from fastops.ops.softmax import log_softmax, softmax
 
 __all__ = [
+    "adaptive_avg_pool2d",
     "add",
     "add_layer_norm",
     "add_rms_norm",
     "amax",
+    "avg_pool2d",
+    "batch_norm",
     "binary_cross_entropy_with_logits",
     "cast",
     "cross_entropy",
@@ -57,6 +62,7 @@ __all__ = [
     "linear_cross_entropy",
     "log_softmax",
     "matmul",
+    "max_pool2d",
     "mean",
     "mish",
     "mlp",

@@ -1,6 +1,7 @@
 """Modules. Those that `torch.nn` also has are its subclasses, with the same constructors and state."""
 
 from fastops.nn.attention import RotaryEmbedding, SelfAttention
+from fastops.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from fastops.nn.drop_in import (
     ELU,
     GELU,
@@ -31,12 +32,18 @@ from fastops.nn.drop_in import (
 )
 from fastops.nn.feed_forward import MLP, GatedMLP, SwiGLU
 from fastops.nn.loss import LinearCrossEntropy
+from fastops.nn.pool import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 
 __all__ = [
     "ELU",
     "GELU",
     "MLP",
+    "AdaptiveAvgPool2d",
+    "AvgPool2d",
     "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout2d",
@@ -51,6 +58,7 @@ __all__ = [
     "LinearCrossEntropy",
     "LogSoftmax",
     "MSELoss",
+    "MaxPool2d",
     "Mish",
     "NLLLoss",
     "RMSNorm",

@@ -3,12 +3,14 @@
 from tests.cases import (
     activation,
     attention,
+    batch_norm,
     dropout,
     elementwise,
     linear_loss,
     loss,
     matrix,
     pointwise_loss,
+    pool,
     reduce,
     rows,
 )
@@ -19,6 +21,8 @@ CASES = [
     *elementwise.CASES,
     *reduce.CASES,
     *rows.CASES,
+    *batch_norm.CASES,
+    *pool.CASES,
     *matrix.CASES,
     *attention.CASES,
     *loss.CASES,

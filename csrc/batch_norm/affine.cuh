@@ -1,0 +1,43 @@
+// The arithmetic that forward and backward share. Backward computes z again, and must land on the same side of zero.
+#pragma once
+
+#include "batch_norm/walk.cuh"
+#include "common/activation.cuh"
+
+namespace fastops {
+
+template <typename W>
+struct Affine {
+  using A = typename W::A;
+  using Values = typename W::Values;
+
+  Values mean, scale, bias;
+
+  FASTOPS_DEVICE Affine(const W& walk, const Normalization& norm)
+      : mean(walk.coefficients(norm.mean)),
+        scale(walk.coefficients(norm.weight, 1)),
+        bias(walk.coefficients(norm.bias)) {
+    scale *= walk.coefficients(norm.variance).map([&](A variance) { return rsqrt(variance + A(norm.eps)); });
+  }
+
+  // The mean is not folded into the bias, where a large one would cancel.
+  FASTOPS_DEVICE Values operator()(const Values& x) const {
+    return Values::from([&](int i) { return fma(x[i] - mean[i], scale[i], bias[i]); });
+  }
+};
+
+// pick(index, the activation at z[index]) for each element.
+template <typename W, typename Pick>
+FASTOPS_DEVICE typename W::Values map_activated(Activation activation, const typename W::Values& z, Pick&& pick) {
+  typename W::Values result;
+  const auto run = [&]<typename Function>(Function)
+                       FASTOPS_INLINE { result = W::Values::from([&](int i) { return pick(i, Function::at(z[i])); }); };
+  if constexpr (W::kTuned) {
+    run(Relu{});
+  } else {
+    with_activation(activation, run);
+  }
+  return result;
+}
+
+}  // namespace fastops

@@ -1,0 +1,114 @@
+// With n = (x - mean) * rsqrt(variance + eps) and g = grad_y * activation'(z), for each channel:
+//   grad_bias = sum(g);  grad_weight = sum(g * n);  grad_x = (g - mean(g) - n * mean(g * n)) * scale
+//
+// One pass takes the sums, and a second writes grad_x; both are mapped as in walk.cuh. Bound by memory: four reads and
+// a write. Where g needs more than x and one gradient, the first pass stores it, as the residual's gradient too.
+#include "batch_norm/affine.cuh"
+#include "batch_norm/parts.cuh"
+
+namespace fastops {
+
+template <typename A, int N>
+struct GradientSums {
+  static constexpr int kRows = 2;
+
+  Vec<A, N> plain, centered;  // of g, and of g * (x - mean)
+  A padding;                  // An odd size spreads a block's sums over the banks of shared memory.
+
+  static FASTOPS_DEVICE GradientSums at(const A* column, int64_t pitch) { return {{column[0]}, {column[pitch]}}; }
+
+  FASTOPS_DEVICE Vec<A, N> row(int index) const { return index == 0 ? plain : centered; }
+
+  FASTOPS_DEVICE void operator+=(const GradientSums& other) { plain += other.plain, centered += other.centered; }
+};
+
+// A flat part of the activation stops even an infinite gradient, as in torch.
+template <typename W, typename Values>
+FASTOPS_DEVICE Values through_activation(const Normalization& norm, const Values& grad, const Values& z) {
+  if (!norm.activation) return grad;
+  return map_activated<W>(*norm.activation, z, [&](int i, auto at) { return at.slope == 0 ? 0 : at.slope * grad[i]; });
+}
+
+template <typename W>
+__global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
+    sum_gradients_kernel(Normalization norm, WalkGrid grid, ChannelGradients p) {
+  using Values = typename W::Values;
+  const W walk(norm.shape, grid);
+  const Affine<W> affine(walk, norm);
+  GradientSums<typename W::A, W::kChannels> sums{};
+  const auto add = [&](Place place, const Values& x, const Values& g) {
+    sums += {W::sum_by_channel(g, place), W::sum_by_channel(g * (x - affine.mean), place)};
+  };
+  const auto sum = [&](Place place, const Values& x, const Values& grad)
+                       FASTOPS_INLINE { add(place, x, through_activation<W>(norm, grad, affine(x))); };
+  const auto join_and_sum = [&](Place place, const Values& x, const Values& grad, const Values& other_grad,
+                                const Values& y_or_residual) FASTOPS_INLINE {
+    const Values z = p.y ? y_or_residual : affine(x) + y_or_residual;
+    const auto g = pack<typename W::Element>(through_activation<W>(norm, grad + other_grad, z));
+    walk.put(p.grad_z, place, g);
+    add(place, x, g.unpack());  // As rounded, since that is what the second pass sees.
+  };
+  if (p.grad_z) {
+    walk.template sweep<From::end>(join_and_sum, norm.x, p.grad_y, p.other_grad_y, p.y ? p.y : norm.residual);
+  } else {
+    walk.template sweep<From::end>(sum, norm.x, p.grad_y);
+  }
+  walk.leave_part(p.partial_sums, sums);
+}
+
+template <typename A>
+__global__ void __launch_bounds__(kMergeThreads)
+    merge_gradients_kernel(Normalization norm, ChannelGradients p, int64_t parts) {
+  using Sums = GradientSums<A, 1>;
+  const int64_t channels = norm.shape.channels;
+  merge_parts<Sums>(p.partial_sums.as<A>(), parts, channels, [&](int64_t channel, const Sums& sums) {
+    const A per_deviation = rsqrt(read<A>(norm.variance, channel) + A(norm.eps));
+    const A grad_weight = sums.centered[0] * per_deviation;
+    if (p.grad_weight) write(p.grad_weight, channel, grad_weight);
+    if (p.grad_bias) write(p.grad_bias, channel, sums.plain[0]);
+    if (!p.mean_sums) return;
+    p.mean_sums.as<A>()[channel] = sums.plain[0] / norm.shape.per_channel();
+    p.mean_sums.as<A>()[channels + channel] = grad_weight * per_deviation / norm.shape.per_channel();
+  });
+}
+
+template <typename W>
+__global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
+    input_gradient_kernel(Normalization norm, WalkGrid grid, Buffer grad, Buffer mean_sums, Buffer grad_x) {
+  using Values = typename W::Values;
+  const W walk(norm.shape, grid);
+  const Values offset = walk.coefficients(mean_sums, 0, 0), slope = walk.coefficients(mean_sums, 0, 1);
+  const Affine<W> affine(walk, norm);
+  const auto finish = [&](Place place, const Values& x, const Values& upstream) FASTOPS_INLINE {
+    Values g = through_activation<W>(norm, upstream, affine(x));
+    if (mean_sums) g -= (x - affine.mean) * slope + offset;
+    walk.put(grad_x, place, pack<typename W::Element>(g * affine.scale));
+  };
+  walk.template sweep<From::start>(finish, mean_sums || norm.activation ? norm.x : Buffer{}, grad);
+}
+
+void normalize_channels_backward(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p) {
+  const bool is_empty = norm.shape.per_channel() == 0, needs_sums = p.grad_weight || p.grad_bias || p.mean_sums;
+  int64_t parts = 0;
+  if ((needs_sums || p.grad_z) && !is_empty) {
+    with_walk(gpu, norm.shape, norm.activation, {norm.x, norm.residual, p.grad_y, p.other_grad_y, p.y, p.grad_z},
+              [&]<typename W>(W*, const WalkGrid& grid) {
+                launch(sum_gradients_kernel<W>, gpu, grid.launch_shape(), norm, grid, p);
+                parts = grid.slices;
+              });
+  }
+  if (needs_sums) {
+    launch(norm.x.dtype == DType::f64 ? merge_gradients_kernel<double> : merge_gradients_kernel<float>, gpu,
+           merge_shape(parts, norm.shape.channels), norm, p, parts);
+  }
+  if (!p.grad_x) return;
+
+  Normalization rest = norm;
+  if (p.grad_z) rest.activation.reset();
+  const Buffer grad = p.grad_z ? p.grad_z : p.grad_y;
+  with_walk(gpu, norm.shape, rest.activation, {norm.x, grad, p.grad_x}, [&]<typename W>(W*, const WalkGrid& grid) {
+    launch(input_gradient_kernel<W>, gpu, grid.launch_shape(), rest, grid, grad, p.mean_sums, p.grad_x);
+  });
+}
+
+}  // namespace fastops

@@ -1,0 +1,31 @@
+// y = activation((x - mean) * rsqrt(variance + eps) * weight + bias + residual)
+//
+// Mapped as in walk.cuh. Bound by memory: each operand moves once.
+#include "batch_norm/affine.cuh"
+
+namespace fastops {
+
+template <typename W>
+__global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
+    normalize_channels_kernel(Normalization norm, WalkGrid grid, Buffer y) {
+  const W walk(norm.shape, grid);
+  const Affine<W> affine(walk, norm);
+  const auto finish = [&](Place place, const auto& x, const auto&... residual) FASTOPS_INLINE {
+    auto z = (affine(x) + ... + residual);
+    if (norm.activation) z = map_activated<W>(*norm.activation, z, [](int, auto at) { return at.value; });
+    walk.put(y, place, pack<typename W::Element>(z));
+  };
+  if (norm.residual) {
+    walk.template sweep<From::end>(finish, norm.x, norm.residual);
+  } else {
+    walk.template sweep<From::end>(finish, norm.x);
+  }
+}
+
+void normalize_channels(const Gpu& gpu, const Normalization& norm, Buffer y) {
+  with_walk(gpu, norm.shape, norm.activation, {y, norm.x, norm.residual}, [&]<typename W>(W*, const WalkGrid& grid) {
+    launch(normalize_channels_kernel<W>, gpu, grid.launch_shape(), norm, grid, y);
+  });
+}
+
+}  // namespace fastops

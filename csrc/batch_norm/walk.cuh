@@ -1,0 +1,186 @@
+// How every pass of batch norm covers its tensor.
+//
+// A thread keeps the same channels from start to end, so their coefficients and sums stay in its registers. With
+// channels last it owns one 16-byte vector of them, and otherwise one channel. threadIdx.x runs across the channels.
+// The vectors that share channels are dealt out in turn to threadIdx.y and to the blocks, which are all resident at
+// once.
+#pragma once
+
+#include <initializer_list>
+
+#include "batch_norm/batch_norm.h"
+#include "common/memory.cuh"
+#include "common/reduce.cuh"
+#include "common/runtime/launch.cuh"
+
+namespace fastops {
+
+constexpr int kWalkThreads = 256, kResidentBlocks = 2;
+
+enum class Order {
+  planes,       // inner > 1
+  pixels,       // channels last
+  whole_pixels  // the same, in whole aligned vectors and with no activation but ReLU: the tuned case
+};
+
+// A pass that starts where the previous kernel ended finds its first rows in L2.
+enum class From { start, end };
+
+struct WalkGrid {
+  int64_t tiles;   // blocks across the channels
+  int64_t slices;  // blocks along them
+  int64_t length;  // vectors along them
+  int threads, thread_rows;
+
+  WalkGrid(const Gpu& gpu, const ChannelShape& shape, DType dtype) {
+    const bool planar = shape.inner > 1;
+    const int width = 16 / size_of(dtype);
+    const int64_t owners = planar ? shape.channels : ceil_div(shape.channels, width);
+    tiles = planar ? owners : ceil_div(owners, kWarpSize);
+    threads = ceil_div(owners, tiles);
+    length = shape.outer * ceil_div(shape.inner, width);
+    thread_rows = next_power_of_two(smaller(length, kWalkThreads / next_power_of_two(threads)));
+    // Planes come in any number, so several waves of blocks even them out.
+    const int resident = kResidentBlocks * kWalkThreads / round_up(threads * thread_rows, kWarpSize);
+    const int64_t blocks = int64_t{gpu.multiprocessors} * resident * (planar ? 4 : 1);
+    slices = larger(smaller(blocks / tiles, length / (4 * thread_rows)), 1);
+  }
+
+  LaunchShape launch_shape() const {
+    return {.blocks = tiles * slices, .threads = threads, .thread_rows = thread_rows, .starts_early = true};
+  }
+};
+
+// Where a vector starts, and how many of its elements exist.
+struct Place {
+  int64_t offset;
+  int count;
+};
+
+template <typename T, Order kOrder>
+class Walk {
+ public:
+  using Element = T;
+  using A = Accumulator<T>;
+  static constexpr bool kPlanar = kOrder == Order::planes, kTuned = kOrder == Order::whole_pixels;
+  static constexpr int kWidth = kVectorWidth<T>, kChannels = kPlanar ? 1 : kWidth;
+  using Values = Vec<A, kWidth>;
+  using PerChannel = Vec<A, kChannels>;
+
+  FASTOPS_DEVICE Walk(const ChannelShape& shape, const WalkGrid& grid)
+      : shape_(shape),
+        grid_(grid),
+        slice_(blockIdx.x / uint32_t(grid.tiles)),
+        channel_(((blockIdx.x - slice_ * grid.tiles) * blockDim.x + threadIdx.x) * kChannels),
+        owned_(smaller(shape.channels - channel_, kChannels)) {
+    ptx::await_previous_kernel();
+  }
+
+  // Calls body(place, the vector of each source) for each of this thread's places. An absent source gives zeros.
+  template <From kFrom, typename Body, typename... Sources>
+  FASTOPS_DEVICE void sweep(Body&& body, const Sources&... sources) const {
+    constexpr int kSources = sizeof...(Sources), kBatch = (kTuned ? 8 : 4) / kSources;
+    const Buffer buffers[] = {sources...};
+    const int64_t step = grid_.slices * blockDim.y, length = owned_ > 0 ? grid_.length : 0;
+    for (int64_t first = slice_ * blockDim.y + threadIdx.y; first < length; first += kBatch * step) {
+      Place places[kBatch];
+      Packed<T, kWidth> loaded[kBatch][kSources];
+    FASTOPS_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int64_t turn = first + i * step;
+        places[i] = turn < length ? locate(kFrom == From::start ? turn : length - 1 - turn) : Place{};
+        FASTOPS_UNROLL
+        for (int s = 0; s < kSources; ++s) loaded[i][s] = fetch(buffers[s], places[i]);
+      }
+      FASTOPS_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (places[i].count == 0) break;
+        [&]<int... kSource>(std::integer_sequence<int, kSource...>) FASTOPS_INLINE {
+          body(places[i], loaded[i][kSource].unpack()...);
+        }(std::make_integer_sequence<int, kSources>{});
+      }
+    }
+  }
+
+  FASTOPS_DEVICE void put(Buffer out, Place place, const Packed<T, kWidth>& packed) const {
+    if constexpr (kTuned) {
+      store_aligned(out.as<T>() + place.offset, packed);
+    } else {
+      store_packed(out.as<T>() + place.offset, packed, place.count);
+    }
+  }
+
+  // This thread's entries in one row of a [rows, channels] table, repeated to line up with a vector.
+  FASTOPS_DEVICE Values coefficients(Buffer table, A otherwise = 0, int row = 0) const {
+    if (!table) return Values::filled(otherwise);
+    const int64_t index = row * shape_.channels + channel_;
+    if constexpr (kPlanar) {
+      return Values::filled(read<A>(table, index));
+    } else {
+      return with_pointer<A>(table, [&](const auto* data) { return load<kWidth>(data + index, owned_); });
+    }
+  }
+
+  static FASTOPS_DEVICE PerChannel sum_by_channel(const Values& values, Place place) {
+    if constexpr (kPlanar) {
+      return {values.first(place.count, 0).sum()};
+    } else {
+      return values;
+    }
+  }
+
+  // Adds up the block's results into its part of `parts`, which is [slices, Part::kRows, channels]. The whole block must
+  // call it.
+  template <typename Part>
+  FASTOPS_DEVICE void leave_part(Buffer parts, Part part) const {
+    part = sum_thread_column<kWalkThreads>(part);
+    if (threadIdx.y > 0) return;
+    FASTOPS_UNROLL
+    for (int row = 0; row < Part::kRows; ++row) {
+      A* out = parts.as<A>() + (slice_ * Part::kRows + row) * shape_.channels + channel_;
+      store(out, part.row(row), owned_);
+    }
+  }
+
+ private:
+  FASTOPS_DEVICE Place locate(int64_t vector) const {
+    if constexpr (kPlanar) {
+      const uint64_t per_plane = ceil_div(uint64_t(shape_.inner), kWidth);
+      const int64_t outer = vector / per_plane, start = (vector - outer * per_plane) * kWidth;
+      return {(outer * shape_.channels + channel_) * shape_.inner + start, int(smaller(shape_.inner - start, kWidth))};
+    } else {
+      return {vector * shape_.channels + channel_, kTuned ? kWidth : owned_};
+    }
+  }
+
+  static FASTOPS_DEVICE Packed<T, kWidth> fetch(Buffer source, Place place) {
+    const T* address = source.as<T>() + place.offset;
+    if constexpr (kTuned) {
+      return source && place.count ? load_aligned<kWidth>(address) : Packed<T, kWidth>{};
+    } else {
+      return load_packed<kWidth>(address, source ? place.count : 0);
+    }
+  }
+
+  const ChannelShape shape_;
+  const WalkGrid grid_;
+  const int64_t slice_, channel_;
+  const int owned_;
+};
+
+// Calls visit(Walk*, grid) with the walk that suits these tensors, of which the first is present.
+template <typename Visit>
+void with_walk(const Gpu& gpu, const ChannelShape& shape, std::optional<Activation> activation,
+               std::initializer_list<Buffer> tensors, Visit&& visit) {
+  const DType dtype = tensors.begin()->dtype;
+  const WalkGrid grid(gpu, shape, dtype);
+  bool is_tuned = activation.value_or(Activation::relu) == Activation::relu && shape.channels * size_of(dtype) % 16 == 0;
+  for (const Buffer& tensor : tensors) is_tuned &= reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
+  with_float_type(dtype, [&]<typename T>(T) {
+    if (shape.inner > 1) return visit(static_cast<Walk<T, Order::planes>*>(nullptr), grid);
+    if (is_tuned) return visit(static_cast<Walk<T, Order::whole_pixels>*>(nullptr), grid);
+    visit(static_cast<Walk<T, Order::pixels>*>(nullptr), grid);
+  });
+}
+
+}  // namespace fastops

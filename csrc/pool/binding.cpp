@@ -1,0 +1,96 @@
+#include "binding/channel_order.h"
+#include "pool/pool.h"
+
+namespace fastops {
+namespace {
+
+// The kernel, the stride, the padding and the dilation, each down and then across.
+using Window = std::vector<int64_t>;
+
+class PoolCall : public ChannelCall {
+ public:
+  using ChannelCall::ChannelCall;
+
+  // The sizes of `images`, with other sides.
+  Shape resized(const Tensor& images, int64_t height, int64_t width) const {
+    require(images.dim() == 4, "four dimensions");
+    return {images.size(0), images.size(1), height, width};
+  }
+
+  PoolShape pool_shape(const Shape& in, const Shape& out, const Window& window) const {
+    require(window.size() == 8 && in[1] <= INT32_MAX, "a window of eight numbers, and fewer than 2^31 channels");
+    require(in[2] * in[3] <= INT32_MAX && out[2] * out[3] <= INT32_MAX, "planes of fewer than 2^31 elements");
+    const auto axis = [&](int i) {
+      require(window[i] >= 0 && window[2 + i] > 0 && window[4 + i] >= 0 && window[6 + i] > 0, "a valid window");
+      return PoolAxis{int(in[2 + i]),     int(out[2 + i]),    int(window[i]),
+                      int(window[2 + i]), int(window[4 + i]), int(window[6 + i])};
+    };
+    return {channels_last ? in[0] : in[0] * in[1], channels_last ? in[1] : 1, axis(0), axis(1)};
+  }
+
+  // No kernel computes on bytes, so DType lacks them.
+  Tensor empty_bytes(const Shape& shape) const {
+    return allocate(shape.size(), shape.data(), strides_for(shape).data(), aoti_torch_dtype_uint8());
+  }
+
+  Winners winners(const Tensor& places, const Shape& sizes, const PoolShape& shape) {
+    if (places.scalar_type() != ScalarType::Byte)
+      return {.in_plane = in_order(places, sizes, DType::i64).as<int64_t>()};
+    require(holds(places) && is_in_order(places, sizes), "the winners as the forward pass left them");
+    require(int64_t{shape.down.span()} * shape.across.span() <= kLargestByteWindow, "a window that a byte can number");
+    return {.in_window = static_cast<uint8_t*>(places.data_ptr())};
+  }
+};
+
+std::tuple<Tensor, Tensor> pool_max(Tensor x, Window window, int64_t height, int64_t width, MaybeDType winner_dtype) {
+  PoolCall call("pool_max", x);
+  const Shape in = shape_of(x), out = call.resized(x, height, width);
+  const PoolShape shape = call.pool_shape(in, out, window);
+  Tensor y = call.empty_in_order(out, dtype_of(x));
+  Tensor winners = winner_dtype == ScalarType::Byte ? call.empty_bytes(out)
+                                                    : call.empty_in_order(out, DType::i64, winner_dtype.has_value());
+  max_pool(call.gpu(), shape, call.in_order(x, in, dtype_of(x)), call.buffer(y),
+           winner_dtype ? call.winners(winners, out, shape) : Winners{});
+  return {y, winners};
+}
+
+Tensor pool_max_backward(Tensor grad, Tensor winners, Window window, int64_t height, int64_t width,
+                         bool channels_last) {
+  PoolCall call("pool_max_backward", grad, channels_last);
+  const Shape in = call.resized(grad, height, width), out = shape_of(grad);
+  const PoolShape shape = call.pool_shape(in, out, window);
+  Tensor grad_x = call.empty_in_order(in, dtype_of(grad));
+  max_pool_backward(call.gpu(), shape, call.in_order(grad, out, dtype_of(grad)), call.buffer(grad_x),
+                    call.winners(winners, out, shape));
+  return grad_x;
+}
+
+Tensor pool_average(Tensor x, Window window, int64_t height, int64_t width, int64_t divisor, bool counts_padding) {
+  PoolCall call("pool_average", x);
+  const Shape in = shape_of(x), out = call.resized(x, height, width);
+  Tensor y = call.empty_in_order(out, dtype_of(x));
+  average_pool(call.gpu(), call.pool_shape(in, out, window), call.in_order(x, in, dtype_of(x)), call.buffer(y),
+               {divisor, counts_padding});
+  return y;
+}
+
+Tensor pool_average_backward(Tensor grad, Window window, int64_t height, int64_t width, int64_t divisor,
+                             bool counts_padding, bool channels_last) {
+  PoolCall call("pool_average_backward", grad, channels_last);
+  const Shape in = call.resized(grad, height, width), out = shape_of(grad);
+  Tensor grad_x = call.empty_in_order(in, dtype_of(grad));
+  average_pool_backward(call.gpu(), call.pool_shape(in, out, window), call.in_order(grad, out, dtype_of(grad)),
+                        call.buffer(grad_x), {divisor, counts_padding});
+  return grad_x;
+}
+
+}  // namespace
+
+FASTOPS_KERNELS(library) {
+  library.impl("pool_max", TORCH_BOX(&pool_max));
+  library.impl("pool_max_backward", TORCH_BOX(&pool_max_backward));
+  library.impl("pool_average", TORCH_BOX(&pool_average));
+  library.impl("pool_average_backward", TORCH_BOX(&pool_average_backward));
+}
+
+}  // namespace fastops

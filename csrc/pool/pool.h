@@ -1,0 +1,46 @@
+// Max and average pooling over two dimensions.
+#pragma once
+
+#include "common/dtype.h"
+#include "common/gpu.h"
+
+namespace fastops {
+
+// How the windows lie along one dimension. With a kernel of 0 they are adaptive: they share the input out evenly.
+struct PoolAxis {
+  int in, out;
+  int kernel = 0, stride = 1, padding = 0, dilation = 1;
+
+  constexpr bool is_adaptive() const { return kernel == 0; }
+  constexpr int span() const { return (kernel - 1) * dilation + 1; }
+};
+
+// Dense tensors of [images, height, width, channels]. Each plane of an NCHW tensor is an image with one channel.
+struct PoolShape {
+  int64_t images, channels;
+  PoolAxis down, across;
+};
+
+// Where each maximum came from: either its position in the plane, as torch gives it, or in one byte its position in the
+// window. Both may be null in a forward pass.
+struct Winners {
+  int64_t* in_plane;
+  uint8_t* in_window;
+};
+
+constexpr int kLargestByteWindow = 256;
+
+void max_pool(const Gpu& gpu, const PoolShape& shape, Buffer x, Buffer y, Winners winners);
+void max_pool_backward(const Gpu& gpu, const PoolShape& shape, Buffer grad_y, Buffer grad_x, Winners winners);
+
+// What a window's sum is divided by: `fixed`, or if that is 0, the window's size.
+struct AverageDivisor {
+  int64_t fixed;
+  bool counts_padding;
+};
+
+void average_pool(const Gpu& gpu, const PoolShape& shape, Buffer x, Buffer y, AverageDivisor divisor);
+void average_pool_backward(const Gpu& gpu, const PoolShape& shape, Buffer grad_y, Buffer grad_x,
+                           AverageDivisor divisor);
+
+}  // namespace fastops
