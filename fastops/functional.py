@@ -16,6 +16,7 @@ from fastops.ops.activation import (
 )
 from fastops.ops.arithmetic import add, mul
 from fastops.ops.attention import flash_attention, packed_flash_attention, scaled_dot_product_attention
+from fastops.ops.conv import conv1d, conv2d
 from fastops.ops.copy import cast
 from fastops.ops.cross_entropy import cross_entropy
 from fastops.ops.dropout import dropout, dropout2d
@@ -39,6 +40,8 @@ __all__ = [
     "amax",
     "binary_cross_entropy_with_logits",
     "cast",
+    "conv1d",
+    "conv2d",
     "cross_entropy",
     "dropout",
     "dropout2d",

@@ -1,6 +1,7 @@
 """Modules. Those that `torch.nn` also has are its subclasses, with the same constructors and state."""
 
 from fastops.nn.attention import RotaryEmbedding, SelfAttention
+from fastops.nn.conv import Conv1d, Conv2d
 from fastops.nn.drop_in import (
     ELU,
     GELU,
@@ -37,6 +38,8 @@ __all__ = [
     "GELU",
     "MLP",
     "BCEWithLogitsLoss",
+    "Conv1d",
+    "Conv2d",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout2d",

@@ -3,6 +3,7 @@
 from tests.cases import (
     activation,
     attention,
+    conv,
     dropout,
     elementwise,
     linear_loss,
@@ -20,6 +21,7 @@ CASES = [
     *reduce.CASES,
     *rows.CASES,
     *matrix.CASES,
+    *conv.CASES,
     *attention.CASES,
     *loss.CASES,
     *linear_loss.CASES,

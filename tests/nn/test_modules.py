@@ -8,6 +8,8 @@ from fastops import nn
 
 DROP_INS = {
     "Linear": ((6, 4), {}),
+    "Conv1d": ((5, 4, 3), {"padding": "same", "dilation": 2}),
+    "Conv2d": ((3, 6, (3, 2)), {"stride": (2, 1), "padding": 1, "groups": 3}),
     "LayerNorm": ((6,), {"eps": 0.1, "bias": False}),
     "RMSNorm": (((5, 6),), {"eps": 0.1}),
     "Embedding": ((9, 4), {"padding_idx": 2}),
