@@ -1,0 +1,52 @@
+// The three products of a layer, as Problems. What they allocate lives as long as the Call.
+#pragma once
+
+#include "conv/staged.h"
+
+namespace fastops::conv {
+
+// The layer's sizes, and the ways in which its operands are staged.
+struct Layer {
+  Call& call;
+  Problem p;  // of the forward pass, without its operands
+  Path path;  // the best that the GPU and the dtype allow
+
+  bool is_depthwise() const { return p.method == Method::depthwise; }
+
+  // TMA steps over at most 8 pixels, and its boxes would run from one group into the next.
+  Method method_for(const Problem& product) const {
+    if (is_depthwise()) return Method::depthwise;
+    if (path == Path::simt) return Method::simt;
+    const bool fits_tma = product.groups == 1 && larger(product.rows.stride, product.cols.stride) <= 8;
+    return path == Path::sm90 && fits_tma ? Method::sm90 : Method::sm80;
+  }
+
+  Staged images(const Tensor& tensor) const { return {call, View::of_images(tensor, p.groups), p.dtype}; }
+
+  Staged filters(const Tensor& weight) const {
+    return {call, is_depthwise() ? View::of_transposed_filters(weight) : View::of_images(weight), p.dtype};
+  }
+
+  // Runs weight_gradient(), and adds its splits into `out`.
+  void sum_weight_gradient(Problem product, Buffer out) const {
+    const int splits = weight_gradient_splits(call.gpu(), product);
+    const Buffer partial = call.workspace(splits * product.all_filters_size(), accumulator_of(p.dtype));
+    product.w.data = partial.data;
+    weight_gradient(call.gpu(), product, splits);
+    sum_rows(call.gpu(), partial, splits, product.all_filters_size(), 1, out);
+  }
+};
+
+// One way to compute a layer. `weight` has the layer's dtype, and `grad` is the output's gradient.
+struct Passes {
+  // Gives the problem without its y, bias and moments.
+  Problem (*forward)(const Layer&, const Tensor& x, const Tensor& weight);
+  void (*input_gradient)(const Layer&, const Images& grad, const Tensor& weight, const Tensor& out);
+  void (*weight_gradient)(const Layer&, const Images& grad, const Tensor& x, const Tensor& out);
+};
+
+Passes direct_passes();
+Passes stem_passes();
+bool is_stem(const Layer& layer);
+
+}  // namespace fastops::conv

@@ -1,0 +1,60 @@
+// The second stages: merging the moments of patches, and adding up the splits of a gradient. Both keep a fixed order.
+#include "common/column_sum.cuh"
+#include "conv/conv.h"
+
+namespace fastops::conv {
+
+constexpr int kMergeRows = 16, kMergeThreads = kMergeRows * kWarpSize;
+
+template <typename A>
+struct Moments {
+  A count, mean, deviations;
+
+  // Chan's formula.
+  FASTOPS_DEVICE void operator+=(const Moments& other) {
+    const A total = count + other.count, share = other.count / larger(total, A(1)), gap = other.mean - mean;
+    deviations += other.deviations + gap * share * (gap * count);
+    mean += gap * share, count = total;
+  }
+};
+
+// merged[i] = the union of the parts that a block takes in turn with the others
+//
+// A lane owns a channel, and threadIdx.y runs down the parts. Bound by the latency of L2.
+template <typename A>
+__global__ void __launch_bounds__(kMergeThreads)
+    merge_moments_kernel(const A* parts, int64_t count, int64_t channels, A* merged) {
+  const int part = blockIdx.x % kMomentParts, channel = blockIdx.x / kMomentParts * kWarpSize + threadIdx.x;
+  ptx::await_previous_kernel();
+  Moments<A> total{};
+#pragma unroll 4
+  for (int64_t i = part * kMergeRows + threadIdx.y; i < count; i += kMomentParts * kMergeRows) {
+    const A* in = parts + i * 3 * channels + smaller(channel, channels - 1);
+    total += {in[0], in[channels], in[2 * channels]};
+  }
+  total = sum_thread_column<kMergeThreads>(total);
+  if (threadIdx.y > 0 || channel >= channels) return;
+  A* out = merged + part * 3 * channels + channel;
+  out[0] = total.count, out[channels] = total.mean, out[2 * channels] = total.deviations;
+}
+
+void merge_moments(const Gpu& gpu, Buffer parts, int64_t count, int channels, Buffer merged) {
+  const LaunchShape shape{.blocks = kMomentParts * ceil_div(channels, kWarpSize),
+                          .threads = kWarpSize,
+                          .thread_rows = kMergeRows,
+                          .starts_early = true};
+  const auto run = [&]<typename A>(A) {
+    launch(merge_moments_kernel<A>, gpu, shape, parts.as<A>(), count, channels, merged.as<A>());
+  };
+  merged.dtype == DType::f64 ? run(double{}) : run(float{});
+}
+
+void sum_rows(const Gpu& gpu, Buffer in, int64_t rows, int64_t cols, int64_t slices, Buffer out) {
+  with_float_type(in.dtype, [&]<typename T>(T) { launch_column_sum<T>(gpu, {in, out, 1, rows, cols, slices}); });
+}
+
+void fill_with_zeros(const Gpu& gpu, Buffer buffer, int64_t count) {
+  fill_zero(gpu, buffer.data, count * size_of(buffer.dtype));
+}
+
+}  // namespace fastops::conv
