@@ -12,6 +12,8 @@ struct TensorBox {
   int64_t sizes[4];
   int64_t strides[3];  // of dimensions 1 to 3, in elements; multiples of 8
   int box_rows;
+  int box_depths[2] = {1, 1};  // in dimensions 2 and 3
+  int steps[3] = {1, 1, 1};    // in dimensions 1 to 3: a box takes every step-th element
 };
 
 struct Coordinates {

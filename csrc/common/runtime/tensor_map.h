@@ -22,7 +22,11 @@ inline TensorMap make_tensor_map(const Gpu& gpu, const TensorBox& tensor) {
   for (int dim = 0; dim < 4; ++dim) sizes[dim] = tensor.sizes[dim];
   // The stride of a dimension of size 1 is never used, but must still be legal.
   for (int dim = 0; dim < 3; ++dim) byte_strides[dim] = sizes[dim + 1] == 1 ? 16 : 2 * tensor.strides[dim];
-  const cuuint32_t box[4] = {64, static_cast<cuuint32_t>(tensor.box_rows), 1, 1}, steps[4] = {1, 1, 1, 1};
+  cuuint32_t box[4] = {64}, steps[4] = {1};
+  for (int dim = 0; dim < 3; ++dim) {  // The driver measures a box with the elements that it skips.
+    steps[dim + 1] = tensor.steps[dim];
+    box[dim + 1] = (dim == 0 ? tensor.box_rows : tensor.box_depths[dim - 1]) * tensor.steps[dim];
+  }
 
   TensorMap map;
   const auto attempt = [&] {

@@ -46,18 +46,32 @@ void shrink_registers() {}
 template <int>
 void grow_registers() {}
 
+inline int rows_in_box(const TensorMap& map) { return map.box_rows * map.box_depths[0] * map.box_depths[1]; }
+
+// Where a row of the box at `at` lies in the tensor, or null if it is out of bounds.
+inline uint16_t* box_row(const TensorMap& map, Coordinates at, int row) {
+  const int plane = row / map.box_rows;
+  const int in_box[3] = {row % map.box_rows, plane % map.box_depths[0], plane / map.box_depths[0]};
+  auto* data = static_cast<uint16_t*>(const_cast<void*>(map.data));
+  for (int dim = 0; dim < 3; ++dim) {
+    const int index = at[dim + 1] + in_box[dim] * map.steps[dim];
+    if (index < 0 || index >= map.sizes[dim + 1]) return nullptr;
+    data += index * map.strides[dim];
+  }
+  return data;
+}
+
 // Lands at once, which exposes a stage that was released too early.
 inline void deliver_box(char* shared, uint32_t address, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
   if (address % 1024) emulator::fail("a TMA box is not aligned for its swizzle");
-  const auto* data = static_cast<const uint16_t*>(map.data) + at[2] * map.strides[1] + at[3] * map.strides[2];
-  for (int row = 0; row < map.box_rows; ++row) {
-    const bool row_exists = at[1] + row < map.sizes[1] && at[2] < map.sizes[2] && at[3] < map.sizes[3];
+  for (int row = 0; row < rows_in_box(map); ++row) {
+    const uint16_t* data = box_row(map, at, row);
     for (int col = 0; col < 64; ++col) {
       *reinterpret_cast<uint16_t*>(shared + swizzled(address + 128 * row + 2 * col)) =
-          row_exists && at[0] + col < map.sizes[0] ? data[(at[1] + row) * map.strides[0] + at[0] + col] : 0;
+          data && at[0] + col < map.sizes[0] ? data[at[0] + col] : 0;
     }
   }
-  barrier.update(0, -128 * map.box_rows);
+  barrier.update(0, -128 * rows_in_box(map));
 }
 
 inline void tma_load(void* destination, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
@@ -101,10 +115,10 @@ inline void tma_store(const TensorMap& map, Coordinates at, const void* source) 
   const uint32_t address = shared_address(source);
   if (address % 1024) emulator::fail("a TMA box is not aligned for its swizzle");
   emulator::current->queues->stores.add([=] {
-    auto* data = static_cast<uint16_t*>(const_cast<void*>(map.data)) + at[2] * map.strides[1] + at[3] * map.strides[2];
-    for (int row = 0; row < map.box_rows && at[1] + row < map.sizes[1]; ++row) {
-      for (int col = 0; col < 64 && at[0] + col < map.sizes[0]; ++col) {
-        data[(at[1] + row) * map.strides[0] + at[0] + col] =
+    for (int row = 0; row < rows_in_box(map); ++row) {
+      uint16_t* data = box_row(map, at, row);
+      for (int col = 0; data && col < 64 && at[0] + col < map.sizes[0]; ++col) {
+        data[at[0] + col] =
             *reinterpret_cast<uint16_t*>(emulator::current->block->shared + swizzled(address + 128 * row + 2 * col));
       }
     }
