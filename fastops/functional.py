@@ -17,6 +17,7 @@ from fastops.ops.activation import (
 from fastops.ops.arithmetic import add, mul
 from fastops.ops.attention import flash_attention, packed_flash_attention, scaled_dot_product_attention
 from fastops.ops.batch_norm import batch_norm
+from fastops.ops.conv import conv1d, conv2d
 from fastops.ops.copy import cast
 from fastops.ops.cross_entropy import cross_entropy
 from fastops.ops.dropout import dropout, dropout2d
@@ -44,6 +45,8 @@ __all__ = [
     "batch_norm",
     "binary_cross_entropy_with_logits",
     "cast",
+    "conv1d",
+    "conv2d",
     "cross_entropy",
     "dropout",
     "dropout2d",

@@ -2,6 +2,7 @@
 
 from fastops.nn.attention import SelfAttention
 from fastops.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from fastops.nn.conv import Conv1d, Conv2d
 from fastops.nn.drop_in import (
     ELU,
     GELU,
@@ -47,6 +48,8 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "Conv1d",
+    "Conv2d",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout2d",
