@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.harness import group_rows, run_race, table_row
 
-SUITES = ("gemm", "mlp", "attention", "ragged", "memory_bound", "loss", "optimizers", "steps")
+SUITES = ("gemm", "mlp", "attention", "ragged", "memory_bound", "loss", "optimizers", "steps", "cnn")
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Hand-written CUDA kernels for training in PyTorch."""
 
-from fastops import functional, models, nn, optim
+from fastops import data, functional, models, nn, optim
 from fastops.toolchain import BuildError
 
-__all__ = ["BuildError", "functional", "models", "nn", "optim"]
+__all__ = ["BuildError", "data", "functional", "models", "nn", "optim"]

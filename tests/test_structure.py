@@ -12,7 +12,7 @@ import fastops
 from fastops.toolchain.sources import CSRC, families
 
 PACKAGE = Path(fastops.__file__).parent
-LAYERS = {"toolchain": 0, "ops": 1, "functional": 2, "nn": 3, "optim": 3, "models": 4, "cli": 4}
+LAYERS = {"toolchain": 0, "ops": 1, "functional": 2, "nn": 3, "optim": 3, "data": 3, "models": 4, "cli": 4}
 
 
 def imported_parts(path):
@@ -55,5 +55,5 @@ def test_signatures_match_torch(name):
 
 def test_the_api_page_names_everything_public():
     page = (PACKAGE.parent / "docs" / "api.md").read_text()
-    modules = (fastops.functional, fastops.nn, fastops.optim, fastops.models)
+    modules = (fastops.functional, fastops.nn, fastops.optim, fastops.models, fastops.data)
     assert [name for module in modules for name in module.__all__ if not re.search(rf"`{name}\b", page)] == []

@@ -3,6 +3,7 @@
 from fastops.nn.attention import SelfAttention
 from fastops.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from fastops.nn.conv import Conv1d, Conv2d
+from fastops.nn.conv_norm import ConvBatchNorm2d
 from fastops.nn.drop_in import (
     ELU,
     GELU,
@@ -50,6 +51,7 @@ __all__ = [
     "BatchNorm3d",
     "Conv1d",
     "Conv2d",
+    "ConvBatchNorm2d",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout2d",

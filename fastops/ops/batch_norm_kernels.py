@@ -9,6 +9,7 @@ from torch import Tensor
 from fastops.ops.activation import ACTIVATIONS
 from fastops.ops.channel_order import empty_in_order, has_channels_last
 from fastops.ops.dtypes import accumulator, widen
+from fastops.ops.fork import Pair, adds_own_gradients, arrived, fork
 from fastops.ops.layout import optional_output
 from fastops.ops.projection import dtype_if
 from fastops.ops.registry import kernel
@@ -152,13 +153,8 @@ def _gradients(ctx: Any, grad: Tensor, other_grad: MaybeTensor = None) -> tuple[
 
 
 class FastopsBatchNormalizeForked(torch.autograd.Function):
-    """Gives one result under two names, so that its two gradients arrive apart, and the kernel adds them as it reads.
-
-    A registered op may not return aliases, so this serves eager mode alone.
-    """
-
     @staticmethod
-    def forward(ctx: Any, *operands: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, *operands: Any) -> Pair:
         y = batch_normalize.without_gradient(*operands)
         ctx.set_materialize_grads(False)
         _save(ctx, operands, y)
@@ -166,15 +162,11 @@ class FastopsBatchNormalizeForked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: MaybeTensor) -> tuple[MaybeTensor, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("fastops.batch_normalize has no second derivative: drop create_graph=True")
-        given = [grad for grad in grads if grad is not None]
+        given = arrived("batch_normalize", grads)
         results = _gradients(ctx, *given) if given else ()
         return tuple(results[i] if needed and results else None for i, needed in enumerate(ctx.needs_input_grad))
 
 
-def batch_normalize_forked(*operands: Any) -> tuple[Tensor, Tensor]:
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        y = batch_normalize(*operands)
-        return y, y
-    return FastopsBatchNormalizeForked.apply(*operands)
+def batch_normalize_forked(*operands: Any) -> Pair:
+    """`fork(batch_normalize(...))`, where backward adds the two gradients as it reads them, and so saves two passes."""
+    return FastopsBatchNormalizeForked.apply(*operands) if adds_own_gradients() else fork(batch_normalize(*operands))

@@ -13,6 +13,12 @@ DROP_INS = {
     "LayerNorm": ((6,), {"eps": 0.1, "bias": False}),
     "RMSNorm": (((5, 6),), {"eps": 0.1}),
     "Embedding": ((9, 4), {"padding_idx": 2}),
+    "BatchNorm1d": ((5,), {"eps": 0.1}),
+    "BatchNorm2d": ((5,), {"affine": False}),
+    "BatchNorm3d": ((5,), {"track_running_stats": False}),
+    "MaxPool2d": ((2, 3, 1, 2), {"return_indices": True, "ceil_mode": True}),
+    "AvgPool2d": ((3, 2, 1), {"ceil_mode": True, "count_include_pad": False}),
+    "AdaptiveAvgPool2d": (((None, 4),), {}),
     "GELU": (("tanh",), {}),
     **dict.fromkeys(["ReLU", "ReLU6", "SiLU", "Mish", "Hardswish", "Hardsigmoid"], ((), {"inplace": True})),
     **dict.fromkeys(["Sigmoid", "Tanh"], ((), {})),
@@ -41,7 +47,7 @@ def test_stands_in_for_torch(device, name):
         torch.nn.init.normal_(parameter)
     ours.load_state_dict(stock.state_dict())
     x, ids = 4 * torch.randn(3, 5, 6, 1, device=device), torch.randint(5, (3, 6), device=device)
-    x = x if name == "Dropout2d" else x.squeeze(-1)
+    x = {"Dropout2d": x, "BatchNorm2d": x, "BatchNorm3d": x.unsqueeze(-1)}.get(name, x.squeeze(-1))
     target = ids if name in ("CrossEntropyLoss", "NLLLoss") else torch.rand_like(x)
     inputs = [ids] if name == "Embedding" else [x, target] if name.endswith("Loss") else [x]
     copies = [tensor.clone() for tensor in inputs]
