@@ -53,9 +53,8 @@ def test_the_splits_come_from_their_own_files(tmp_path):
     assert read_cifar10(tmp_path, "test")[1].tolist() == [4, 5]
 
 
-@pytest.mark.filterwarnings("error")
 def test_a_batch_cut_between_records_is_noticed(tmp_path):
-    with pytest.raises(UserWarning, match=r"test_batch\.bin: 10 records, where an official batch has 10,000"):
+    with pytest.warns(UserWarning, match=r"test_batch\.bin: 10 records, where an official batch has 10,000"):
         read_cifar10(write(tmp_path, CIFAR), "test")
 
 

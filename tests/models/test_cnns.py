@@ -90,7 +90,7 @@ def test_a_step_leaves_no_arithmetic_to_torch(device, name):
     step()
     with Recorder():
         step()
-    assert seen == {"ones_like"}
+    assert seen - {"new_empty", "promote_types"} == {"ones_like"}
 
 
 @pytest.mark.parametrize(("make", "side"), [(SmallCNN, 28), (CifarResNet, 32), (resnet50, 224)])

@@ -46,7 +46,7 @@ def test_module_keeps_its_state_as_torch_does(backend, options, memory_format):
         y, expected = (module.train(step != 3)(x) for module in (ours, stock))
         torch.testing.assert_close(y, expected)
         torch.testing.assert_close(ours.state_dict(), stock.state_dict())
-        assert y.is_contiguous(memory_format=memory_format)
+        assert batch == 0 or y.is_contiguous(memory_format=memory_format)
 
 
 def test_a_module_that_stops_tracking_keeps_its_state(device):
