@@ -7,7 +7,7 @@ Launchers launchers_of(const Problem& p) {
   switch (p.method) {
     case Method::simt: return simt_launchers();
     case Method::sm80: return sm80_launchers();
-    case Method::sm90: return sm80_launchers();
+    case Method::sm90: return sm90_launchers();
     default: return depthwise_launchers();
   }
 }

@@ -47,7 +47,7 @@ void input_gradient(const Layer& layer, const Images& grad, const Tensor& weight
   Problem p = layer.p;
   std::swap(p.in_channels, p.out_channels);
   p.x = grad;
-  p.transposed_filters = false;
+  p.transposed_filters = p.method == Method::sm90;
   const bool takes_weight = p.transposed_filters || layer.is_depthwise();
   const Staged filters =
       takes_weight ? layer.filters(weight) : Staged(layer.call, View::of_transposed_filters(weight, p.groups), p.dtype);

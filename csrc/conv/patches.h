@@ -41,7 +41,12 @@ struct Patches {
   }
 };
 
-constexpr double kUnusable = 1e9;
+inline uint32_t checked_tiles(int64_t count) {
+  if (count > INT32_MAX) throw std::length_error("fastops: the convolution has over 2^31 tiles");
+  return count;
+}
+
+constexpr double kUnusable = 1e30;
 
 // The shape of `pixels` pixels that covers the output at the least cost; cost(shape) is that of one patch. Ties go to
 // the widest, then the tallest, which keeps to the fewest pages of memory.
@@ -57,7 +62,7 @@ Patches choose_patches(const Problem& p, int pixels, Cost&& cost) {
       if (least < 0 || total < least) best = shape, least = total;
     }
   }
-  if (best.count() > INT32_MAX) throw std::length_error("fastops: the convolution has over 2^31 tiles");
+  checked_tiles(best.count());
   return best;
 }
 
