@@ -1,6 +1,6 @@
 """Modules. Those that `torch.nn` also has are its subclasses, with the same constructors and state."""
 
-from fastops.nn.attention import RotaryEmbedding, SelfAttention
+from fastops.nn.attention import SelfAttention
 from fastops.nn.conv import Conv1d, Conv2d
 from fastops.nn.drop_in import (
     ELU,
@@ -31,7 +31,10 @@ from fastops.nn.drop_in import (
     Tanh,
 )
 from fastops.nn.feed_forward import MLP, GatedMLP, SwiGLU
+from fastops.nn.kv_cache import KVCache
 from fastops.nn.loss import LinearCrossEntropy
+from fastops.nn.rotary import RotaryEmbedding
+from fastops.nn.transformer import TransformerBlock
 
 __all__ = [
     "ELU",
@@ -47,6 +50,7 @@ __all__ = [
     "GatedMLP",
     "Hardsigmoid",
     "Hardswish",
+    "KVCache",
     "L1Loss",
     "LayerNorm",
     "LeakyReLU",
@@ -68,4 +72,5 @@ __all__ = [
     "Softplus",
     "SwiGLU",
     "Tanh",
+    "TransformerBlock",
 ]
