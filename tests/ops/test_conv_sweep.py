@@ -1,0 +1,116 @@
+"""Convolution against torch on every path: the tiles of the Hopper kernels, and a seeded sweep of arguments."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+from torch.nn import functional as T
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fastops import functional as F
+from tests.cases.conv import layer
+from tests.ops.comparison import HALF_DTYPES, LAYOUTS, assert_matches_reference
+from tests.ops.test_gemm import tf32  # noqa: F401
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+GROUP_SIZE = 12
+
+TILES = {
+    "wide": layer((2, 72, 15, 31), 120, (1, 1)),
+    "wide, two tiles of filters": layer((1, 8, 14, 30), 200, (2, 2), padding=1),
+    "wide, transposed": layer((4, 128, 15, 15), 8, (2, 1), padding=(1, 0)),
+    "narrow, several patches each": layer((9, 8, 16, 16), 16, (3, 1), padding=(1, 0)),
+    "three taps in a stage": layer((3, 72, 8, 8), 72, (3, 3), padding=1),
+    "two taps in a stage": layer((1, 8, 17, 16), 8, (4, 2), padding=(2, 0)),
+    "dilated halo": layer((2, 8, 16, 8), 8, (3, 3), padding=(2, 3), dilation=(2, 3)),
+    "halo with a stride across": layer((2, 8, 8, 16), 8, (3, 3), padding=1, stride=(1, 2)),
+    "images make up the patch": layer((70, 8, 3, 3), 8, (3, 3), padding=1),
+    "every phase of a stride": layer((2, 16, 13, 14), 24, (3, 3), padding=1, stride=2),
+    "longest box": layer((1, 8, 2, 600), 8, (1, 3), stride=(1, 8)),
+    "stride beyond TMA": layer((1, 8, 2, 40), 8, (1, 3), stride=(1, 9)),
+    "patch embedding": layer((2, 3, 32, 32), 16, (16, 16), stride=16),
+    "padding beyond the kernel": layer((1, 3, 4, 5), 8, (3, 3), padding=(7, 4), stride=(2, 3)),
+    "depthwise, two tiles of channels": layer((2, 264, 5, 3), 264, (5, 4), padding=2, groups=264),
+}
+
+
+def channels_last(x):
+    return x.movedim(-3, -1).contiguous().movedim(-1, -3) if x.dim() >= 3 else x
+
+
+def check(sample, dtype, device, lay_out=channels_last, name="conv2d"):
+    tensors, call = sample.make(dtype, device)
+    assert_matches_reference(partial(call, getattr(F, name)), partial(call, getattr(T, name)), tensors, lay_out)
+
+
+class Products(TorchDispatchMode):
+    """Gives the float32 peer a known precision. The CPU has no TF32, and cuDNN takes it when it likes."""
+
+    def __init__(self, in_tf32):
+        super().__init__()
+        self.in_tf32 = in_tf32
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        operands = {"convolution": 2, "convolution_backward": 3}.get(func.overloadpacket.__name__)
+        if not operands or args[0].dtype != torch.float32:
+            return func(*args, **(kwargs or {}))
+        if self.in_tf32:
+            rounded = [((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for x in args[:operands]]
+            args = (*rounded, *args[operands:])
+        with torch.backends.cudnn.flags(enabled=False):
+            return func(*args, **(kwargs or {}))
+
+
+def draw_layer(rng, longest):
+    rank = rng.choice([1, 2, 2, 2])
+    kind = rng.choice(["dense", "dense", "stem", "grouped", "depthwise"])
+    groups = {"grouped": rng.randint(2, 3), "depthwise": rng.choice([3, 8, 20, 40])}.get(kind, 1)
+    widths = [1, 5, 8, 16, 24, 72] if kind != "depthwise" else [1]
+    inputs, outputs = rng.randint(1, 4) if kind == "stem" else rng.choice(widths), rng.choice(widths)
+    kernel, stride, dilation = (
+        [rng.choice(c) for _ in range(rank)] for c in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 1, 2])
+    )
+    padding = rng.choice([[rng.randint(0, 3) for _ in range(rank)]] * 3 + ["valid", "same"])
+    margins = padding if isinstance(padding, list) else [0] * rank
+    least = [max(d * (k - 1) + 1 - 2 * margin, 1) for k, d, margin in zip(kernel, dilation, margins, strict=True)]
+    sides = [side + rng.randint(0, longest ** (3 - rank)) for side in least]
+    shape = (*rng.choice([(), (1,), (2,), (5,)]), groups * inputs, *sides)
+    options = {"stride": 1 if padding == "same" else stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return f"conv{rank}d", layer(shape, groups * outputs, kernel, rng.random() < 0.5, **options)
+
+
+@pytest.mark.parametrize("name", TILES)
+def test_tiles(kernels, name):
+    check(TILES[name], torch.bfloat16, kernels.device)
+
+
+def sweep(device, path, seed, longest, request):
+    request.getfixturevalue("monkeypatch").setenv("FASTOPS_PATH", "sm80" if path == "tf32" else path)
+    if path == "tf32":
+        request.getfixturevalue("tf32")
+    rng = random.Random(f"{path} {seed}")
+    dtypes = {"tf32": [torch.float32], "simt": [torch.bfloat16, torch.float32, torch.float64]}.get(path, HALF_DTYPES)
+
+    def any_layout(x):
+        return rng.choice([*LAYOUTS, *[channels_last] * 4, torch.clone])(x)
+
+    for _ in range(GROUP_SIZE):
+        name, sample = draw_layer(rng, longest)
+        with Products(in_tf32=path == "tf32"):
+            check(sample, rng.choice(dtypes), device, any_layout, name)
+
+
+every_path = pytest.mark.parametrize("path", ["sm90", "sm80", "tf32", "simt"])
+
+
+@every_path
+@pytest.mark.parametrize("seed", range(3))
+def test_sweep(kernels, path, seed, request):
+    sweep(kernels.device, path, seed, 7, request)
+
+
+@every_path
+@pytest.mark.parametrize("seed", range(3, 13))
+def test_long_sweep(gpu, path, seed, request):
+    sweep("cuda", path, seed, 40, request)
