@@ -38,7 +38,8 @@ struct Window {
     const T* source = p.x.at<T>(first) + channel;
     FASTOPS_UNROLL
     for (int i = 0; i < kSize; ++i, source += step * p.x.row_stride) {
-      values[i] = has_col && p.rows.has_input(first.row + i * step) ? load_aligned<kWidth>(source) : Packed<T, kWidth>{};
+      values[i] =
+          has_col && p.rows.has_input(first.row + i * step) ? load_aligned<kWidth>(source) : Packed<T, kWidth>{};
     }
   }
 };
@@ -54,7 +55,9 @@ __global__ void __launch_bounds__(kDepthwiseThreads) depthwise_kernel(const __gr
   if (start.image >= p.images) return;
 
   Values bias = {};
-  if (p.bias) bias = with_pointer<Accumulator<T>>(p.bias, [&](const auto* data) { return load<kWidth>(data + channel, p.in_channels - channel); });
+  if (p.bias)
+    bias = with_pointer<Accumulator<T>>(
+        p.bias, [&](const auto* data) { return load<kWidth>(data + channel, p.in_channels - channel); });
   Values sums[kRun] = {bias, bias, bias, bias};
 #pragma unroll 1
   for (int r = 0; r < p.rows.taps; r += kTaps) {
@@ -63,7 +66,8 @@ __global__ void __launch_bounds__(kDepthwiseThreads) depthwise_kernel(const __gr
       const Window<T, kWidth, kTaps> window(p, start, channel, r, s);
       Packed<T, kWidth> weights[kTaps];
       FASTOPS_UNROLL
-      for (int t = 0; t < kTaps; ++t) weights[t] = load_aligned<kWidth>(p.w.at<T>({0, smaller(r + t, p.rows.taps - 1), s}) + channel);
+      for (int t = 0; t < kTaps; ++t)
+        weights[t] = load_aligned<kWidth>(p.w.at<T>({0, smaller(r + t, p.rows.taps - 1), s}) + channel);
       FASTOPS_UNROLL
       for (int t = 0; t < kTaps; ++t) {
         if (t > 0 && r + t >= p.rows.taps) break;
@@ -89,11 +93,13 @@ constexpr int kGradientWidth = smaller(4, kVectorWidth<T>);
 // A thread keeps the sums of kTaps by 3 taps for a few channels. threadIdx.x runs along the channels and threadIdx.y
 // along the runs; further taps and channels go to further blocks.
 template <typename T, int kTaps>
-__global__ void __launch_bounds__(kMostGradientThreads) depthwise_weight_gradient_kernel(const __grid_constant__ Problem p, int splits) {
+__global__ void __launch_bounds__(kMostGradientThreads)
+    depthwise_weight_gradient_kernel(const __grid_constant__ Problem p, int splits) {
   constexpr int kWidth = kGradientWidth<T>;
   using A = Accumulator<T>;
   const uint32_t across = ceil_div(p.cols.taps, kTapCols), tap_tiles = across * ceil_div(p.rows.taps, kTaps);
-  const uint32_t channel_tiles = ceil_div(p.in_channels, blockDim.x * kWidth), tile = blockIdx.x % (tap_tiles * channel_tiles);
+  const uint32_t channel_tiles = ceil_div(p.in_channels, blockDim.x * kWidth),
+                 tile = blockIdx.x % (tap_tiles * channel_tiles);
   const int r = tile % tap_tiles / across * kTaps, s = tile % across * kTapCols;
   const int channel = (tile / tap_tiles * blockDim.x + threadIdx.x) * kWidth;
   const int64_t split = blockIdx.x / (tap_tiles * channel_tiles), runs = channel < p.in_channels ? run_count(p) : 0;
@@ -105,14 +111,17 @@ __global__ void __launch_bounds__(kMostGradientThreads) depthwise_weight_gradien
     Packed<T, kWidth> grads[kRun];
     FASTOPS_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      grads[i] = i < count ? load_aligned<kWidth>(p.y.at<T>(start) + i * p.y.row_stride + channel) : Packed<T, kWidth>{};
+      grads[i] =
+          i < count ? load_aligned<kWidth>(p.y.at<T>(start) + i * p.y.row_stride + channel) : Packed<T, kWidth>{};
     }
-    const Window<T, kWidth, kTaps> windows[kTapCols] = {{p, start, channel, r, s}, {p, start, channel, r, s + 1}, {p, start, channel, r, s + 2}};
+    const Window<T, kWidth, kTaps> windows[kTapCols] = {
+        {p, start, channel, r, s}, {p, start, channel, r, s + 1}, {p, start, channel, r, s + 2}};
     FASTOPS_UNROLL
     for (int i = 0; i < kRun; ++i) {
       if (i > 0 && i >= count) break;
       FASTOPS_UNROLL
-      for (int t = 0; t < kTapCols * kTaps; ++t) sums[t / kTaps][t % kTaps] += grads[i].unpack() * windows[t / kTaps].values[i + t % kTaps].unpack();
+      for (int t = 0; t < kTapCols * kTaps; ++t)
+        sums[t / kTaps][t % kTaps] += grads[i].unpack() * windows[t / kTaps].values[i + t % kTaps].unpack();
     }
   }
 
@@ -142,13 +151,16 @@ Problem upright(Problem p) {
   return p;
 }
 
-int taps_per_window(const Problem& p) { return p.rows.stride == 1 && p.rows.dilation == 1 && p.rows.taps > 1 ? kSlidingTaps : 1; }
+int taps_per_window(const Problem& p) {
+  return p.rows.stride == 1 && p.rows.dilation == 1 && p.rows.taps > 1 ? kSlidingTaps : 1;
+}
 
 void correlate_depthwise(const Gpu& gpu, const Problem& given) {
   const Problem p = upright(given);
   const int64_t threads = run_count(p) * ceil_div(p.in_channels, vector_of(p.dtype));
   with_float_type(p.dtype, [&]<typename T>(T) {
-    launch(taps_per_window(p) > 1 ? depthwise_kernel<T, kSlidingTaps> : depthwise_kernel<T, 1>, gpu, {.blocks = ceil_div(threads, kDepthwiseThreads), .threads = kDepthwiseThreads}, p);
+    launch(taps_per_window(p) > 1 ? depthwise_kernel<T, kSlidingTaps> : depthwise_kernel<T, 1>, gpu,
+           {.blocks = ceil_div(threads, kDepthwiseThreads), .threads = kDepthwiseThreads}, p);
   });
 }
 
@@ -157,16 +169,19 @@ LaunchShape gradient_shape(const Problem& p) {
   constexpr int kMostLanes = 64;
   const int vectors = ceil_div(p.in_channels, smaller(4, vector_of(p.dtype)));
   const int channel_tiles = ceil_div(vectors, kMostLanes), lanes = ceil_div(vectors, channel_tiles);
-  return {.blocks = int64_t{channel_tiles} * ceil_div(p.cols.taps, kTapCols) * ceil_div(p.rows.taps, taps_per_window(p)),
-          .threads = lanes,
-          .thread_rows = kMostGradientThreads / next_power_of_two(lanes)};
+  return {
+      .blocks = int64_t{channel_tiles} * ceil_div(p.cols.taps, kTapCols) * ceil_div(p.rows.taps, taps_per_window(p)),
+      .threads = lanes,
+      .thread_rows = kMostGradientThreads / next_power_of_two(lanes)};
 }
 
 int depthwise_splits(const Gpu& gpu, const Problem& given) {
   constexpr int kBlocksPerMultiprocessor = 12, kFewestRuns = 4;  // Whole waves, whether 2, 3 or 4 blocks are resident.
   const Problem p = upright(given);
   const LaunchShape shape = gradient_shape(p);
-  return larger(smaller(kBlocksPerMultiprocessor * gpu.multiprocessors / shape.blocks, run_count(p) / (kFewestRuns * shape.thread_rows)), 1);
+  return larger(smaller(kBlocksPerMultiprocessor * gpu.multiprocessors / shape.blocks,
+                        run_count(p) / (kFewestRuns * shape.thread_rows)),
+                1);
 }
 
 void depthwise_weight_gradient(const Gpu& gpu, const Problem& given, int splits) {
@@ -174,7 +189,9 @@ void depthwise_weight_gradient(const Gpu& gpu, const Problem& given, int splits)
   LaunchShape shape = gradient_shape(p);
   shape.blocks *= splits;
   with_float_type(p.dtype, [&]<typename T>(T) {
-    launch(taps_per_window(p) > 1 ? depthwise_weight_gradient_kernel<T, kSlidingTaps> : depthwise_weight_gradient_kernel<T, 1>, gpu, shape, p, splits);
+    launch(taps_per_window(p) > 1 ? depthwise_weight_gradient_kernel<T, kSlidingTaps>
+                                  : depthwise_weight_gradient_kernel<T, 1>,
+           gpu, shape, p, splits);
   });
 }
 

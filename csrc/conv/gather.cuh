@@ -105,19 +105,22 @@ struct Gather {
       FASTOPS_UNROLL
       for (int i = 0; i < OfX::kCount; ++i) {
         const Pixel pixel = origins[i] + shift;
-        OfX::fill(stage.a, i, sources[i] + offset, place.exists && p.rows.has_input(pixel.row) && p.cols.has_input(pixel.col));
+        OfX::fill(stage.a, i, sources[i] + offset,
+                  place.exists && p.rows.has_input(pixel.row) && p.cols.has_input(pixel.col));
       }
       FASTOPS_UNROLL
       for (int i = 0; i < OfW::kCount; ++i) {
         const int filter = first_channel + OfW::row(i);
-        OfW::fill(stage.b, i, p.w.at<T>({filter, place.row, place.col}, group) + place.channel, place.exists && filter < p.out_channels);
+        OfW::fill(stage.b, i, p.w.at<T>({filter, place.row, place.col}, group) + place.channel,
+                  place.exists && filter < p.out_channels);
       }
     });
     finish_patch(results, p, patches, patch, group, first_channel);
   }
 
   // The results pass through shared memory, from where they leave as whole vectors, and the moments read columns.
-  static FASTOPS_DEVICE void finish_patch(const WarpResults<T>& results, const Problem& p, const Patches& patches, uint32_t patch, int group, int first_channel) {
+  static FASTOPS_DEVICE void finish_patch(const WarpResults<T>& results, const Problem& p, const Patches& patches,
+                                          uint32_t patch, int group, int first_channel) {
     using A = Accumulator<T>;
     using OfY = TileShare<T, kGatherM, kN, kThreads>;
     auto& tile = *dynamic_shared<SharedTile<T, kGatherM, kN>>();
@@ -126,7 +129,8 @@ struct Gather {
     FASTOPS_UNROLL
     for (int i = 0; i < 16; i += 2) {
       const int col = warp_n() + accumulator_col(i);
-      const auto bias = Vec<A, 2>::from([&](int j) { return p.bias && col + j < channels ? read<A>(p.bias, among_all + col + j) : 0; });
+      const auto bias = Vec<A, 2>::from(
+          [&](int j) { return p.bias && col + j < channels ? read<A>(p.bias, among_all + col + j) : 0; });
       FASTOPS_UNROLL
       for (int strip = 0; strip < 4; ++strip) {
         const Vec<A, 2> pair{results[strip][i], results[strip][i + 1]};
@@ -140,7 +144,8 @@ struct Gather {
     for (int i = 0; i < OfY::kCount; ++i) {
       const Pixel pixel = corner + patches.within(OfY::row(i));
       if (!patches.has(pixel) || OfY::col() >= channels) continue;
-      store_aligned(p.y.at<T>(pixel, group) + first_channel + OfY::col(), load_aligned<kVectorWidth<T>>(tile.at(OfY::row(i), OfY::col())));
+      store_aligned(p.y.at<T>(pixel, group) + first_channel + OfY::col(),
+                    load_aligned<kVectorWidth<T>>(tile.at(OfY::row(i), OfY::col())));
     }
 
     const int col = threadIdx.x % kN, half = threadIdx.x / kN;
@@ -161,7 +166,8 @@ struct Gather {
     using OfX = TileShare<T, kDepth, kGatherM, kThreads>;
     using OfY = TileShare<T, kDepth, kN, kThreads>;
     const int size = p.filter_size();
-    const uint32_t across = ceil_div(p.out_channels, kN), down = ceil_div(size, kGatherM), matrix = blockIdx.x / (across * down);
+    const uint32_t across = ceil_div(p.out_channels, kN), down = ceil_div(size, kGatherM),
+                   matrix = blockIdx.x / (across * down);
     const int first_channel = blockIdx.x % across * kN, first_place = blockIdx.x / across % down * kGatherM;
     const int group = matrix % p.groups, channel = first_channel + OfY::col();
     const Split split(patches, splits, matrix / p.groups);
@@ -174,7 +180,8 @@ struct Gather {
       for (int i = 0; i < OfX::kCount; ++i) {
         const Pixel pixel = corner + patches.within(OfX::row(i));
         const Pixel source{pixel.image, p.rows.at(pixel.row, place.row), p.cols.at(pixel.col, place.col)};
-        const bool exists = place.exists && patches.has(pixel) && p.rows.has_input(source.row) && p.cols.has_input(source.col);
+        const bool exists =
+            place.exists && patches.has(pixel) && p.rows.has_input(source.row) && p.cols.has_input(source.col);
         OfX::fill(stage.a, i, p.x.at<T>(source, group) + place.channel, exists);
       }
       FASTOPS_UNROLL
@@ -195,12 +202,15 @@ struct Gather {
 };
 
 template <typename T, typename Product, int kN>
-__global__ void __launch_bounds__(2 * kN) gather_correlate_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches) {
+__global__ void __launch_bounds__(2 * kN)
+    gather_correlate_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches) {
   if constexpr (Product::kIsAvailable) Gather<T, Product, kN>::correlate(p, patches);
 }
 
 template <typename T, typename Product, int kN>
-__global__ void __launch_bounds__(2 * kN) gather_weight_gradient_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches, int splits) {
+__global__ void __launch_bounds__(2 * kN)
+    gather_weight_gradient_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches,
+                                  int splits) {
   if constexpr (Product::kIsAvailable) Gather<T, Product, kN>::weight_gradient(p, patches, splits);
 }
 
@@ -229,14 +239,16 @@ struct GatherLaunchers {
   static int weight_gradient_splits(const Gpu& gpu, const Problem& p) {
     int splits;
     Product::with_tile(p, [&]<typename T, int kN>(T, Constant<kN>) {
-      splits = choose_splits(p, choose_patches(p, kStageDepth<T>), gradient_tiles(p, kN), 2 * gpu.multiprocessors, Product::kClocksPerStage);
+      splits = choose_splits(p, choose_patches(p, kStageDepth<T>), gradient_tiles(p, kN), 2 * gpu.multiprocessors,
+                             Product::kClocksPerStage);
     });
     return splits;
   }
 
   static void weight_gradient(const Gpu& gpu, const Problem& p, int splits) {
     Product::with_tile(p, [&]<typename T, int kN>(T, Constant<kN>) {
-      launch(gather_weight_gradient_kernel<T, Product, kN>, gpu, shape<T, kN>(splits * gradient_tiles(p, kN)), p, choose_patches(p, kStageDepth<T>), splits);
+      launch(gather_weight_gradient_kernel<T, Product, kN>, gpu, shape<T, kN>(splits * gradient_tiles(p, kN)), p,
+             choose_patches(p, kStageDepth<T>), splits);
     });
   }
 

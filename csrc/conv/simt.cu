@@ -18,6 +18,10 @@ struct FmaProduct {
   static FASTOPS_DEVICE void add(A (&results)[4][16], const Stage& stage, int m, int n) {
     using T = std::remove_cvref_t<decltype(stage.a.elements[0])>;
     constexpr int kRun = smaller(4, kVectorWidth<T>);
+    // In float32, one long chain of additions would lose more than PyTorch's blocked sums do.
+    constexpr bool kSumsApart = std::is_same_v<T, float>;
+    A of_stage[4][16] = {};
+    auto& sums = kSumsApart ? of_stage : results;
 #pragma unroll 1
     for (int k = 0; k < kStageDepth<T>; k += kRun) {
       const auto run = [&](const auto& tile, int outer) FASTOPS_INLINE {
@@ -36,9 +40,13 @@ struct FmaProduct {
         FASTOPS_UNROLL
         for (int step = 0; step < kRun; ++step) {
           FASTOPS_UNROLL
-          for (int j = 0; j < 8; ++j) results[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] += a[step] * b[j][step];
+          for (int j = 0; j < 8; ++j) sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] += a[step] * b[j][step];
         }
       }
+    }
+    if constexpr (kSumsApart) {
+      FASTOPS_UNROLL
+      for (int i = 0; i < 64; ++i) results[i / 16][i % 16] += of_stage[i / 16][i % 16];
     }
   }
 };

@@ -27,7 +27,8 @@ struct MmaProduct {
       for (int strip = 0; strip < 4; ++strip) {
         stage.a.template load_a<kTransposed>(a, m + 16 * strip, k);
         FASTOPS_UNROLL
-        for (int j = 0; j < 4; ++j) ptx::mma<T>(results[strip] + 4 * j, a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+        for (int j = 0; j < 4; ++j)
+          ptx::mma<T>(results[strip] + 4 * j, a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
       }
     }
   }

@@ -11,7 +11,6 @@
 namespace fastops::conv {
 
 constexpr int kLongestBoxSide = 256;
-constexpr double kL2BytesPerClock = 48;  // into one multiprocessor, while all of them load
 
 constexpr Coordinates coordinates(int channel, const Pixel& pixel) {
   return {channel, pixel.col, pixel.image, pixel.row};
@@ -45,6 +44,23 @@ inline bool fits_box(const Problem& p, const Patches& patches) {
 // Whether the patch one row further down starts where the swizzle does, so that a descriptor can name it.
 inline bool can_slide(const Problem& p, const Patches& patches) {
   return p.rows.stride == 1 && patches.row_pitch() >= 8;
+}
+
+// If both blocks of a cluster want this box, the one whose turn it is loads it for both.
+FASTOPS_DEVICE void load_box(bool is_shared, int turn, void* destination, const TensorMap& map, Coordinates at,
+                             ptx::Mbarrier& full) {
+  if (!is_shared) return ptx::tma_load(destination, map, at, full);
+  if ((turn + blockIdx.x) % 2 == 0) ptx::tma_load_to_pair(destination, map, at, full);
+}
+
+// An estimate for a multiprocessor that multiplies for `tensor_clocks` while it loads. L2 is the narrower limit on the
+// loads, and sends a shared byte once for two blocks.
+constexpr double clocks_for(double tensor_clocks, double own_bytes, double shared_bytes) {
+  constexpr double kBytesPerClockIn = 64, kBytesPerClockOfL2 = 48;
+  const double loads =
+      larger((own_bytes + shared_bytes) / kBytesPerClockIn, (own_bytes + shared_bytes / 2) / kBytesPerClockOfL2);
+  // Where the tensor cores decide, the last term still prefers fewer bytes.
+  return larger(tensor_clocks, loads) + loads / 100;
 }
 
 int sm90_weight_gradient_splits(const Gpu& gpu, const Problem& p);

@@ -3,21 +3,28 @@
 // Filters are wgmma's A and pixels its B, so a layer of 64 filters still gets the widest instruction. One thread
 // streams patches of x and panels of w into a ring, and two consumers multiply 64 filters by 256 pixels each. In the
 // wide tile they share a patch. In the narrow one they play ping-pong on alternate patches; it reads the most for each
-// operation, so there a patch comes with a halo, and serves up to three vertical taps. Bound by the tensor cores:
-// 2 * pixels * out_channels * taps * in_channels operations.
+// operation, so there a patch comes with a halo, and serves up to three vertical taps. The two blocks of a cluster load
+// their common operand once. Bound by the tensor cores: 2 * pixels * out_channels * taps * in_channels operations.
 #include "conv/methods.h"
 #include "conv/sm90_epilogue.cuh"
 
 namespace fastops::conv {
 
+// The operand that the two blocks of a cluster have in common.
+enum class Sharing { none, x, w };
+
 struct CorrelateJob {
   Problem p;
   Patches patches;
   bool is_narrow;
-  int taps_per_stage;  // vertical ones
   int channel_tiles;
-  uint32_t items;
+  int64_t items;
+  int taps_per_stage = 1;  // vertical ones
+  Sharing sharing = Sharing::none;
 
+  constexpr int cluster() const { return sharing == Sharing::none ? 1 : 2; }
+  // A step is one tap and 64 input channels.
+  constexpr int steps() const { return p.taps() * ceil_div(p.in_channels, kPanelCols); }
   constexpr int halo() const { return (taps_per_stage - 1) * larger(p.rows.dilation, -p.rows.dilation); }
   // The rows of the halo that lie above a stage's first tap.
   constexpr int lead() const { return p.rows.dilation < 0 ? halo() : 0; }
@@ -29,6 +36,7 @@ struct CorrelateMaps {
 };
 
 constexpr int kNarrowPatchBytes = 320 * kPanelRowBytes, kMostTapsPerStage = 3;
+constexpr int kLongestHaloDilation = 8;  // Beyond it no halo fits.
 
 template <typename T, bool kNarrow>
 struct Correlate {
@@ -50,7 +58,7 @@ struct Correlate {
   // The tiles of one patch run side by side, and share it in L2.
   template <typename Visit>
   static FASTOPS_DEVICE void each_tile(const CorrelateJob& job, Visit&& visit) {
-    for (uint32_t item = blockIdx.x; item < job.items; item += gridDim.x) {
+    for (uint32_t item = blockIdx.x; item < uint32_t(job.items); item += gridDim.x) {
       visit(item / job.channel_tiles, int(item % job.channel_tiles) * kChannels);
     }
   }
@@ -70,21 +78,21 @@ struct Correlate {
           for (int channel = 0; channel < p.in_channels; channel += kPanelCols, cursor.advance()) {
             Stage& stage = shared.stages[cursor.stage];
             ptx::Mbarrier& full = shared.ring.acquire(cursor, bytes);
-            ptx::tma_load(stage.x, maps.x, coordinates(channel, source), full);
+            load_box(job.sharing == Sharing::x, cursor.stage, stage.x, maps.x, coordinates(channel, source), full);
 #pragma unroll 1
             for (int i = 0; i < panels; ++i) {
               const int filter = first_filter + (kNarrow ? 0 : 64 * i), row = r + (kNarrow ? i : 0);
-              const int inner = p.transposed_filters ? filter : channel,
-                        outer = p.transposed_filters ? channel : filter;
-              ptx::tma_load(stage.w[i], maps.w, coordinates(inner, {outer, row, s}), full);
+              const int inner = p.transposed_filters ? filter : channel;
+              const int outer = p.transposed_filters ? channel : filter;
+              load_box(job.sharing == Sharing::w, i, stage.w[i], maps.w, {inner, outer, s, row}, full);
             }
           }
         }
       }
     });
+    if (job.cluster() > 1) shared.ring.drain(cursor);
   }
 
-  // A step is one tap and 64 input channels.
   template <bool kTransposed>
   static FASTOPS_DEVICE void multiply(PatchResults& results, Shared& shared, Cursor& cursor, const CorrelateJob& job,
                                       int steps, int consumer) {
@@ -98,22 +106,23 @@ struct Correlate {
       if (tap == 0) shared.ring.await(cursor);
       ptx::wgmma_begin();
     FASTOPS_UNROLL
-      for (int k = 0; k < 4; ++k) ptx::wgmma<T, kPatchPixels, kTransposed, false>(results, w.at(k), x.at(k), k > 0 || step > 0);
+      for (int k = 0; k < 4; ++k)
+        ptx::wgmma<T, kPatchPixels, kTransposed, false>(results, w.at(k), x.at(k), k > 0 || step > 0);
       ptx::wgmma_commit();
       ptx::wgmma_await<1>();
-      if (tap == 0 && step > 0) shared.ring.release(cursor.previous_stage(), 1);
+      if (tap == 0 && step > 0) shared.ring.release(cursor.previous_stage(), job.cluster());
       if (!kNarrow || ++tap == job.taps_per_stage) tap = 0, cursor.advance();
     } while (++step < steps);
     if (kNarrow && threadIdx.x % kWarpSize == 0) shared.turn[consumer ^ 1].arrive();
     ptx::wgmma_await<0>();
     ptx::pin(results);
-    shared.ring.release(cursor.previous_stage(), 1);
+    shared.ring.release(cursor.previous_stage(), job.cluster());
   }
 
   static FASTOPS_DEVICE void consume(Shared& shared, const CorrelateJob& job, const CorrelateMaps& maps, int consumer) {
     const Problem& p = job.p;
     const PatchWriter<T> writer(p, job.patches, maps.y, shared.staging[consumer], 1 + consumer);
-    const int steps = p.taps() * ceil_div(p.in_channels, kPanelCols);
+    const int steps = job.steps();
     Cursor cursor;
     int tiles_seen = 0;
     each_tile(job, [&](uint32_t patch, int first_filter) FASTOPS_INLINE {
@@ -137,11 +146,12 @@ struct Correlate {
     const int warp = warp_index();
     if (threadIdx.x == 0) {
       ptx::prefetch(maps.x), ptx::prefetch(maps.w), ptx::prefetch(maps.y);
-      shared.ring.init(kNarrow ? 4 : 8);
+      shared.ring.init((kNarrow ? 4 : 8) * job.cluster());
       shared.turn[0].init(4), shared.turn[1].init(4);
       ptx::publish_barriers();
     }
     __syncthreads();
+    if (job.cluster() > 1) ptx::sync_cluster();
     ptx::await_previous_kernel();
     if (warp >= 8) {
       ptx::shrink_registers<56>();
@@ -156,54 +166,79 @@ struct Correlate {
 constexpr int kCorrelateThreads = 3 * kWarpgroupSize;
 
 template <typename T, bool kNarrow>
-__global__ void __launch_bounds__(kCorrelateThreads, 1) sm90_correlate_kernel(const __grid_constant__ CorrelateJob job, const __grid_constant__ CorrelateMaps maps) {
+__global__ void __launch_bounds__(kCorrelateThreads, 1)
+    sm90_correlate_kernel(const __grid_constant__ CorrelateJob job, const __grid_constant__ CorrelateMaps maps) {
   if constexpr (ptx::kHasSm90 && is_half<T>) Correlate<T, kNarrow>::run(job, maps);
 }
 
 namespace {
 
 CorrelateJob job_with(const Problem& p, const Patches& patches, bool is_narrow) {
-  CorrelateJob job{p, patches, is_narrow, 1, ceil_div(p.out_channels, is_narrow ? 64 : 128)};
-  if (!is_narrow || !can_slide(p, patches) || std::abs(p.rows.dilation) > 8) return job;
-  job.taps_per_stage = kMostTapsPerStage;
-  while (p.rows.taps % job.taps_per_stage != 0 || job.patch_bytes() > kNarrowPatchBytes) --job.taps_per_stage;
+  const int channel_tiles = ceil_div(p.out_channels, is_narrow ? 64 : 128);
+  CorrelateJob job{p, patches, is_narrow, channel_tiles, patches.count() * channel_tiles};
+  if (channel_tiles % 2 == 0) job.sharing = Sharing::x;
+  if (channel_tiles == 1 && job.items % 2 == 0 && p.taps() > 1) job.sharing = Sharing::w;
+  if (is_narrow && can_slide(p, patches) && std::abs(p.rows.dilation) <= kLongestHaloDilation) {
+    job.taps_per_stage = kMostTapsPerStage;
+    while (p.rows.taps % job.taps_per_stage != 0 || job.patch_bytes() > kNarrowPatchBytes) --job.taps_per_stage;
+  }
   return job;
 }
 
-// The time of the tensor cores or that of the loads, whichever is longer.
-double clocks_per_step(const CorrelateJob& job) {
+double clocks_per_tile(const CorrelateJob& job) {
+  constexpr double kEpilogueClocks = 2500;
   const int panels = job.is_narrow ? 1 : 2;
-  const double bytes = double(job.patch_bytes()) / job.taps_per_stage + panels * kSquarePanelBytes;
-  return larger(512.0 * panels, bytes / kL2BytesPerClock);
+  const double x = double(job.patch_bytes()) / job.taps_per_stage, w = panels * kSquarePanelBytes;
+  const double shared = job.sharing == Sharing::x ? x : job.sharing == Sharing::w ? w : 0;
+  const double mainloop = job.steps() * clocks_for(512 * panels, x + w - shared, shared);
+  return job.is_narrow ? larger(mainloop, (mainloop + kEpilogueClocks) / 2) : mainloop + kEpilogueClocks;
 }
 
 CorrelateJob plan(const Gpu& gpu, const Problem& p) {
   const auto best_job = [&](bool is_narrow) {
-    const auto cost = [&](const Patches& shape) { return fits_box(p, shape) ? clocks_per_step(job_with(p, shape, is_narrow)) : kUnusable; };
-    CorrelateJob job = job_with(p, choose_patches(p, kPatchPixels, cost), is_narrow);
-    job.items = checked_tiles(job.patches.count() * job.channel_tiles);
-    return job;
+    const auto cost = [&](const Patches& shape) {
+      return fits_box(p, shape) ? clocks_per_tile(job_with(p, shape, is_narrow)) : kUnusable;
+    };
+    return job_with(p, choose_patches(p, kPatchPixels, cost), is_narrow);
   };
-  const auto clocks = [&](const CorrelateJob& job) { return ceil_div(job.items, gpu.multiprocessors) * clocks_per_step(job); };
+  const auto clocks = [&](const CorrelateJob& job) {
+    return ceil_div(checked_tiles(job.items), gpu.multiprocessors) * clocks_per_tile(job);
+  };
   const CorrelateJob wide = best_job(false), narrow = best_job(true);
   return clocks(wide) < clocks(narrow) ? wide : narrow;
 }
 
 int64_t sm90_moment_parts(const Gpu& gpu, const Problem& p) { return plan(gpu, p).patches.count(); }
 
+TensorMap w_map(const Gpu& gpu, const Problem& p) {
+  const int inner = p.transposed_filters ? p.out_channels : p.in_channels;
+  const int outer = p.transposed_filters ? p.in_channels : p.out_channels;
+  return make_tensor_map(gpu, {.data = p.w.data,
+                               .sizes = {inner, outer, p.cols.taps, p.rows.taps},
+                               .strides = {p.w.image_stride, p.w.col_stride, p.w.row_stride},
+                               .box_rows = 64});
+}
+
 void sm90_correlate(const Gpu& gpu, const Problem& p) {
   const CorrelateJob job = plan(gpu, p);
-  const int inner = p.transposed_filters ? p.out_channels : p.in_channels, outer = p.transposed_filters ? p.in_channels : p.out_channels;
-  const CorrelateMaps maps{x_map(gpu, p, job.patches, job.halo()), images_map(gpu, p.w, inner, {outer, p.rows.taps, p.cols.taps}, {64, 1, 1}), y_map(gpu, p, job.patches)};
+  const CorrelateMaps maps{x_map(gpu, p, job.patches, job.halo()), w_map(gpu, p), y_map(gpu, p, job.patches)};
   with_half_type(p.dtype, [&]<typename T>(T) {
-    const int bytes = job.is_narrow ? sizeof(typename Correlate<T, true>::Shared) : sizeof(typename Correlate<T, false>::Shared);
+    const int bytes =
+        job.is_narrow ? sizeof(typename Correlate<T, true>::Shared) : sizeof(typename Correlate<T, false>::Shared);
     launch(job.is_narrow ? sm90_correlate_kernel<T, true> : sm90_correlate_kernel<T, false>, gpu,
-           {.blocks = smaller(job.items, gpu.multiprocessors), .threads = kCorrelateThreads, .shared_bytes = bytes, .starts_early = true}, job, maps);
+           {.blocks = smaller(job.items, gpu.multiprocessors / job.cluster() * job.cluster()),
+            .threads = kCorrelateThreads,
+            .shared_bytes = bytes,
+            .cluster = job.cluster(),
+            .starts_early = true},
+           job, maps);
   });
 }
 
 }  // namespace
 
-Launchers sm90_launchers() { return {sm90_moment_parts, sm90_correlate, sm90_weight_gradient_splits, sm90_weight_gradient}; }
+Launchers sm90_launchers() {
+  return {sm90_moment_parts, sm90_correlate, sm90_weight_gradient_splits, sm90_weight_gradient};
+}
 
 }  // namespace fastops::conv

@@ -31,14 +31,17 @@ class PatchWriter {
 
     PivotedSums<float> sums[2];
     FASTOPS_UNROLL
-    for (int half = 0; half < 2; ++half) sums[half] = {widen(narrow<T>(__shfl_sync(kAllLanes, results[2 * half], lane() / 4 * 4)))};
+    for (int half = 0; half < 2; ++half)
+      sums[half] = {widen(narrow<T>(__shfl_sync(kAllLanes, results[2 * half], lane() / 4 * 4)))};
     const int count = patches_.pixels_from(corner);
     if (count < kPatchPixels) replace_missing(results, corner, sums);
     store<true>(results, corner, first_channel, sums);
     FASTOPS_UNROLL
     for (int half = 0; half < 2; ++half) {
-      sums[half].sum = reduce_lanes<Sum>(sums[half].sum, 4), sums[half].squares = reduce_lanes<Sum>(sums[half].squares, 4);
-      if (lane() % 4 == 0 && channel + 8 * half < p_.out_channels) sums[half].write(p_.moments, patch, p_.out_channels, channel + 8 * half, count);
+      sums[half].sum = reduce_lanes<Sum>(sums[half].sum, 4),
+      sums[half].squares = reduce_lanes<Sum>(sums[half].squares, 4);
+      if (lane() % 4 == 0 && channel + 8 * half < p_.out_channels)
+        sums[half].write(p_.moments, patch, p_.out_channels, channel + 8 * half, count);
     }
   }
 
@@ -50,16 +53,19 @@ class PatchWriter {
   static FASTOPS_DEVICE int lane() { return threadIdx.x % kWarpSize; }
 
   FASTOPS_DEVICE void add_bias(PatchResults& results, int channel) const {
-    const auto bias = Vec<float, 2>::from([&](int half) { return read<float>(p_.bias, smaller(channel + 8 * half, p_.out_channels - 1)); });
+    const auto bias = Vec<float, 2>::from(
+        [&](int half) { return read<float>(p_.bias, smaller(channel + 8 * half, p_.out_channels - 1)); });
     FASTOPS_UNROLL
     for (int i = 0; i < kPatchPixels / 2; ++i) results[i] += bias[i / 2 % 2];
   }
 
   // Pixels past the end take the pivot's value, and so add nothing to the sums.
-  FASTOPS_DEVICE void replace_missing(PatchResults& results, const Pixel& corner, const PivotedSums<float>* sums) const {
+  FASTOPS_DEVICE void replace_missing(PatchResults& results, const Pixel& corner,
+                                      const PivotedSums<float>* sums) const {
     uint64_t missing = 0;
 #pragma unroll 1
-    for (int bit = 0; bit < 64; ++bit) missing |= uint64_t{!patches_.has(corner + patches_.within(accumulator_col(bit / 2 * 4 + bit % 2)))} << bit;
+    for (int bit = 0; bit < 64; ++bit)
+      missing |= uint64_t{!patches_.has(corner + patches_.within(accumulator_col(bit / 2 * 4 + bit % 2)))} << bit;
     FASTOPS_UNROLL
     for (int i = 0; i < kPatchPixels / 2; ++i) {
       if (missing >> (i / 4 * 2 + i % 2) & 1) results[i] = sums[i / 2 % 2].pivot;
@@ -67,9 +73,11 @@ class PatchWriter {
   }
 
   template <bool kWithMoments>
-  FASTOPS_DEVICE void store(const PatchResults& results, const Pixel& corner, int first_channel, PivotedSums<float>* sums) const {
+  FASTOPS_DEVICE void store(const PatchResults& results, const Pixel& corner, int first_channel,
+                            PivotedSums<float>* sums) const {
     const bool is_leader = threadIdx.x % kWarpgroupSize == 0;
-    const uint32_t place = ptx::shared_address(panels_[0].at(lane() / 16 * 8 + lane() % 8, 16 * warp() + lane() / 8 % 2 * 8));
+    const uint32_t place =
+        ptx::shared_address(panels_[0].at(lane() / 16 * 8 + lane() % 8, 16 * warp() + lane() / 8 % 2 * 8));
     FASTOPS_UNROLL
     for (int panel = 0; panel < kPatchPixels / 64; ++panel) {
       if (is_leader) ptx::await_store_reads<1>();

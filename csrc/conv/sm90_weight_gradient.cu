@@ -17,7 +17,11 @@ struct GradientJob {
   constexpr int channel_blocks() const { return ceil_div(p.in_channels, kPanelCols); }
   constexpr int columns() const { return p.taps() * channel_blocks(); }
   constexpr int column_tiles() const { return is_sliding ? channel_blocks() : ceil_div(columns(), 4); }
-  constexpr int64_t tiles() const { return int64_t{column_tiles()} * ceil_div(p.out_channels, is_sliding ? 64 : 128); }
+  constexpr int filters_per_tile() const { return is_sliding ? 64 : 128; }
+  constexpr int filter_tiles() const { return ceil_div(p.out_channels, filters_per_tile()); }
+  constexpr int64_t tiles() const { return int64_t{column_tiles()} * filter_tiles(); }
+  // Two whole tiles of filters make a cluster, which shares x.
+  constexpr int cluster() const { return p.out_channels % (2 * filters_per_tile()) == 0 ? 2 : 1; }
   constexpr int halo() const { return is_sliding ? 2 : 0; }
   constexpr int x_box_bytes() const { return (64 + halo() * patches.row_pitch()) * kPanelRowBytes; }
 };
@@ -48,8 +52,8 @@ class WeightGradient {
         p_(job.p),
         shared_(*dynamic_shared<Shared>()),
         split_index_(blockIdx.x / uint32_t(job.tiles())),
-        column_tile_(blockIdx.x % job.column_tiles()),
-        first_filter_(blockIdx.x % uint32_t(job.tiles()) / job.column_tiles() * (kSliding ? 64 : 128)),
+        column_tile_(blockIdx.x / job.filter_tiles() % job.column_tiles()),
+        first_filter_(blockIdx.x % job.filter_tiles() * job.filters_per_tile()),
         y_panels_(kSliding || first_filter_ + 64 >= p_.out_channels ? 1 : 2),
         split_(job.patches, job.splits, split_index_) {}
 
@@ -57,10 +61,11 @@ class WeightGradient {
     const int warp = warp_index(), consumers = kSliding ? kConsumers : y_panels_;
     if (threadIdx.x == 0) {
       ptx::prefetch(maps.x), ptx::prefetch(maps.y);
-      shared_.ring.init(4 * consumers);
+      shared_.ring.init(4 * consumers * job_.cluster());
       ptx::publish_barriers();
     }
     __syncthreads();
+    if (job_.cluster() > 1) ptx::sync_cluster();
     ptx::await_previous_kernel();
     if (warp == 4 * kConsumers) {
       if (ptx::elect_one()) produce(maps);
@@ -95,13 +100,16 @@ class WeightGradient {
       const Pixel corner = job_.patches.corner(split_.first + step);
       Stage& stage = shared_.stages[cursor.stage];
       ptx::Mbarrier& full = shared_.ring.acquire(cursor, bytes);
-      for (int i = 0; i < y_panels_; ++i) ptx::tma_load(stage.y[i], maps.y, coordinates(first_filter_ + 64 * i, corner), full);
+      for (int i = 0; i < y_panels_; ++i)
+        ptx::tma_load(stage.y[i], maps.y, coordinates(first_filter_ + 64 * i, corner), full);
       FASTOPS_UNROLL
       for (int i = 0; i < kColumns; ++i) {
         const Pixel source{corner.image, p_.rows.at(corner.row, boxes[i].row), p_.cols.at(corner.col, boxes[i].col)};
-        if (i < box_count) ptx::tma_load(stage.x[i], maps.x, coordinates(boxes[i].channel, source), full);
+        if (i < box_count)
+          load_box(job_.cluster() > 1, step + i, stage.x[i], maps.x, coordinates(boxes[i].channel, source), full);
       }
     }
+    if (job_.cluster() > 1) shared_.ring.drain(cursor);
   }
 
   FASTOPS_DEVICE void multiply(float (&results)[32 * kColumns], int consumer) const {
@@ -117,26 +125,30 @@ class WeightGradient {
       shared_.ring.await(cursor);
       ptx::wgmma_begin();
       FASTOPS_UNROLL
-      for (int k = 0; k < 4; ++k) ptx::wgmma<T, 64 * kColumns, true, true>(results, y.at(k), x.at(k), k > 0 || step > 0);
+      for (int k = 0; k < 4; ++k)
+        ptx::wgmma<T, 64 * kColumns, true, true>(results, y.at(k), x.at(k), k > 0 || step > 0);
       ptx::wgmma_commit();
       ptx::wgmma_await<1>();
-      if (step > 0) shared_.ring.release(cursor.previous_stage(), 1);
+      if (step > 0) shared_.ring.release(cursor.previous_stage(), job_.cluster());
       cursor.advance();
     } while (++step < split_.count);
     ptx::wgmma_await<0>();
     ptx::pin(results);
+    shared_.ring.release(cursor.previous_stage(), job_.cluster());
   }
 
   // Straight from the registers: four lanes fill a sector, and a block does this only once.
   FASTOPS_DEVICE void store(const float (&results)[32 * kColumns], int consumer) const {
-    const int filter = first_filter_ + (kSliding ? 0 : 64 * consumer) + threadIdx.x / kWarpSize % 4 * 16 + accumulator_row(0);
+    const int filter =
+        first_filter_ + (kSliding ? 0 : 64 * consumer) + threadIdx.x / kWarpSize % 4 * 16 + accumulator_row(0);
     const int64_t size = p_.filter_size();
     float* filters = static_cast<float*>(p_.w.data) + (int64_t{split_index_} * p_.out_channels + filter) * size;
     FASTOPS_UNROLL
     for (int i = 0; i < kColumns; ++i) {
       const Column place = column(consumer, i);
       if (place.row >= p_.rows.taps) break;
-      float* out = filters + (place.row * p_.cols.taps + place.col) * p_.in_pitch() + place.channel + accumulator_col(0);
+      float* out =
+          filters + (place.row * p_.cols.taps + place.col) * p_.in_pitch() + place.channel + accumulator_col(0);
       FASTOPS_UNROLL
       for (int j = 0; j < 32; j += 2) {
         const int down = j / 2 % 2 * 8, across = j / 4 * 8;
@@ -154,16 +166,17 @@ class WeightGradient {
 };
 
 template <typename T, bool kSliding>
-__global__ void __launch_bounds__(WeightGradient<T, kSliding>::kThreads, 1) sm90_weight_gradient_kernel(const __grid_constant__ GradientJob job, const __grid_constant__ GradientMaps maps) {
+__global__ void __launch_bounds__(WeightGradient<T, kSliding>::kThreads, 1)
+    sm90_weight_gradient_kernel(const __grid_constant__ GradientJob job, const __grid_constant__ GradientMaps maps) {
   if constexpr (ptx::kHasSm90 && is_half<T>) WeightGradient<T, kSliding>(job).run(maps);
 }
 
 namespace {
 
-// The time of the tensor cores or that of the loads, whichever is longer.
 double clocks_per_patch(const GradientJob& job) {
-  if (!job.is_sliding) return 1024;
-  return larger(1152.0, (kSquarePanelBytes + 3 * job.x_box_bytes()) / kL2BytesPerClock);
+  const int y = job.filters_per_tile() * kPanelRowBytes, x = (job.is_sliding ? 3 : 4) * job.x_box_bytes();
+  const int shared = job.cluster() > 1 ? x : 0;
+  return clocks_for(job.is_sliding ? 1152 : 1024, y + x - shared, shared);
 }
 
 GradientJob plan(const Problem& p) {
@@ -171,8 +184,7 @@ GradientJob plan(const Problem& p) {
   const auto cost = [&](const Patches& shape) {
     const GradientJob job{p, shape, is_sliding};
     const bool fits_stage = !is_sliding || (can_slide(p, shape) && job.x_box_bytes() <= 2 * kSquarePanelBytes);
-    // The second term only breaks ties, towards the smallest halo.
-    return fits_box(p, shape) && fits_stage ? clocks_per_patch(job) + 1e-3 * job.x_box_bytes() : kUnusable;
+    return fits_box(p, shape) && fits_stage ? clocks_per_patch(job) : kUnusable;
   };
   return {p, choose_patches(p, 64, cost), is_sliding};
 }
@@ -191,7 +203,13 @@ void sm90_weight_gradient(const Gpu& gpu, const Problem& p, int splits) {
   with_half_type(p.dtype, [&]<typename T>(T) {
     const auto run = [&]<int kSliding>(Constant<kSliding>) {
       using Kernel = WeightGradient<T, kSliding>;
-      launch(sm90_weight_gradient_kernel<T, kSliding>, gpu, {.blocks = job.tiles() * splits, .threads = Kernel::kThreads, .shared_bytes = sizeof(typename Kernel::Shared), .starts_early = true}, job, maps);
+      launch(sm90_weight_gradient_kernel<T, kSliding>, gpu,
+             {.blocks = job.tiles() * splits,
+              .threads = Kernel::kThreads,
+              .shared_bytes = sizeof(typename Kernel::Shared),
+              .cluster = job.cluster(),
+              .starts_early = true},
+             job, maps);
     };
     job.is_sliding ? run(Constant<true>{}) : run(Constant<false>{});
   });

@@ -38,7 +38,8 @@ template <typename T>
 __global__ void __launch_bounds__(kStemThreads) unfold_kernel(Images blocks, int height, int width, Planes planes) {
   const Pixel pixel = pixel_at(thread_in_grid(), planes.rows, planes.cols);
   if (pixel.image >= planes.images) return;
-  const T* source = blocks.at<T>({pixel.image, pixel.row / height, pixel.col / width}) + (pixel.row % height * width + pixel.col % width) * planes.channels;
+  const T* source = blocks.at<T>({pixel.image, pixel.row / height, pixel.col / width}) +
+                    (pixel.row % height * width + pixel.col % width) * planes.channels;
   T values[kMostStemChannels];
   FASTOPS_UNROLL
   for (int c = 0; c < kMostStemChannels; ++c) values[c] = c < planes.channels ? source[c] : T{};
@@ -49,26 +50,33 @@ __global__ void __launch_bounds__(kStemThreads) unfold_kernel(Images blocks, int
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kStemThreads) spread_filters_kernel(Planes weight, BlockSide rows, BlockSide cols, T* filters) {
+__global__ void __launch_bounds__(kStemThreads)
+    spread_filters_kernel(Planes weight, BlockSide rows, BlockSide cols, T* filters) {
   const int pitch = round_up(weight.images, kVectorWidth<T>), k = thread_in_grid() % pitch;
   const Pixel tap = pixel_at(thread_in_grid() / pitch, rows.backward.taps, cols.backward.taps);
   const int c = tap.image % weight.channels, pixel = tap.image / weight.channels;
   if (pixel >= rows.size * cols.size) return;
   const int r = rows.layer_tap(pixel / cols.size, tap.row), s = cols.layer_tap(pixel % cols.size, tap.col);
   const bool exists = k < weight.images && r >= 0 && r < weight.rows && s >= 0 && s < weight.cols;
-  filters[thread_in_grid()] = exists ? weight.buffer.as<T>()[weight.offset({k, r, s}) + c * weight.channel_stride] : T{};
+  filters[thread_in_grid()] =
+      exists ? weight.buffer.as<T>()[weight.offset({k, r, s}) + c * weight.channel_stride] : T{};
 }
 
-static LaunchShape threads_for(int64_t count) { return {.blocks = ceil_div(count, kStemThreads), .threads = kStemThreads}; }
+static LaunchShape threads_for(int64_t count) {
+  return {.blocks = ceil_div(count, kStemThreads), .threads = kStemThreads};
+}
 
 void fold(const Gpu& gpu, const Planes& planes, const Axis& rows, const Axis& cols, void* cells) {
   const LaunchShape shape = threads_for(int64_t{planes.images} * rows.outputs * cols.outputs);
-  with_float_type(planes.buffer.dtype, [&]<typename T>(T) { launch(fold_kernel<T>, gpu, shape, planes, rows, cols, static_cast<T*>(cells)); });
+  with_float_type(planes.buffer.dtype, [&]<typename T>(T) {
+    launch(fold_kernel<T>, gpu, shape, planes, rows, cols, static_cast<T*>(cells));
+  });
 }
 
 void unfold(const Gpu& gpu, const Images& blocks, int height, int width, const Planes& planes) {
   const LaunchShape shape = threads_for(int64_t{planes.images} * planes.rows * planes.cols);
-  with_float_type(planes.buffer.dtype, [&]<typename T>(T) { launch(unfold_kernel<T>, gpu, shape, blocks, height, width, planes); });
+  with_float_type(planes.buffer.dtype,
+                  [&]<typename T>(T) { launch(unfold_kernel<T>, gpu, shape, blocks, height, width, planes); });
 }
 
 void spread_filters(const Gpu& gpu, const Planes& weight, const BlockSide& rows, const BlockSide& cols, void* filters) {

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from fastops.ops.checks import check_choice, check_dtype, check_floats, check_shape, complaint, shape_error
 from fastops.ops.conv_kernels import convolve, output_sides
@@ -45,6 +44,17 @@ def _padding(
     return [cols // 2, cols - cols // 2, rows // 2, rows - rows // 2]
 
 
+def _suggests_channels_last(x: Tensor) -> bool:
+    """torch's rule: strides grow from channels over columns and rows to images, and a tie means contiguous."""
+    shape, strides = x.shape, x.stride()
+    reach = strides[1]
+    for dim in (1, 3, 2):
+        if strides[dim] < reach:
+            return False
+        reach = strides[dim] * shape[dim]
+    return bool(shape[0] != 0 and 0 < strides[1] < reach <= strides[0])
+
+
 def _check_operands(op: str, rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
     check_floats(op, input=input, weight=weight, bias=bias)
     sides = "length" if rank == 1 else "height, width"
@@ -82,7 +92,7 @@ def _convolution(
     _check_operands(op, rank, input, weight, bias, groups)
     is_batched = input.dim() == rank + 2
     x = input if is_batched else input.unsqueeze(0)
-    channels_last = rank == 2 and torch.channels_last in (suggest_memory_format(x), suggest_memory_format(weight))
+    channels_last = rank == 2 and (_suggests_channels_last(x) or _suggests_channels_last(weight))
     if rank == 1:
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
     steps, gaps = _per_side(op, "stride", stride, rank, 1), _per_side(op, "dilation", dilation, rank, 1)

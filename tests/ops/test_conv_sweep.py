@@ -19,6 +19,8 @@ GROUP_SIZE = 12
 TILES = {
     "wide": layer((2, 72, 15, 31), 120, (1, 1)),
     "wide, two tiles of filters": layer((1, 8, 14, 30), 200, (2, 2), padding=1),
+    "wide, sharing x": layer((2, 128, 15, 15), 256, (2, 2), padding=1),
+    "sliding, sharing x": layer((5, 8, 8, 8), 128, (3, 3), padding=1),
     "wide, transposed": layer((4, 128, 15, 15), 8, (2, 1), padding=(1, 0)),
     "narrow, several patches each": layer((9, 8, 16, 16), 16, (3, 1), padding=(1, 0)),
     "three taps in a stage": layer((3, 72, 8, 8), 72, (3, 3), padding=1),
