@@ -44,9 +44,9 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
   const auto join_and_sum = [&](Place place, const Values& x, const Values& grad, const Values& other_grad,
                                 const Values& y_or_residual) FASTOPS_INLINE {
     const Values z = p.y ? y_or_residual : affine(x) + y_or_residual;
-    const auto g = pack<typename W::Element>(through_activation<W>(norm, grad + other_grad, z));
+    const Values g = through_activation<W>(norm, grad + other_grad, z);
     walk.put(p.grad_z, place, g);
-    add(place, x, g.unpack());  // As rounded, since that is what the second pass sees.
+    add(place, x, g);
   };
   if (p.grad_z) {
     walk.template sweep<From::end>(join_and_sum, norm.x, p.grad_y, p.other_grad_y, p.y ? p.y : norm.residual);
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
   const auto finish = [&](Place place, const Values& x, const Values& upstream) FASTOPS_INLINE {
     Values g = through_activation<W>(norm, upstream, affine(x));
     if (mean_sums) g -= (x - affine.mean) * slope + offset;
-    walk.put(grad_x, place, pack<typename W::Element>(g * affine.scale));
+    walk.put(grad_x, place, g * affine.scale);
   };
   walk.template sweep<From::start>(finish, mean_sums || norm.activation ? norm.x : Buffer{}, grad);
 }

@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
   const auto finish = [&](Place place, const auto& x, const auto&... residual) FASTOPS_INLINE {
     auto z = (affine(x) + ... + residual);
     if (norm.activation) z = map_activated<W>(*norm.activation, z, [](int, auto at) { return at.value; });
-    walk.put(y, place, pack<typename W::Element>(z));
+    walk.put(y, place, z);
   };
   if (norm.residual) {
     walk.template sweep<From::end>(finish, norm.x, norm.residual);

@@ -23,6 +23,13 @@ struct Moments {
     return index == 0 ? Vec<A, N>::filled(count) : index == 1 ? mean : squares;
   }
 
+  // Welford's update: the same as below for a set of one, in two thirds of the instructions.
+  FASTOPS_DEVICE void operator+=(const Vec<A, N>& values) {
+    const Vec<A, N> gap = values - mean;
+    mean += gap * fast_reciprocal(++count);
+    squares += gap * (values - mean);
+  }
+
   FASTOPS_DEVICE void operator+=(const Moments& other) {
     if (other.count == 0) return;
     const A share = other.count / (count + other.count);
@@ -42,9 +49,9 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
   const auto add = [&](Place place, const typename W::Values& values) {
     if constexpr (W::kPlanar) {
       const A count = place.count, mean = values.sum() / count;
-      total += {count, {mean}, W::sum_by_channel((values - mean) * (values - mean), place)};
+      total += Moments<A, 1>{count, {mean}, W::sum_by_channel((values - mean) * (values - mean), place)};
     } else {
-      total += {1, values, {}};
+      total += values;
     }
   };
   walk.template sweep<From::start>(add, x);

@@ -60,7 +60,6 @@ struct Place {
 template <typename T, Order kOrder>
 class Walk {
  public:
-  using Element = T;
   using A = Accumulator<T>;
   static constexpr bool kPlanar = kOrder == Order::planes, kTuned = kOrder == Order::whole_pixels;
   static constexpr int kWidth = kVectorWidth<T>, kChannels = kPlanar ? 1 : kWidth;
@@ -81,20 +80,22 @@ class Walk {
   FASTOPS_DEVICE void sweep(Body&& body, const Sources&... sources) const {
     constexpr int kSources = sizeof...(Sources), kBatch = (kTuned ? 8 : 4) / kSources;
     const Buffer buffers[] = {sources...};
-    const int64_t step = grid_.slices * blockDim.y, length = owned_ > 0 ? grid_.length : 0;
-    for (int64_t first = slice_ * blockDim.y + threadIdx.y; first < length; first += kBatch * step) {
+    const int64_t first = slice_ * blockDim.y + threadIdx.y, step = grid_.slices * blockDim.y;
+    const int64_t pitch = kPlanar ? 1 : shape_.channels, advance = (kFrom == From::start ? step : -step) * pitch;
+    int64_t cursor = (kFrom == From::start ? first : grid_.length - 1 - first) * pitch;
+    for (int left = owned_ > 0 ? ceil_div(grid_.length - first, step) : 0; left > 0; left -= kBatch) {
       Place places[kBatch];
       Packed<T, kWidth> loaded[kBatch][kSources];
     FASTOPS_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const int64_t turn = first + i * step;
-        places[i] = turn < length ? locate(kFrom == From::start ? turn : length - 1 - turn) : Place{};
+      for (int i = 0; i < kBatch; ++i, cursor += advance) {
+        places[i] = locate(cursor);
+        if (i >= left) places[i].count = 0;
         FASTOPS_UNROLL
         for (int s = 0; s < kSources; ++s) loaded[i][s] = fetch(buffers[s], places[i]);
       }
       FASTOPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        if (places[i].count == 0) break;
+        if (i >= left) continue;
         [&]<int... kSource>(std::integer_sequence<int, kSource...>) FASTOPS_INLINE {
           body(places[i], loaded[i][kSource].unpack()...);
         }(std::make_integer_sequence<int, kSources>{});
@@ -102,11 +103,11 @@ class Walk {
     }
   }
 
-  FASTOPS_DEVICE void put(Buffer out, Place place, const Packed<T, kWidth>& packed) const {
+  FASTOPS_DEVICE void put(Buffer out, Place place, const Values& values) const {
     if constexpr (kTuned) {
-      store_aligned(out.as<T>() + place.offset, packed);
+      store_aligned(out.as<T>() + place.offset, pack<T>(values));
     } else {
-      store_packed(out.as<T>() + place.offset, packed, place.count);
+      store(out.as<T>() + place.offset, values, place.count);
     }
   }
 
@@ -143,13 +144,14 @@ class Walk {
   }
 
  private:
-  FASTOPS_DEVICE Place locate(int64_t vector) const {
+  // The cursor counts the vectors of a channel's planes, or else it is the offset of a pixel.
+  FASTOPS_DEVICE Place locate(int64_t cursor) const {
     if constexpr (kPlanar) {
       const uint64_t per_plane = ceil_div(uint64_t(shape_.inner), kWidth);
-      const int64_t outer = vector / per_plane, start = (vector - outer * per_plane) * kWidth;
+      const int64_t outer = larger(cursor, 0) / per_plane, start = (cursor - outer * per_plane) * kWidth;
       return {(outer * shape_.channels + channel_) * shape_.inner + start, int(smaller(shape_.inner - start, kWidth))};
     } else {
-      return {vector * shape_.channels + channel_, kTuned ? kWidth : owned_};
+      return {cursor + channel_, kTuned ? kWidth : owned_};
     }
   }
 
