@@ -93,7 +93,7 @@ constexpr int kGradientWidth = smaller(4, kVectorWidth<T>);
 // A thread keeps the sums of kTaps by 3 taps for a few channels. threadIdx.x runs along the channels and threadIdx.y
 // along the runs; further taps and channels go to further blocks.
 template <typename T, int kTaps>
-__global__ void __launch_bounds__(kMostGradientThreads)
+__global__ void __launch_bounds__(kMostGradientThreads, is_half<T> ? 2 : 1)
     depthwise_weight_gradient_kernel(const __grid_constant__ Problem p, int splits) {
   constexpr int kWidth = kGradientWidth<T>;
   using A = Accumulator<T>;

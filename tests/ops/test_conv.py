@@ -42,7 +42,7 @@ def test_formats_are_torch_s_and_change_no_value(backend, channels, groups, of_i
 
 MOMENT_LAYERS = {
     "ragged": ((3, 8, 9, 11), 20, (3, 3), 1),
-    "wide": ((4, 8, 16, 15), 128, (1, 1), 1),
+    "wide": ((4, 8, 16, 29), 120, (1, 15), 1),
     "stem": ((2, 3, 9, 8), 8, (3, 3), 1),
     "grouped": ((2, 8, 5, 5), 10, (2, 2), 2),
 }

@@ -16,12 +16,16 @@ from tests.ops.test_gemm import tf32  # noqa: F401
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 GROUP_SIZE = 12
 
+# The emulator has few multiprocessors, so there these sizes reach the tiles that they name. On a GPU it takes the
+# case table's large samples to reach the wide one.
 TILES = {
-    "wide": layer((2, 72, 15, 31), 120, (1, 1)),
-    "wide, two tiles of filters": layer((1, 8, 14, 30), 200, (2, 2), padding=1),
-    "wide, sharing x": layer((2, 128, 15, 15), 256, (2, 2), padding=1),
-    "sliding, sharing x": layer((5, 8, 8, 8), 128, (3, 3), padding=1),
-    "wide, transposed": layer((4, 128, 15, 15), 8, (2, 1), padding=(1, 0)),
+    "wide, several patches each": layer((7, 8, 16, 30), 120, (1, 15)),
+    "wide, sharing x": layer((2, 8, 15, 29), 200, (1, 15)),
+    "wide, sharing w": layer((4, 8, 15, 30), 128, (1, 15)),
+    "wide, transposed": layer((4, 128, 15, 15), 8, (1, 15), padding=(0, 7)),
+    "plain gradient, sharing x": layer((2, 72, 15, 15), 256, (2, 2), padding=1),
+    "sliding gradient, sharing x": layer((21, 8, 8, 8), 128, (3, 3), padding=1),
+    "narrow, sharing w": layer((12, 8, 16, 16), 16, (1, 2)),
     "narrow, several patches each": layer((9, 8, 16, 16), 16, (3, 1), padding=(1, 0)),
     "three taps in a stage": layer((3, 72, 8, 8), 72, (3, 3), padding=1),
     "two taps in a stage": layer((1, 8, 17, 16), 8, (4, 2), padding=(2, 0)),
