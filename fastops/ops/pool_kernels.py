@@ -29,8 +29,9 @@ def span(window: Window, axis: int) -> int:
 def output_side(size: int, window: Window, axis: int, ceil_mode: bool) -> int:
     stride, padding = window[2 + axis], window[4 + axis]
     room = size + 2 * padding - span(window, axis)
-    # With ceil_mode the last window may overhang the padding, but not start in it.
-    return torch.sym_min(room + stride - 1, size + padding - 1) // stride + 1 if ceil_mode else room // stride + 1
+    if ceil_mode:  # The last window may overhang the padding, but not start in it.
+        room = torch.sym_min(room + stride - 1, size + padding - 1)  # type: ignore[assignment]
+    return room // stride + 1
 
 
 def _torch_options(window: Window, before: Sequence[int], after: Sequence[int]) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.cnn_twin import plain_twin
@@ -101,10 +102,10 @@ def test_a_step_runs_only_our_kernels(gpu, make, side):
     optimizer = optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     train_step(model, optimizer, *next(batches))
     torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profile:
         train_step(model, optimizer, *next(batches))
         torch.cuda.synchronize()
-    names = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    names = [kernel.name for event in profile.events() for kernel in event.kernels]
     foreign = [name for name in names if not re.match(r"(void )?fastops::|Memset|Memcpy", name)]
     assert len(names) > 20 and len(foreign) == 1 and "FillFunctor" in foreign[0], foreign  # the loss's gradient of 1
 
@@ -135,7 +136,7 @@ def test_a_hook_sees_a_plain_tensor_with_its_whole_gradient(device, watched):
 
 
 def test_children_in_turn_are_the_backbone(device):
-    model, images, _ = tiny("bottleneck", device)
+    model, images, _ = tiny("bottleneck", device, torch.float64)
     *body, head = model.children()
     torch.testing.assert_close(head(torch.nn.Sequential(*body)(images).flatten(1)), model(images))
 
