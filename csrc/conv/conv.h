@@ -1,5 +1,5 @@
-// y[image, row, col, k] = bias[k] + sum over taps (r, s) and channels c of x[image, rows.at(row, r), cols.at(col, s),
-// c] * w[k, r, s, c]
+// y[image, row, col, k] = bias[k] + sum over taps (r, s) and channels c of
+//                         x[image, rows.at(row, r), cols.at(col, s), c] * w[k, r, s, c]
 //
 // The input's gradient has the same form, so there are two jobs: this correlation, and the weight's gradient.
 #pragma once

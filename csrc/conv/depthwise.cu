@@ -98,8 +98,8 @@ __global__ void __launch_bounds__(kMostGradientThreads, is_half<T> ? 2 : 1)
   constexpr int kWidth = kGradientWidth<T>;
   using A = Accumulator<T>;
   const uint32_t across = ceil_div(p.cols.taps, kTapCols), tap_tiles = across * ceil_div(p.rows.taps, kTaps);
-  const uint32_t channel_tiles = ceil_div(p.in_channels, blockDim.x * kWidth),
-                 tile = blockIdx.x % (tap_tiles * channel_tiles);
+  const uint32_t channel_tiles = ceil_div(p.in_channels, blockDim.x * kWidth);
+  const uint32_t tile = blockIdx.x % (tap_tiles * channel_tiles);
   const int r = tile % tap_tiles / across * kTaps, s = tile % across * kTapCols;
   const int channel = (tile / tap_tiles * blockDim.x + threadIdx.x) * kWidth;
   const int64_t split = blockIdx.x / (tap_tiles * channel_tiles), runs = channel < p.in_channels ? run_count(p) : 0;

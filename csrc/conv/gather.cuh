@@ -202,13 +202,13 @@ struct Gather {
 };
 
 template <typename T, typename Product, int kN>
-__global__ void __launch_bounds__(2 * kN, is_half<T> ? 2 : 1)
+__global__ void __launch_bounds__(2 * kN, 1)
     gather_correlate_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches) {
   if constexpr (Product::kIsAvailable) Gather<T, Product, kN>::correlate(p, patches);
 }
 
 template <typename T, typename Product, int kN>
-__global__ void __launch_bounds__(2 * kN, is_half<T> ? 2 : 1)
+__global__ void __launch_bounds__(2 * kN, 1)
     gather_weight_gradient_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches,
                                   int splits) {
   if constexpr (Product::kIsAvailable) Gather<T, Product, kN>::weight_gradient(p, patches, splits);

@@ -25,8 +25,8 @@ struct Planes {
 // cells[image, row, col, i * channels + c] = planes[image, c, rows.at(row, i), cols.at(col)], or zero
 void fold(const Gpu& gpu, const Planes& planes, const Axis& rows, const Axis& cols, void* cells);
 
-// planes[image, c, row, col] = blocks[image, row / height, col / width, (row % height * width + col % width) * channels
-// + c]
+// planes[image, c, row, col] =
+//     blocks[image, row / height, col / width, (row % height * width + col % width) * channels + c]
 void unfold(const Gpu& gpu, const Images& blocks, int height, int width, const Planes& planes);
 
 // One side of the blocks in which a stem's input gradient is computed.
@@ -39,8 +39,8 @@ struct BlockSide {
   constexpr int layer_tap(int pixel, int tap) const { return pixel - forward.at(backward.at(0, tap)); }
 };
 
-// filters[(i * cols.size + j) * channels + c, r, s, k] = weight[k, c, rows.layer_tap(i, r), cols.layer_tap(j, s)], or
-// zero
+// filters[(i * cols.size + j) * channels + c, r, s, k] =
+//     weight[k, c, rows.layer_tap(i, r), cols.layer_tap(j, s)], or zero
 void spread_filters(const Gpu& gpu, const Planes& weight, const BlockSide& rows, const BlockSide& cols, void* filters);
 
 }  // namespace fastops::conv

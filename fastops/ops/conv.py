@@ -1,7 +1,9 @@
 """Convolutions in one and two dimensions."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -13,16 +15,17 @@ from fastops.ops.gemm import allows_tf32
 
 Sides = int | Sequence[int]
 
+_INTEGERS, _LISTS = (int, numpy.integer, torch.SymInt), (list, tuple)
 _LONGEST_SIDE = 2**30  # Kernels count rows and columns in 32 bits.
 
 
 def _per_side(op: str, name: str, value: Sides, rank: int, least: int) -> list[int]:
     """As (height, width). The rows of a 1-D convolution take the least value."""
-    values = list(value) if isinstance(value, list | tuple) else [value]
+    values: list[Any] = list(value) if isinstance(value, _LISTS) else [value]
     accepted = "an integer" if rank == 1 else "one or two integers"
-    if len(values) not in (1, rank) or not all([hasattr(item, "__index__") for item in values]):
+    if len(values) not in (1, rank) or not all([isinstance(item, _INTEGERS) for item in values]):
         raise TypeError(complaint(op, name, repr(value), accepted))
-    sides = [int(item) for item in values]  # type: ignore[arg-type]
+    sides = [int(item) for item in values]
     if min(sides) < least or max(sides) >= _LONGEST_SIDE:
         raise ValueError(complaint(op, name, repr(value), f"{accepted} from {least} up, below 2^30"))
     return [sides[0] if rank == 2 else least, sides[-1]]
@@ -63,7 +66,7 @@ def _check_operands(op: str, rank: int, input: Tensor, weight: Tensor, bias: Ten
     if input.dim() not in (rank + 1, rank + 2) or any([size == 0 for size in input.shape[-rank - 1 :]]):
         raise shape_error(op, "input", input, f"[batch, channels, {sides}] or [channels, {sides}]; only batch may be 0")
     channels = input.shape[-rank - 1]
-    if not isinstance(groups, int | torch.SymInt):
+    if not isinstance(groups, _INTEGERS):
         raise TypeError(complaint(op, "groups", repr(groups), "an integer"))
     if groups < 1 or channels % groups != 0:
         raise ValueError(complaint(op, "groups", groups, f"a divisor of the input's {channels} channels"))
@@ -102,7 +105,7 @@ def _convolution(
     if x.shape[2] + 2 * margins[3] >= _LONGEST_SIDE or x.shape[3] + 2 * margins[1] >= _LONGEST_SIDE:
         raise shape_error(op, "input", input, "sides that, once padded, are below 2^30")
 
-    options = (steps, margins, gaps, groups, channels_last, allows_tf32())
+    options = (steps, margins, gaps, int(groups), channels_last, allows_tf32())
     y, _, moments = convolve(to_dtype(x, matmul_dtype(x)), weight, bias, with_moments, *options)
     y = y.squeeze(2) if rank == 1 else y
     return y if is_batched else y.squeeze(0), moments

@@ -31,7 +31,7 @@ CASES = [
         large=(
             layer((32, 64, 56, 56), 64, (3, 3), padding=1),
             layer((32, 3, 224, 224), 64, (7, 7), False, stride=2, padding=3),
-            layer((64, 256, 14, 14), 256, (3, 3), False, padding=1),
+            layer((256, 256, 14, 14), 256, (3, 3), False, padding=1),
             layer((32, 128, 56, 56), 128, (3, 3), False, stride=2, padding=1),
             layer((16, 256, 56, 56), 64, (1, 1)),
             layer((16, 144, 56, 56), 144, (3, 3), padding=1, groups=144),

@@ -34,7 +34,8 @@ def test_every_namesake_of_a_torch_module_is_covered():
 
 
 @pytest.mark.parametrize("name", DROP_INS)
-def test_stands_in_for_torch(device, name):
+def test_stands_in_for_torch(device, monkeypatch, name):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # It would convolve in TF32.
     args, kwargs = DROP_INS[name]
     ours, stock = (getattr(module, name)(*args, **kwargs).to(device) for module in (nn, torch.nn))
     for parameter in stock.parameters():

@@ -77,6 +77,14 @@ def test_moments_of_many_patches(gpu, monkeypatch, path):
     )
 
 
+def test_moments_under_compile(device):
+    torch.compiler.reset()
+    (x, weight), _ = cases.layer((2, 8, 5, 6), 8, (3, 3), False).make(torch.float32, device)
+    arguments = (x.contiguous(memory_format=torch.channels_last).detach(), weight, None, (2, 1), 1, 1, 1)
+    compiled = torch.compile(conv2d_with_moments, fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*arguments), conv2d_with_moments(*arguments), rtol=0, atol=0, check_stride=True)
+
+
 def test_moments_of_depthwise_and_empty_layers(backend):
     x, weight = torch.randn(2, 4, 3, 3, device=backend.device), torch.randn(4, 1, 1, 1, device=backend.device)
     assert conv2d_with_moments(x, weight, None, 1, 0, 1, 4)[1].shape == (0, 3, 4)

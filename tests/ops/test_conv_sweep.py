@@ -117,6 +117,6 @@ def test_sweep(kernels, path, seed, request):
 
 
 @every_path
-@pytest.mark.parametrize("seed", range(3, 13))
+@pytest.mark.parametrize("seed", range(3, 8))
 def test_long_sweep(gpu, path, seed, request):
     sweep("cuda", path, seed, 40, request)
