@@ -1,6 +1,9 @@
 """Modules. Those that `torch.nn` also has are its subclasses, with the same constructors and state."""
 
 from fastops.nn.attention import SelfAttention
+from fastops.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from fastops.nn.conv import Conv1d, Conv2d
+from fastops.nn.conv_norm import ConvBatchNorm2d
 from fastops.nn.drop_in import (
     ELU,
     GELU,
@@ -32,6 +35,7 @@ from fastops.nn.drop_in import (
 from fastops.nn.feed_forward import MLP, GatedMLP, SwiGLU
 from fastops.nn.kv_cache import KVCache
 from fastops.nn.loss import LinearCrossEntropy
+from fastops.nn.pool import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from fastops.nn.rotary import RotaryEmbedding
 from fastops.nn.transformer import TransformerBlock
 
@@ -39,7 +43,15 @@ __all__ = [
     "ELU",
     "GELU",
     "MLP",
+    "AdaptiveAvgPool2d",
+    "AvgPool2d",
     "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "Conv1d",
+    "Conv2d",
+    "ConvBatchNorm2d",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout2d",
@@ -55,6 +67,7 @@ __all__ = [
     "LinearCrossEntropy",
     "LogSoftmax",
     "MSELoss",
+    "MaxPool2d",
     "Mish",
     "NLLLoss",
     "RMSNorm",

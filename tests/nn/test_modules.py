@@ -8,9 +8,17 @@ from fastops import nn
 
 DROP_INS = {
     "Linear": ((6, 4), {}),
+    "Conv1d": ((5, 4, 3), {"padding": "same", "dilation": 2}),
+    "Conv2d": ((3, 6, (3, 2)), {"stride": (2, 1), "padding": 1, "groups": 3}),
     "LayerNorm": ((6,), {"eps": 0.1, "bias": False}),
     "RMSNorm": (((5, 6),), {"eps": 0.1}),
     "Embedding": ((9, 4), {"padding_idx": 2}),
+    "BatchNorm1d": ((5,), {"eps": 0.1}),
+    "BatchNorm2d": ((5,), {"affine": False}),
+    "BatchNorm3d": ((5,), {"track_running_stats": False}),
+    "MaxPool2d": ((2, 3, 1, 2), {"return_indices": True, "ceil_mode": True}),
+    "AvgPool2d": ((3, 2, 1), {"ceil_mode": True, "count_include_pad": False}),
+    "AdaptiveAvgPool2d": (((None, 4),), {}),
     "GELU": (("tanh",), {}),
     **dict.fromkeys(["ReLU", "ReLU6", "SiLU", "Mish", "Hardswish", "Hardsigmoid"], ((), {"inplace": True})),
     **dict.fromkeys(["Sigmoid", "Tanh"], ((), {})),
@@ -32,14 +40,15 @@ def test_every_namesake_of_a_torch_module_is_covered():
 
 
 @pytest.mark.parametrize("name", DROP_INS)
-def test_stands_in_for_torch(device, name):
+def test_stands_in_for_torch(device, monkeypatch, name):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # It would convolve in TF32.
     args, kwargs = DROP_INS[name]
     ours, stock = (getattr(module, name)(*args, **kwargs).to(device) for module in (nn, torch.nn))
     for parameter in stock.parameters():
         torch.nn.init.normal_(parameter)
     ours.load_state_dict(stock.state_dict())
     x, ids = 4 * torch.randn(3, 5, 6, 1, device=device), torch.randint(5, (3, 6), device=device)
-    x = x if name == "Dropout2d" else x.squeeze(-1)
+    x = {"Dropout2d": x, "BatchNorm2d": x, "BatchNorm3d": x.unsqueeze(-1)}.get(name, x.squeeze(-1))
     target = ids if name in ("CrossEntropyLoss", "NLLLoss") else torch.rand_like(x)
     inputs = [ids] if name == "Embedding" else [x, target] if name.endswith("Loss") else [x]
     copies = [tensor.clone() for tensor in inputs]
