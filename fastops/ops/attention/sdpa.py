@@ -54,13 +54,15 @@ def scaled_dot_product_attention(
 
     q = _with_one_batch_dim(query, batch, heads).transpose(1, 2)
     k, v = (_with_one_batch_dim(x, batch, kv_heads).transpose(1, 2) for x in (key, value))
-    bias = key_mask = None
+    bias: Tensor | None = None
+    key_mask = None
     if attn_mask is not None:
         bias = as_bias(_OP, attn_mask, query, (*leading, queries, keys))
         is_shared = all([size == 1 for size in bias.shape[:-3]])
         bias = _with_one_batch_dim(bias, [1] * len(batch) if is_shared else batch, _heads_of(bias))
         if bias.dtype == torch.bool and bias.shape[1] == 1 and bias.shape[2] == 1:  # padding, which every path takes
-            bias, key_mask = None, bias[:, 0, 0].expand(q.shape[0], keys)
+            key_mask = bias[:, 0, 0].expand(q.shape[0], keys)
+            bias = None
     options = Options(
         bias,
         key_mask,
