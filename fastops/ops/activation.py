@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastops.ops.checks import check_broadcasts_to, check_choice, check_floats, check_mixable, complaint
 from fastops.ops.copy import convert, to_dtype
+from fastops.ops.cost import Cost, bytes_of
 from fastops.ops.curves import CURVES
 from fastops.ops.dtypes import result_dtype, widen
 from fastops.ops.in_place import in_place
@@ -32,6 +33,9 @@ def activation(x: Tensor, bias: Tensor | None, *curve: Any) -> Tensor:
 @kernel("elementwise", f"(Tensor(a!) x, {_CURVE_SCHEMA}) -> ()")
 def activate_in_place(x: Tensor, *curve: Any) -> None:
     x.copy_(_evaluate(x, None, *curve)[0])
+
+
+activate_in_place.cost = Cost(argument_bytes=lambda x, *_: 2 * bytes_of(x))
 
 
 @kernel("elementwise", f"(Tensor grad, Tensor x, Tensor? bias, {_CURVE_SCHEMA}) -> Tensor")

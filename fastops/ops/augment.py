@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastops.ops.channel_order import empty_in_order
+from fastops.ops.cost import Cost
 from fastops.ops.random import philox
 from fastops.ops.registry import kernel
 
@@ -45,3 +46,6 @@ def augmented_batch(
 def _(images: Tensor, labels: Tensor, indices: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     shape = (indices.shape[0], *images.shape[1:])
     return empty_in_order(images, shape, True, options[-1]), labels.new_empty(shape[0], dtype=torch.int64)
+
+
+augmented_batch.cost = Cost(argument_bytes=lambda images, labels, indices, *_: len(indices) * images.shape[1:].numel())

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastops.ops.activation import ACTIVATIONS
 from fastops.ops.channel_order import empty_in_order, has_channels_last
+from fastops.ops.cost import Cost, bytes_of
 from fastops.ops.dtypes import accumulator, widen
 from fastops.ops.fork import Pair, adds_own_gradients, arrived, fork
 from fastops.ops.layout import optional_output
@@ -68,6 +69,9 @@ def batch_statistics(
 @batch_statistics.outputs
 def _(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(x.shape[1], dtype=accumulator(x.dtype)) for _ in range(2))
+
+
+batch_statistics.cost = Cost(argument_bytes=lambda x, moments, *rest: bytes_of(x if moments is None else moments, rest))
 
 
 def _evaluate(

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as T
 
 from fastops.ops.copy import to_dtype
+from fastops.ops.cost import Cost, bytes_of
 from fastops.ops.dtypes import accumulator, widen
 from fastops.ops.layout import empty_like, optional_output
 from fastops.ops.projection import dtype_if
@@ -90,6 +91,24 @@ def _(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]
         empty_like(weight) if wants_weight else weight.new_empty(0),
         optional_output(grad, weight.shape[:1], bias_dtype),
     )
+
+
+def _forward_flops(x: Tensor, weight: Tensor, bias: Tensor | None, with_moments: bool, *options: Any) -> int:
+    height, width = output_sides(x, weight, *options[:3])
+    return 2 * x.shape[0] * height * width * weight.numel()
+
+
+def _backward_flops(grad: Tensor, x: Tensor, weight: Tensor, rounded: Tensor, *wanted: Any) -> int:
+    return 2 * grad.numel() * weight.shape[1:].numel() * sum(wanted[:2])
+
+
+def _backward_bytes(grad: Tensor, x: Tensor, weight: Tensor, rounded: Tensor, *wanted: Any) -> int:
+    multiplied = rounded if rounded.numel() > 0 else weight
+    return bytes_of(grad, multiplied if wanted[0] else None, x if wanted[1] else None)
+
+
+convolve.cost = Cost(flops=_forward_flops)
+convolve_backward.cost = Cost(flops=_backward_flops, argument_bytes=_backward_bytes)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

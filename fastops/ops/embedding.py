@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastops.ops.checks import check_floats, check_indices, complaint, shape_error
+from fastops.ops.cost import Cost
 from fastops.ops.dtypes import widen
 from fastops.ops.registry import kernel
 
@@ -26,6 +27,7 @@ def look_up_backward(grad: Tensor, ids: Tensor, rows: int, padding_id: int, scal
 
 look_up.outputs(lambda ids, table, *_: table.new_empty((*ids.shape, table.shape[1])))
 look_up_backward.outputs(lambda grad, ids, rows, *_: grad.new_empty((rows, grad.shape[-1])))
+look_up.cost = Cost(argument_bytes=lambda ids, table, *_: ids.nbytes + ids.numel() * table.shape[1] * table.itemsize)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastops.ops.cost import Cost
 from fastops.ops.dtypes import widen
 from fastops.ops.registry import kernel
 
@@ -104,6 +105,14 @@ def logit_gradient_into(out: Tensor, summaries: Tensor, grad: Tensor, factor: Ma
     spread = _spread(class_weight, smoothing, slice(first_class, first_class + len(weight)), vocabulary)
     slopes = _slopes(_logits(x, weight, bias, softcap), summaries, target - first_class, spread, softcap)
     out.copy_(slopes * _times_upstream(bias_input(summaries), grad, factor))
+
+
+def _logit_flops(*arguments: Any) -> int:
+    x, weight = arguments[4:6]
+    return 2 * x.numel() * weight.shape[0]
+
+
+summarize_logits.cost = logit_gradient_into.cost = Cost(flops=_logit_flops, operand=4)
 
 
 @kernel(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastops.ops.cost import Cost, bytes_of
 from fastops.ops.dtypes import widen
 from fastops.ops.registry import kernel
 
@@ -92,6 +93,14 @@ def clip_to_norm(tensors: list[Tensor], norm: Tensor, max_norm: float) -> None:
     factor = _clipping_factor(norm, max_norm)
     for tensor in tensors:
         tensor.copy_(widen(tensor) * factor)
+
+
+def _step_bytes(parameters: list[Tensor], gradients: list[Tensor], *state_and_options: Any) -> int:
+    return bytes_of(gradients) + 2 * bytes_of(parameters, *state_and_options[:5])
+
+
+optimizer_step.cost = Cost(argument_bytes=_step_bytes)
+clip_to_norm.cost = Cost(argument_bytes=lambda tensors, *_: 2 * bytes_of(tensors), skips_work=lambda *_: True)
 
 
 def mark_modified(tensors: list[Tensor]) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastops.ops.checks import check_floats, check_indices, check_reduction, check_shape, shape_error
 from fastops.ops.copy import merge_dims
+from fastops.ops.cost import Cost, bytes_of
 from fastops.ops.dtypes import accumulator, result_dtype, widen
 from fastops.ops.layout import empty_if
 from fastops.ops.loss_kernels import check_loss_options, checked_labels, finish_losses, label_weights
@@ -21,6 +22,9 @@ def picked_losses(x: Tensor, target: Tensor, weight: Tensor | None, ignore_index
     return torch.where(
         target.flatten() == ignore_index, 0, -picked * label_weights(target.flatten(), weight, ignore_index)
     )
+
+
+picked_losses.cost = Cost(argument_bytes=lambda x, target, *_: bytes_of(target) + target.numel() * x.itemsize)
 
 
 @kernel("loss", f"(Tensor grad, Tensor? factor, {_LABELS_SCHEMA}, SymInt classes, ScalarType dtype) -> Tensor")

@@ -13,6 +13,7 @@ from torch import Tensor
 from fastops.ops.activation import ACTIVATIONS
 from fastops.ops.checks import check_dtype, check_shape, complaint, shape_error
 from fastops.ops.copy import to_dtype
+from fastops.ops.cost import Cost
 from fastops.ops.dtypes import accumulator, matmul_dtype, widen
 from fastops.ops.gemm import allows_tf32
 from fastops.ops.layout import empty_if, empty_like, optional_output
@@ -98,6 +99,15 @@ def _(grad: Tensor, x: MaybeTensor, weight: MaybeTensor, *rest: Any) -> tuple[Te
         optional_output(grad, (grad.shape[-1], 0 if x is None else x.shape[-1]), weight_dtype),
         optional_output(grad, grad.shape[-1:], bias_dtype),
     )
+
+
+def _backward_flops(grad: Tensor, x: MaybeTensor, weight: MaybeTensor, *_: Any) -> int:
+    return sum(2 * grad.numel() * operand.shape[-1] for operand in (x, weight) if operand is not None)
+
+
+project.cost = project_activated.cost = Cost(flops=lambda x, weight, *_: 2 * x.numel() * weight.shape[0])
+project_gated.cost = Cost(flops=lambda x, w_gate, *_: 4 * x.numel() * w_gate.shape[0])
+project_backward.cost = Cost(flops=_backward_flops)
 
 
 class Wanted(NamedTuple):

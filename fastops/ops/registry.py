@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from fastops import toolchain
+from fastops.ops.cost import Cost
 
 Body = Callable[..., Any]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
@@ -37,6 +38,7 @@ class Operator:
         self.name = body.__name__
         self.family = family
         self.body = body
+        self.cost = Cost()
         self._function: Any = None
         self._allocate: Body | None = None
         _library.define(self.name + signature, tags=(torch.Tag.pt2_compliant_tag,))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastops.ops.cost import Cost, bytes_of
 from fastops.ops.registry import kernel
 
 
@@ -14,3 +15,6 @@ def append_to_cache_(keys: Tensor, values: Tensor, lengths: Tensor, k: Tensor, v
     rows = torch.arange(len(k), device=k.device)[:, None]
     keys[rows, places], values[rows, places] = k, v
     lengths += k.shape[1]
+
+
+append_to_cache_.cost = Cost(argument_bytes=lambda keys, values, lengths, k, v: 2 * bytes_of(lengths, k, v))

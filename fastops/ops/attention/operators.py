@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastops.ops.attention.cost import backward_flops, forward_flops, skips_keys
 from fastops.ops.attention.options import SCHEMA, TENSOR_COUNT, Options
 from fastops.ops.attention.plain import Attention
+from fastops.ops.cost import Cost
 from fastops.ops.dtypes import accumulator
 from fastops.ops.layout import empty_if
 from fastops.ops.reduce import sum_to
@@ -48,6 +50,14 @@ def attention_backward_into(*arguments: Any) -> None:
     for buffer, result in zip(arguments[:4], results, strict=True):
         if buffer is not None:
             buffer.copy_(result.sum_to_size(buffer.shape))
+
+
+attention.cost = Cost(flops=forward_flops, skips_work=skips_keys)
+attention_backward_into.cost = Cost(
+    flops=lambda *arguments: backward_flops(*arguments[8:]),
+    skips_work=lambda *arguments: skips_keys(*arguments[8:]),
+    operand=8,
+)
 
 
 def _fill_gradients(
