@@ -1,0 +1,1 @@
+"""The page that `fastops dashboard` serves. Only this package imports Bokeh."""
