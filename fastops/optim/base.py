@@ -10,7 +10,8 @@ from torch import Tensor
 from fastops.ops.checks import complaint
 from fastops.ops.dtypes import HALF_DTYPES
 from fastops.ops.multi_tensor import mark_modified, optimizer_step
-from fastops.optim.clip import check_gradient, gradient_norm
+from fastops.optim.clip import checked_gradient, gradient_norm
+from fastops.optim.shards import is_distributed, local
 
 Group = dict[str, Any]
 
@@ -34,6 +35,7 @@ class _Batch:
     group: Group
     rule: Rule
     has_masters: bool
+    is_distributed: bool
     parameters: list[Tensor] = field(default_factory=list)
     gradients: list[Tensor] = field(default_factory=list)
 
@@ -91,17 +93,17 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
     def _gather(self, group: Group) -> list[_Batch]:
         self._check_group(group)
         op, rule = self._op, self._rule(group)
-        batches: dict[tuple[torch.device, bool], _Batch] = {}
+        batches: dict[tuple[torch.device, bool, bool], _Batch] = {}
         for parameter in group["params"]:
-            if (gradient := parameter.grad) is None:
+            if parameter.grad is None:
                 continue
-            check_gradient(op, gradient)
+            gradient = checked_gradient(op, parameter)
             if gradient.dtype != parameter.dtype:
                 raise TypeError(
                     complaint(op, "the dtype of gradient", gradient.dtype, f"its parameter's, {parameter.dtype}")
                 )
-            kind = (parameter.device, _has_master(group, parameter))
-            batch = batches.get(kind) or batches.setdefault(kind, _Batch(group, rule, kind[1]))
+            kind = (parameter.device, _has_master(group, parameter), is_distributed(gradient))
+            batch = batches.get(kind) or batches.setdefault(kind, _Batch(group, rule, *kind[1:]))
             batch.parameters.append(parameter)
             batch.gradients.append(gradient)
         return list(batches.values())
@@ -137,7 +139,7 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
         if key == MASTER:
             return parameter.to(dtype)
         if key == STEP:  # torch's SGD keeps no count, and only asks whether its buffer exists.
-            return parameter.new_full((), state.get("momentum_buffer") is not None, dtype=dtype)
+            return local(parameter).new_full((), state.get("momentum_buffer") is not None, dtype=dtype)
         return torch.zeros_like(parameter, dtype=dtype)
 
     def _update(self, batch: _Batch, state: list[list[Tensor]]) -> None:
@@ -146,10 +148,11 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
         # A learning rate on the GPU stays there, so that a captured step follows its schedule.
         on_device = isinstance(lr, Tensor) and (not lr.is_cpu or device.type == "cpu")
         scaling = [getattr(self, name, None) for name in ("grad_scale", "found_inf")]
+        tensors = [batch.parameters, batch.gradients, *state]
+        if batch.is_distributed:
+            tensors = [[local(tensor) for tensor in column] for column in tensors]
         optimizer_step(
-            batch.parameters,
-            batch.gradients,
-            *state,
+            *tensors,
             batch.rule.name,
             [float(constant) for constant in batch.rule.constants],
             *((0.0, lr.to(device)) if on_device else (float(lr), None)),

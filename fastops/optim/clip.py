@@ -10,18 +10,18 @@ from fastops.ops.checks import check_floats, complaint
 from fastops.ops.copy import to_dtype
 from fastops.ops.dtypes import accumulator
 from fastops.ops.multi_tensor import clip_to_norm, mark_modified, total_norm
+from fastops.optim.shards import Division, division_of, from_every_shard, local, placed_gradient
 
 
-def check_gradient(op: str, gradient: Tensor) -> None:
-    check_floats(op, gradient=gradient)
-    if hasattr(gradient, "device_mesh"):
-        raise TypeError(complaint(op, "gradient", "a DTensor", "an ordinary tensor"))
+def checked_gradient(op: str, parameter: Tensor) -> Tensor:
+    check_floats(op, gradient=parameter.grad)
+    return placed_gradient(parameter)
 
 
-def _by_device(gradients: list[Tensor]) -> dict[torch.device, list[Tensor]]:
-    groups: dict[torch.device, list[Tensor]] = {}
+def _by_place(gradients: list[Tensor]) -> dict[tuple[torch.device, Division], list[Tensor]]:
+    groups: dict[tuple[torch.device, Division], list[Tensor]] = {}
     for gradient in gradients:
-        groups.setdefault(gradient.device, []).append(gradient)
+        groups.setdefault((gradient.device, division_of(gradient)), []).append(local(gradient))
     return groups
 
 
@@ -30,10 +30,15 @@ def _common_dtype(gradients: list[Tensor]) -> torch.dtype:
 
 
 def gradient_norm(gradients: list[Tensor], p: float, divisor: Tensor | None = None) -> Tensor:
-    """In float32 or float64, on the device of the first."""
-    groups, dtype = list(_by_device(gradients).values()), accumulator(_common_dtype(gradients))
+    """In float32 or float64, on the device of the first. That of DTensors covers all their shards."""
+    groups, dtype = _by_place(gradients), accumulator(_common_dtype(gradients))
     device = gradients[0].device
-    parts = groups[0] if len(groups) == 1 else [total_norm(group, p, None, dtype).to(device) for group in groups]
+    parts = gradients
+    if len(groups) > 1 or (device, None) not in groups:
+        parts = [
+            from_every_shard(total_norm(group, p, None, dtype), division).to(device)
+            for (_, division), group in groups.items()
+        ]
     return total_norm(parts, p, None if divisor is None else divisor.to(device), dtype)
 
 
@@ -49,16 +54,15 @@ def clip_grad_norm_(
     op, norm_type = "optim.clip_grad_norm_", float(norm_type)
     if not norm_type > 0:
         raise ValueError(complaint(op, "norm_type", norm_type, "a positive number or inf"))
-    gradients = [p.grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters) if p.grad is not None]
-    for gradient in gradients:
-        check_gradient(op, gradient)
+    parameters = [parameters] if isinstance(parameters, Tensor) else parameters
+    gradients = [checked_gradient(op, parameter) for parameter in parameters if parameter.grad is not None]
     if not gradients:
         return torch.tensor(0.0)
 
     norm = gradient_norm(gradients, norm_type)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(complaint(op, "the total norm", norm.item(), "a finite one, as error_if_nonfinite is set"))
-    for device, group in _by_device(gradients).items():
+    for (device, _), group in _by_place(gradients).items():
         clip_to_norm(group, norm.to(device), float(max_norm))
-        mark_modified(group)
+    mark_modified(gradients)
     return to_dtype(norm, _common_dtype(gradients))

@@ -257,17 +257,3 @@ def test_a_gradient_of_another_dtype_is_refused():
     parameter.grad = torch.ones(3)
     with pytest.raises(TypeError, match=r"dtype of gradient is torch\.float32"):
         optim.SGD([parameter]).step()
-
-
-def test_a_dtensor_is_refused():
-    from torch.distributed.tensor import DTensor, init_device_mesh
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
-    try:
-        parameter = DTensor.from_local(torch.ones(4), init_device_mesh("cpu", (1,))).requires_grad_()
-        parameter.grad = parameter.detach().clone()
-        with pytest.raises(TypeError, match="gradient is a DTensor"):
-            optim.AdamW([parameter]).step()
-    finally:
-        torch.distributed.destroy_process_group()
