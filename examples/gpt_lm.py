@@ -15,6 +15,11 @@ from tqdm import tqdm
 import fastops
 from fastops.models import GPT, GPTConfig
 
+if __package__:
+    from . import ranks
+else:
+    import ranks
+
 # A GPU gets a larger model, and more steps.
 GPU_RUN = {"steps": 1000, "batch": 64, "context_length": 256, "layers": 6, "width": 384, "heads": 6}
 CPU_RUN = {"steps": 300, "batch": 16, "context_length": 64, "layers": 2, "width": 96, "heads": 3}
@@ -71,12 +76,11 @@ def learning_rate(step: int, steps: int) -> float:
     return PEAK_LEARNING_RATE * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
-def train(model: GPT, tokens: Tensor, steps: int, batch: int) -> float:
+def train(model: torch.nn.Module, tokens: Tensor, steps: int, batch: int, length: int) -> float:
     """Returns tokens per second, not counting the first of several steps, which may build kernels."""
-    length = model.config.context_length
     optimizer = fastops.optim.AdamW(model.parameters(), betas=(0.9, 0.99), weight_decay=0.1)
     start = time.perf_counter()
-    for step in (progress := tqdm(range(steps), desc="training", unit="step")):
+    for step in (progress := tqdm(range(steps), desc="training", unit="step", disable=not ranks.is_first())):
         optimizer.param_groups[0]["lr"] = learning_rate(step, steps)
         with mixed_precision(tokens.device):
             loss = model(*random_batch(tokens, batch, length))
@@ -115,6 +119,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, metavar="N", help="default: 1000 on a GPU, 300 on the CPU")
     parser.add_argument("--data", type=Path, metavar="FILE", help="default: Python's own help topics")
     parser.add_argument("--device", metavar="D", help="default: cuda if there is a GPU, otherwise cpu")
+    parser.add_argument("--fsdp", action="store_true", help="under torchrun: shard the model; the default is DDP")
     arguments = parser.parse_args()
     if arguments.steps is not None and arguments.steps < 1:
         sys.exit("gpt_lm: --steps must be at least 1")
@@ -124,7 +129,7 @@ def main() -> None:
         sys.exit(f"gpt_lm: cannot train on {arguments.data}: {getattr(error, 'strerror', error)}")
 
     torch.manual_seed(0)
-    device = choose_device(arguments.device)
+    device = ranks.join(choose_device(arguments.device))
     corpus = Corpus(text, device)
     run = GPU_RUN if device.type == "cuda" else CPU_RUN
     length = min(run["context_length"], len(corpus.validation) - 1)
@@ -132,7 +137,8 @@ def main() -> None:
     size = sum(parameter.numel() for parameter in model.parameters())
     print(f"{size / 1e6:.2f}M parameters, {len(text):,} characters, on {device}")
 
-    speed = train(model, corpus.training, arguments.steps or run["steps"], run["batch"])
+    with ranks.spread(model, shard=arguments.fsdp) as trainee:
+        speed = ranks.count() * train(trainee, corpus.training, arguments.steps or run["steps"], run["batch"], length)
     print(f"validation loss: {evaluate(model, corpus.validation, length):.3f}")
     print(f"tokens per second: {speed:,.0f}")
     with mixed_precision(device):
