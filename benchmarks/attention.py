@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.harness import OURS, Race, forward_and_backward, random
+from benchmarks.harness import OURS, Race, forward_and_backward, random, work_of
 from fastops import functional as F
 
 # Batch, heads, key heads, length, head size, causal.
@@ -38,9 +38,8 @@ def training(label: str, peers: list[str], shapes: list = SHAPES, **options: boo
             **{peer: partial(torch_attention, backend=BACKENDS[peer], causal=causal) for peer in peers},
         }
         inputs = [random(batch, length, count, size) for count in (heads, kv_heads, kv_heads)]
-        flops = 4 * batch * heads * length**2 * size / (2 if causal else 1)
         name = f"{label} {batch}, {heads}/{kv_heads}, {length}, {size}" + (", causal" if causal else "")
-        yield from forward_and_backward(name, functions, inputs, (flops, 2.5 * flops), group=label)
+        yield from forward_and_backward(name, functions, inputs, group=label)
 
 
 def decoding(batch: int, keys: int) -> Race:
@@ -54,7 +53,7 @@ def decoding(batch: int, keys: int) -> Race:
             for peer, backend in BACKENDS.items()
         },
     }
-    return Race(f"decoding {batch}, 32/8, {keys}, 128", runners, bytes=2 * cache[0].nbytes)
+    return Race(f"decoding {batch}, 32/8, {keys}, 128", runners, bytes=work_of(runners[OURS], "bytes"))
 
 
 def races() -> Iterator[Race]:

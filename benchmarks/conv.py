@@ -51,9 +51,8 @@ def convolution(group: str, layer: Layer) -> Iterator[Race]:
     functions = {OURS: partial(F.conv2d, **options), "cuDNN": partial(torch.nn.functional.conv2d, **options)}
     x, weight = random(BATCH, side, side, inputs), random(outputs, kernel, kernel, inputs // groups)
     tensors = [tensor.detach().permute(0, 3, 1, 2).requires_grad_() for tensor in (x, weight)]
-    flops = 2 * BATCH * (side // stride) ** 2 * weight.numel()
     name = f"{group} {inputs}>{outputs}{' depthwise' * (groups > 1)} {side}px {kernel}x{kernel}/{stride}"
-    return forward_and_backward(name, dict(functions), tensors, (flops, 2 * flops), group=group)
+    return forward_and_backward(name, dict(functions), tensors, group=group)
 
 
 def races() -> Iterator[Race]:

@@ -25,7 +25,7 @@ THIN_SHAPES = [(16, 4096, 4096), (1, 14336, 4096), (64, 4096, 14336), (8192, 16,
 def linear(label: str, m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16) -> Iterator[Race]:
     functions = {OURS: F.linear, "cuBLAS": torch.nn.functional.linear}
     inputs = [random(m, k, dtype=dtype), random(n, k, dtype=dtype)]
-    return forward_and_backward(f"{label} {m}x{n}x{k}", functions, inputs, (2 * m * n * k, 4 * m * n * k), group=label)
+    return forward_and_backward(f"{label} {m}x{n}x{k}", functions, inputs, group=label)
 
 
 def races() -> Iterator[Race]:

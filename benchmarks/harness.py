@@ -12,6 +12,8 @@ import torch._dynamo.config
 import torch._functorch.config
 from torch import Tensor
 
+from fastops.monitor.recording import recorded_work
+
 OURS = "fastops"
 Runner = Callable[[], Any]
 
@@ -50,24 +52,33 @@ def random(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0)
     return torch.randn(shape, device="cuda", dtype=dtype).mul_(scale).requires_grad_()
 
 
+def work_of(run: Runner, unit: str) -> int:
+    """The "flops" or "bytes" of one run, as the ops that it calls state them."""
+    with recorded_work() as calls:
+        run()
+    return sum(getattr(work, unit) for of_op in calls.values() for work in of_op)
+
+
 def forward_and_backward(
     name: str,
     functions: dict[str, Callable[..., Tensor]],
     inputs: Sequence[Tensor],
-    work: tuple[float, float],
+    work: tuple[float, float] | None = None,
     unit: str = "flops",
     group: str = "",
 ) -> Iterator[Race]:
-    """A race for forward, and one for all the gradients. `work` has an amount for each."""
+    """A race for forward, and one for all the gradients. `work` replaces the ops' own figure for each."""
     forward = {who: (lambda function=function: function(*inputs)) for who, function in functions.items()}
-    yield Race(f"{name} forward", forward, group and f"{group} forward", **{unit: work[0]})
+    amount = work[0] if work else work_of(forward[OURS], unit)
+    yield Race(f"{name} forward", forward, group and f"{group} forward", **{unit: amount})
     outputs = {who: run() for who, run in forward.items()}
     grad = torch.randn_like(outputs[OURS])
     backward = {
         who: (lambda output=output: torch.autograd.grad(output, inputs, grad, retain_graph=True))
         for who, output in outputs.items()
     }
-    yield Race(f"{name} backward", backward, group and f"{group} backward", **{unit: work[1]})
+    amount = work[1] if work else work_of(backward[OURS], unit)
+    yield Race(f"{name} backward", backward, group and f"{group} backward", **{unit: amount})
 
 
 def with_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor | None = None) -> Runner:

@@ -42,20 +42,17 @@ def on_own_inputs(function: Callable[..., Tensor], inputs: list[Tensor]) -> tupl
     return lambda: function(*own), lambda: torch.autograd.grad(output, own, grad, retain_graph=True)
 
 
-def against_peers(
-    name: str, call: Callable[..., Tensor], inputs: list[Tensor], passes: tuple[int, int]
-) -> Iterator[Race]:
+def against_peers(name: str, call: Callable[..., Tensor], inputs: list[Tensor]) -> Iterator[Race]:
     """`call` takes the module to find the op in, then the inputs."""
     plain = partial(call, torch.nn.functional)
     functions = {OURS: partial(call, fastops.functional), "eager": plain, "compile": compiled(plain)}
     rows, cols = inputs[0].shape
-    work = (passes[0] * inputs[0].nbytes, passes[1] * inputs[0].nbytes)
     liger = liger_kernels().get(name)
     liger_runners = on_own_inputs(liger, inputs) if liger else ()
-    for index, race in enumerate(forward_and_backward(f"{name} {rows}x{cols}", functions, inputs, work, unit="bytes")):
+    for index, race in enumerate(forward_and_backward(f"{name} {rows}x{cols}", functions, inputs, unit="bytes")):
         if liger:
             race.runners["Liger"] = liger_runners[index]
-        race.runners["copy"] = copy_of(work[index])
+        race.runners["copy"] = copy_of(int(race.bytes))
         yield race
 
 
@@ -66,10 +63,10 @@ def swiglu(ops: ModuleType, gate: Tensor, up: Tensor) -> Tensor:
 def races() -> Iterator[Race]:
     for rows, cols in ((16384, 768), (32768, 4096)):
         x, weight, bias = random(rows, cols), random(cols), random(cols)
-        yield from against_peers("RMSNorm", lambda ops, x, w: ops.rms_norm(x, w.shape, w, EPS), [x, weight], (2, 3))
+        yield from against_peers("RMSNorm", lambda ops, x, w: ops.rms_norm(x, w.shape, w, EPS), [x, weight])
         yield from against_peers(
-            "LayerNorm", lambda ops, x, w, b: ops.layer_norm(x, w.shape, w, b, EPS), [x, weight, bias], (2, 3)
+            "LayerNorm", lambda ops, x, w, b: ops.layer_norm(x, w.shape, w, b, EPS), [x, weight, bias]
         )
     for rows, cols in ((32768, 4096), (2048, 131072)):
-        yield from against_peers("softmax", lambda ops, x: ops.softmax(x, -1), [random(rows, cols)], (2, 3))
-    yield from against_peers("SwiGLU", swiglu, [random(8192, 14336), random(8192, 14336)], (3, 5))
+        yield from against_peers("softmax", lambda ops, x: ops.softmax(x, -1), [random(rows, cols)])
+    yield from against_peers("SwiGLU", swiglu, [random(8192, 14336), random(8192, 14336)])

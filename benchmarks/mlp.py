@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, silu
 
-from benchmarks.harness import OURS, Race, compiled, random, with_gradients
+from benchmarks.harness import OURS, Race, compiled, random, with_gradients, work_of
 from fastops import functional as F
 
 
@@ -21,12 +21,8 @@ def swiglu_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
 def race(name: str, ours: Callable[..., Tensor], plain: Callable[..., Tensor], x: Tensor, *parameters: Tensor) -> Race:
     grad = torch.randn_like(x)
     functions = {OURS: ours, "eager": plain, "compile": compiled(plain)}
-    flops = 6 * len(x) * sum(parameter.numel() for parameter in parameters if parameter.dim() == 2)
-    return Race(
-        name,
-        {who: with_gradients(function, [x, *parameters], grad) for who, function in functions.items()},
-        flops=flops,
-    )
+    runners = {who: with_gradients(function, [x, *parameters], grad) for who, function in functions.items()}
+    return Race(name, runners, flops=work_of(runners[OURS], "flops"))
 
 
 def races() -> Iterator[Race]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.harness import OURS, Race, Runner, random
+from benchmarks.harness import OURS, Race, Runner, random, work_of
 from fastops import models, optim
 
 
@@ -56,18 +56,19 @@ def step_on_float32_copies() -> Runner:
 
 
 def races() -> Iterator[Race]:
-    def race(name: str, runners: dict[str, Runner], bytes_each: int, tolerance: float = 1e-5) -> Race:
-        return Race(name, runners, bytes=bytes_each * sum(shape.numel() for shape in shapes()), tolerance=tolerance)
+    def race(name: str, runners: dict[str, Runner], tolerance: float = 1e-5) -> Race:
+        moved = {who: work_of(run, "bytes") for who, run in runners.items()}  # All take a step, to stay level.
+        return Race(name, runners, bytes=moved[OURS], tolerance=tolerance)
 
     def against_torch(name: str, peers: tuple[str, ...] = ("fused",), **options: Any) -> dict[str, Runner]:
         theirs = {peer: step(torch.optim, name, **options, **{peer: True}) for peer in peers}
         return {OURS: step(optim, name, **options), **theirs}
 
-    yield race("AdamW", against_torch("AdamW", ("fused", "foreach")), 28)
-    yield race("AdamW, bfloat16", against_torch("AdamW", dtype=torch.bfloat16), 14, 2e-3)
-    yield race("AMSGrad", against_torch("AdamW", amsgrad=True), 36)
-    yield race("SGD with momentum", against_torch("SGD", ("fused", "foreach"), momentum=0.9), 20)
-    yield race("RMSprop", against_torch("RMSprop", ("foreach",)), 20)
-    yield race("AdamW with clipping", {OURS: step(optim, "AdamW", max_grad_norm=1.0), "fused": clip_then_step()}, 32)
+    yield race("AdamW", against_torch("AdamW", ("fused", "foreach")))
+    yield race("AdamW, bfloat16", against_torch("AdamW", dtype=torch.bfloat16), 2e-3)
+    yield race("AMSGrad", against_torch("AdamW", amsgrad=True))
+    yield race("SGD with momentum", against_torch("SGD", ("fused", "foreach"), momentum=0.9))
+    yield race("RMSprop", against_torch("RMSprop", ("foreach",)))
+    yield race("AdamW with clipping", {OURS: step(optim, "AdamW", max_grad_norm=1.0), "fused": clip_then_step()})
     with_masters = step(optim, "AdamW", torch.bfloat16, master_weights=True)
-    yield race("AdamW, bfloat16 with master weights", {OURS: with_masters, "fused": step_on_float32_copies()}, 28, 2e-3)
+    yield race("AdamW, bfloat16 with master weights", {OURS: with_masters, "fused": step_on_float32_copies()}, 2e-3)

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import trange
+from tqdm import tqdm
 
 import fastops
+from fastops.checkpoint import CheckpointError
 from fastops.data import DataError, ImageBatches, read_cifar10
+from fastops.monitor import RunError, TrainingRun
 
 # A CPU gets a narrower model, and fewer epochs.
 GPU_RUN = {"epochs": 30, "width": 64}
@@ -44,17 +46,22 @@ def train(
     cross_entropy: Callable[..., Tensor],
     batches: ImageBatches,
     epochs: int,
+    run_dir: Path | None = None,
+    resume: bool = False,
 ) -> None:
-    for epoch in (progress := trange(epochs, desc="training", unit="epoch")):
-        for step, (images, labels) in enumerate(batches):
-            optimizer.param_groups[0]["lr"] = learning_rate((epoch + (step + 0.5) / len(batches)) / epochs)
+    steps = epochs * len(batches)
+    with TrainingRun(run_dir, resume=resume, unit="images", model=model, optimizer=optimizer) as run:
+        progress = tqdm(run.batches(batches, epochs), "training", steps, unit="step", initial=run.step)
+        for images, labels in progress:
+            optimizer.param_groups[0]["lr"] = learning_rate((run.step + 0.5) / steps)
             with precision_of(images):
                 loss = cross_entropy(model(images), labels, label_smoothing=0.1)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            if images.is_cpu or step == len(batches) - 1:  # Reading the loss waits for the GPU.
-                progress.set_postfix(step=f"{step + 1}/{len(batches)}", loss=f"{loss.item():.3f}")
+            run.finish_step(loss=loss, items=len(images))
+            if images.is_cpu or run.step % len(batches) == 0:  # Reading the loss waits for the GPU.
+                progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
 
 
 @torch.no_grad()
@@ -75,6 +82,7 @@ def main() -> None:
     parser.add_argument("--download", action="store_true", help="fetch the archive into DIR if need be (170 MB)")
     parser.add_argument("--epochs", type=int, metavar="N", help="default: 30 on a GPU, 2 on the CPU")
     parser.add_argument("--device", choices=devices, default=devices[0], help=f"default: {devices[0]}")
+    TrainingRun.add_arguments(parser)
     arguments = parser.parse_args()
     run = CPU_RUN if arguments.device == "cpu" else GPU_RUN
     epochs = run["epochs"] if arguments.epochs is None else arguments.epochs
@@ -87,14 +95,14 @@ def main() -> None:
     size = sum(parameter.numel() for parameter in model.parameters())
     print(f"{size / 1e6:.2f}M parameters, {len(training.images):,} training images, on {arguments.device}")
     optimizer, start = fastops.optim.SGD(model.parameters(), **OPTIMIZER), time.perf_counter()
-    train(model, optimizer, fastops.functional.cross_entropy, training, epochs)
+    train(model, optimizer, fastops.functional.cross_entropy, training, epochs, arguments.run_dir, arguments.resume)
     print(f"test accuracy: {accuracy(model, test):.2%}, after {time.perf_counter() - start:.1f} s")
 
 
 if __name__ == "__main__":
     try:
         main()
-    except (DataError, fastops.BuildError) as error:
+    except (CheckpointError, DataError, RunError, fastops.BuildError) as error:
         sys.exit(f"cifar_resnet: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

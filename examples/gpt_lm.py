@@ -13,7 +13,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 import fastops
+from fastops.checkpoint import CheckpointError
 from fastops.models import GPT, GPTConfig
+from fastops.monitor import RunError, TrainingRun
 
 if __package__:
     from . import ranks
@@ -76,23 +78,30 @@ def learning_rate(step: int, steps: int) -> float:
     return PEAK_LEARNING_RATE * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
-def train(model: torch.nn.Module, tokens: Tensor, steps: int, batch: int, length: int) -> float:
+def train(
+    model: torch.nn.Module, tokens: Tensor, steps: int, batch: int, length: int, run_dir: Path | None, resume: bool
+) -> float:
     """Returns tokens per second, not counting the first of several steps, which may build kernels."""
     optimizer = fastops.optim.AdamW(model.parameters(), betas=(0.9, 0.99), weight_decay=0.1)
-    start = time.perf_counter()
-    for step in (progress := tqdm(range(steps), desc="training", unit="step", disable=not ranks.is_first())):
-        optimizer.param_groups[0]["lr"] = learning_rate(step, steps)
-        with mixed_precision(tokens.device):
-            loss = model(*random_batch(tokens, batch, length))
-        loss.backward()
-        fastops.optim.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        if step % 20 == 0 or step == steps - 1:  # Reading the loss waits for the GPU.
-            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
-        if step == 0 and steps > 1:
-            start = time.perf_counter()
-    return max(steps - 1, 1) * batch * length / (time.perf_counter() - start)
+    tokens_per_step = ranks.count() * batch * length
+    with TrainingRun(run_dir, resume=resume, unit="tokens", model=model, optimizer=optimizer) as run:
+        remaining, timed_steps, start = range(run.step, steps), 0, time.perf_counter()
+        progress = tqdm(remaining, "training", steps, unit="step", initial=run.step, disable=not ranks.is_first())
+        for step in progress:
+            optimizer.param_groups[0]["lr"] = learning_rate(step, steps)
+            with mixed_precision(tokens.device):
+                loss = model(*random_batch(tokens, batch, length))
+            loss.backward()
+            norm = fastops.optim.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            run.finish_step(loss=loss, gradient_norm=norm, items=tokens_per_step)
+            timed_steps += 1
+            if step % 20 == 0 or step == steps - 1:  # Reading the loss waits for the GPU.
+                progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            if step == remaining[0] and len(remaining) > 1:
+                timed_steps, start = 0, time.perf_counter()
+        return timed_steps * tokens_per_step / (time.perf_counter() - start)
 
 
 @torch.no_grad()
@@ -120,6 +129,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, metavar="FILE", help="default: Python's own help topics")
     parser.add_argument("--device", metavar="D", help="default: cuda if there is a GPU, otherwise cpu")
     parser.add_argument("--fsdp", action="store_true", help="under torchrun: shard the model; the default is DDP")
+    TrainingRun.add_arguments(parser)
     arguments = parser.parse_args()
     if arguments.steps is not None and arguments.steps < 1:
         sys.exit("gpt_lm: --steps must be at least 1")
@@ -138,7 +148,8 @@ def main() -> None:
     print(f"{size / 1e6:.2f}M parameters, {len(text):,} characters, on {device}")
 
     with ranks.spread(model, shard=arguments.fsdp) as trainee:
-        speed = ranks.count() * train(trainee, corpus.training, arguments.steps or run["steps"], run["batch"], length)
+        steps = arguments.steps or run["steps"]
+        speed = train(trainee, corpus.training, steps, run["batch"], length, arguments.run_dir, arguments.resume)
     print(f"validation loss: {evaluate(model, corpus.validation, length):.3f}")
     print(f"tokens per second: {speed:,.0f}")
     with mixed_precision(device):
@@ -152,5 +163,7 @@ if __name__ == "__main__":
         main()
     except fastops.BuildError as error:
         sys.exit(f"gpt_lm: {error}\nRun `fastops doctor`, or train without a GPU: --device cpu")
+    except (CheckpointError, RunError) as error:
+        sys.exit(f"gpt_lm: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

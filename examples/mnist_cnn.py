@@ -1,6 +1,7 @@
 """Trains a small CNN on MNIST, and prints its test accuracy."""
 
 import argparse
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -10,7 +11,9 @@ import torch
 from tqdm import tqdm
 
 import fastops
+from fastops.checkpoint import CheckpointError
 from fastops.data import DataError, ImageBatches, read_mnist
+from fastops.monitor import RunError, TrainingRun
 
 EPOCHS, BATCH = 1, 128
 NORMALIZATION = {"mean": 0.1307, "std": 0.3081}
@@ -31,14 +34,19 @@ def train(
     cross_entropy: Callable[..., torch.Tensor],
     batches: ImageBatches,
     epochs: int,
+    run_dir: Path | None = None,
+    resume: bool = False,
 ) -> None:
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(batches))
-    for epoch in range(epochs):
-        for images, labels in tqdm(batches, desc=f"epoch {epoch + 1}", unit="step"):
-            cross_entropy(model(images), labels).backward()
+    steps = epochs * len(batches)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * step / steps)) / 2)
+    with TrainingRun(run_dir, resume=resume, unit="images", model=model, optimizer=optimizer, schedule=schedule) as run:
+        for images, labels in tqdm(run.batches(batches, epochs), "training", steps, unit="step", initial=run.step):
+            loss = cross_entropy(model(images), labels)
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
+            run.finish_step(loss=loss, items=len(images))
 
 
 @torch.no_grad()
@@ -55,6 +63,7 @@ def main() -> None:
     parser.add_argument("--download", action="store_true", help="fetch missing files into DIR (12 MB)")
     parser.add_argument("--epochs", type=int, metavar="N", default=EPOCHS, help=f"default: {EPOCHS}")
     parser.add_argument("--device", choices=devices, default=devices[0], help=f"default: {devices[0]}")
+    TrainingRun.add_arguments(parser)
     arguments = parser.parse_args()
     if arguments.epochs < 1:
         sys.exit("mnist_cnn: --epochs must be at least 1")
@@ -64,14 +73,15 @@ def main() -> None:
     model = fastops.models.SmallCNN().to(arguments.device)
     print(f"{len(training.images):,} training images, on {arguments.device}")
     optimizer, start = fastops.optim.AdamW(model.parameters(), **OPTIMIZER), time.perf_counter()
-    train(model, optimizer, fastops.functional.cross_entropy, training, arguments.epochs)
+    cross_entropy = fastops.functional.cross_entropy
+    train(model, optimizer, cross_entropy, training, arguments.epochs, arguments.run_dir, arguments.resume)
     print(f"test accuracy: {accuracy(model, test):.2%}, after {time.perf_counter() - start:.1f} s")
 
 
 if __name__ == "__main__":
     try:
         main()
-    except (DataError, fastops.BuildError) as error:
+    except (CheckpointError, DataError, RunError, fastops.BuildError) as error:
         sys.exit(f"mnist_cnn: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from bokeh.models import BasicTickFormatter, Column, ColumnDataSource, Div, HoverTool, NumeralTickFormatter, Range
+from bokeh.models import PrintfTickFormatter, Column, ColumnDataSource, Div, HoverTool, NumeralTickFormatter, Range
 from bokeh.plotting import figure
 
 from fastops.monitor.dashboard import style
@@ -55,6 +55,7 @@ def text_block(html: str = "") -> Div:
 def _empty_plot(quantity: Quantity, steps: Range) -> Any:
     plot: Any = figure(x_range=steps, height=190, sizing_mode="stretch_width", tools="xbox_zoom,reset")  # type: ignore[call-arg]
     plot.update(outline_line_color=None, toolbar_location=None, min_border_left=52, min_border_right=16)
+    plot.styles = {"clip-path": "inset(0 0 0 2px)"}  # At a fractional pixel ratio, Bokeh leaves specks on that edge.
     for axis in plot.axis:
         axis.update(axis_line_color=None, major_tick_line_color=None, minor_tick_line_color=None)
         axis.update(major_label_text_color=style.MUTED, major_label_text_font=style.FONT)
@@ -62,9 +63,9 @@ def _empty_plot(quantity: Quantity, steps: Range) -> Any:
     plot.xgrid.visible, plot.ygrid.grid_line_color = False, style.RULE
     plot.xaxis.formatter, plot.xaxis.ticker.min_interval = NumeralTickFormatter(format="0.[000]a"), 1
     is_large = quantity.name == "throughput"
-    plot.yaxis.formatter = NumeralTickFormatter(format="0.[00]a") if is_large else BasicTickFormatter(precision=2)
+    plot.yaxis.formatter = NumeralTickFormatter(format="0.[00]a") if is_large else PrintfTickFormatter(format="%.4g")
     if quantity.from_zero:
-        plot.y_range.start = 0
+        plot.y_range.start, plot.min_border_top = 0, 12
     return plot
 
 
