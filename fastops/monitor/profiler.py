@@ -35,7 +35,9 @@ class Profile:
 
     def __enter__(self) -> "Profile":
         if is_profiling():
-            raise RuntimeError("fastops.profile: torch allows one profiler at a time, and yours or a RunLog's is running")
+            raise RuntimeError(
+                "fastops.profile: torch allows one profiler at a time, and yours or a RunLog's is running"
+            )
         if self._milliseconds is not None:
             raise RuntimeError("fastops.profile: this profile has been taken; call fastops.profile() for another")
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self._is_gpu]

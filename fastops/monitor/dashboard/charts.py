@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from bokeh.models import PrintfTickFormatter, Column, ColumnDataSource, Div, HoverTool, NumeralTickFormatter, Range
+from bokeh.models import Column, ColumnDataSource, Div, HoverTool, NumeralTickFormatter, PrintfTickFormatter, Range
 from bokeh.plotting import figure
 
 from fastops.monitor.dashboard import style
