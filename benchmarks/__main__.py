@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.harness import group_rows, run_race, table_row
 
-SUITES = ("gemm", "mlp", "attention", "ragged", "memory_bound", "loss", "optimizers", "steps", "cnn")
+SUITES = ("gemm", "mlp", "attention", "ragged", "memory_bound", "loss", "optimizers", "steps", "conv", "cnn")
 
 
 def main() -> None:

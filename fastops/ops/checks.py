@@ -73,6 +73,11 @@ def check_choice(op: str, name: str, value: object, choices: Collection[object])
         raise ValueError(complaint(op, name, repr(value), "one of " + ", ".join([repr(c) for c in choices])))
 
 
+def is_integer(value: Any) -> bool:
+    """NumPy's too. The first test spares torch.compile the second, which it cannot trace on a symbolic size."""
+    return isinstance(value, int | torch.SymInt) or hasattr(value, "__index__")
+
+
 def check_dim(op: str, dim: Any, x: Tensor) -> int:
     """Returns it counted from the front. A scalar has dimension 0, as in torch."""
     rank = max(x.dim(), 1)
@@ -80,7 +85,7 @@ def check_dim(op: str, dim: Any, x: Tensor) -> int:
         raise TypeError(complaint(op, "dim", repr(dim), "an integer"))
     if not -rank <= dim < rank:
         raise IndexError(complaint(op, "dim", dim, f"{-rank} to {rank - 1}"))
-    return dim % rank
+    return list(range(rank))[dim]  # Indexing makes it a constant under torch.compile.
 
 
 def check_reduction(op: str, reduction: str, size_average: bool | None, reduce: bool | None) -> str:

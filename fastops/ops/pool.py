@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.checks import check_floats, complaint, shape_error
+from fastops.ops.checks import check_floats, complaint, is_integer, shape_error
 from fastops.ops.pool_kernels import ADAPTIVE, LARGEST_BYTE_WINDOW, output_side, pool_average, pool_max, span
 from fastops.ops.projection import keeps_slopes
 from fastops.ops.reduce import mean
@@ -28,7 +28,7 @@ def _as_batch(op: str, x: Tensor) -> Tensor:
 
 def _pair(op: str, name: str, value: Any, least: int) -> list[int]:
     values = value if isinstance(value, list | tuple) else [value]
-    if len(values) not in (1, 2) or not all([hasattr(item, "__index__") for item in values]):
+    if len(values) not in (1, 2) or not all([is_integer(item) for item in values]):
         raise TypeError(complaint(op, name, repr(value), "one or two integers"))
     if not all([least <= item < _LARGEST_OPTION for item in values]):
         raise ValueError(complaint(op, name, repr(value), f"integers from {least} up, below 2^28"))
@@ -85,7 +85,7 @@ def avg_pool2d(
     """As `torch.nn.functional.avg_pool2d`."""
     x = _as_batch("avg_pool2d", input)
     geometry = _geometry("avg_pool2d", x, kernel_size, stride, padding, 1, ceil_mode)
-    if divisor_override is not None and (not hasattr(divisor_override, "__index__") or divisor_override == 0):
+    if divisor_override is not None and (not is_integer(divisor_override) or divisor_override == 0):
         raise ValueError(complaint("avg_pool2d", "divisor_override", divisor_override, "an integer other than 0"))
     y = pool_average(x, *geometry, divisor_override or 0, count_include_pad)
     return y if input.dim() == 4 else y.squeeze(0)

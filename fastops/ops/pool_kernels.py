@@ -30,7 +30,7 @@ def output_side(size: int, window: Window, axis: int, ceil_mode: bool) -> int:
     stride, padding = window[2 + axis], window[4 + axis]
     room = size + 2 * padding - span(window, axis)
     if ceil_mode:  # The last window may overhang the padding, but not start in it.
-        room = torch.sym_min(room + stride - 1, size + padding - 1)  # type: ignore[assignment]
+        room = min(room + stride - 1, size + padding - 1)
     return room // stride + 1
 
 

@@ -104,7 +104,7 @@ def _mask(op: str, x: Tensor, dim: Dims) -> int:
         bit = 1 << check_dim(op, one, x)
         if mask & bit:
             raise ValueError(complaint(op, "dim", dim, "each dimension at most once"))
-        mask = mask | bit  # The compiler of torch 2.11 cannot write |= on a constant.
+        mask |= bit
     every = (1 << x.dim()) - 1
     return mask & every or every
 
