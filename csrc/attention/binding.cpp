@@ -1,4 +1,5 @@
 #include <cmath>
+#include <utility>
 
 #include "attention/attention.h"
 #include "binding/call.h"
@@ -174,6 +175,9 @@ std::tuple<Tensor, Tensor> attend(Tensor q, Tensor k, Tensor v, FASTOPS_OPTION_P
 
   const bool decodes = attention.path != Path::simt && suits_decoding(p);
   if (attention.path == Path::sm90 && !decodes) p.next_item = attention.workspace<uint32_t>(1);
+  // Decoding is short enough for a launch to count, so its kernel checks the lengths itself.
+  if (Buffer& lengths = attention.inputs.key_lengths; decodes && lengths && lengths.dtype == DType::i32)
+    p.sequences.key_lengths = std::exchange(lengths, {}).as<int32_t>();
   prepare(call.gpu(), p, attention.inputs);
   if (decodes) {
     const int splits = decoding_splits(call.gpu(), p);

@@ -1,21 +1,27 @@
 // Forward for a few queries on many keys, as in decoding from a cache.
 //
-// The queries of a group's heads are packed into one strip, so that its keys are read once. The keys are split among
-// blocks of one warp, each with its own ring of copies, and a second kernel merges their results by exp(lse). Bound by
-// memory: the bytes of K and V.
+// The queries of a group's heads are packed into one strip, so that its keys are read once. A block's warps take blocks
+// of keys in turn, each through its own ring of copies, and merge their results by exp(lse). If that leaves the GPU
+// short of blocks, the keys are also split among blocks, and a second kernel merges those. Bound by memory: the bytes
+// of K and V.
 #include "attention/online_softmax.cuh"
 #include "attention/sm80.cuh"
+#include "common/index.cuh"
 
 namespace fastops::attention {
 
 template <typename T, int kHead>
 struct DecodeShared {
-  static constexpr int kStages = 3, kKeys = kHead == 64 ? 32 : 16;
-  SharedTile<T, 16, kHead> q;
-  SharedTile<T, kKeys, kHead> k[kStages], v[kStages];
+  static constexpr int kWarps = kHead == 256 ? 2 : 4, kStages = 3, kKeys = kHead == 64 ? 32 : 16;
+  union OfWarp {
+    SharedTile<T, kKeys, kHead> ring[kStages][2];
+    struct {
+      float out[16][kHead + 8], lse[16];
+    } result;
+  } warps[kWarps];
 };
 
-// For each row of the output and each split: the lse, and the normalised out.
+// For each row of the output and each split: the lse, and the normalised out. Unused if there is one split.
 struct Partials {
   float *lse, *out;
   int splits;
@@ -23,77 +29,117 @@ struct Partials {
 
 constexpr int strips_of(const Params& p) { return ceil_div(p.sequences.queries * p.group, 16); }
 
-template <typename T, int kHead>
-__global__ void __launch_bounds__(kWarpSize) decode_kernel(const __grid_constant__ Params p, const Partials partials) {
-  if constexpr (ptx::kHasSm80 && is_half<T>) {
-    using Shared = DecodeShared<T, kHead>;
-    constexpr int kStages = Shared::kStages, kKeys = Shared::kKeys;
-    auto& shared = *dynamic_shared<Shared>();
-    ptx::await_previous_kernel();
+// A block's share of the work. Its rows are in the order of lse: by head, then by query.
+struct DecodeWork : Sequence {
+  int kv_head, first_row, rows, split;
+
+  FASTOPS_DEVICE DecodeWork(const Params& p, int splits) {
     uint32_t rest = blockIdx.x;
     const auto take = [&](uint32_t count) -> int {
       const uint32_t digit = rest % count;
       rest /= count;
       return digit;
     };
-    const int kv_head = take(p.kv_heads), first_row = 16 * take(strips_of(p)), split = take(partials.splits);
-    const Sequence sequence = p.sequences.at(rest, 0);
-    const Mask& mask = sequence.mask;
-    const int rows = mask.queries * p.group - first_row;
-    const auto query_of = [&](int row) { return (first_row + row) % mask.queries; };
-    const auto head_of = [&](int row) { return kv_head * p.group + (first_row + row) / mask.queries; };
+    kv_head = take(p.kv_heads), first_row = 16 * take(strips_of(p)), split = take(splits);
+    if (p.sequences.key_lengths) check_index(p.sequences.key_lengths[rest], p.sequences.keys + 1);
+    Sequence::operator=(p.sequences.at(rest, 0));
+    rows = smaller(mask.queries * p.group - first_row, 16);
+  }
 
-    for (int chunk = threadIdx.x; chunk < 16 * kHead / 8; chunk += kWarpSize) {
-      const int row = chunk / (kHead / 8), col = chunk % (kHead / 8) * 8;
-      ptx::copy_async(ptx::shared_address(shared.q.at(row, col)),
-                      p.q.at<T>(sequence.batch, query_of(row), head_of(row)) + col,
-                      row < rows && col < p.q.size ? 16 : 0);
+  FASTOPS_DEVICE int query_of(int row) const { return (first_row + row) % mask.queries; }
+
+  template <typename T>
+  FASTOPS_DEVICE T* row_in(const Heads& tensor, const Params& p, int row) const {
+    return tensor.at<T>(batch, query_of(row), kv_head * p.group + (first_row + row) / mask.queries);
+  }
+};
+
+template <typename T, int kHead>
+FASTOPS_DEVICE void attend_to_share(typename DecodeShared<T, kHead>::OfWarp& mine, const Params& p,
+                                    const DecodeWork& work, int splits) {
+  using Shared = DecodeShared<T, kHead>;
+  constexpr int kStages = Shared::kStages, kKeys = Shared::kKeys, kStep = Shared::kWarps * kKeys;
+  const Mask& mask = work.mask;
+  const int all_begin = mask.key_begin(0), all_end = mask.key_end(0, mask.queries);
+  const int share = round_up(ceil_div(larger(all_end - all_begin, 0), splits), kStep),
+            begin = all_begin + work.split * share;
+  const int first = begin + warp_index() * kKeys, end = smaller(begin + share, all_end);
+  const auto next_from = [&](int key) {
+    while (mask.kept && key < end && !mask.keeps_any(key, kKeys)) key += kStep;
+    return key;
+  };
+  int ahead = first;
+  const auto fetch = [&](int stage) {
+    if (ahead = next_from(ahead); ahead < end) {
+      fetch_keys<kWarpSize>(mine.ring[stage][0], p.k, work, work.kv_head, ahead);
+      fetch_keys<kWarpSize>(mine.ring[stage][1], p.v, work, work.kv_head, ahead);
+      ahead += kStep;
     }
+    ptx::commit_copies();
+  };
+  for (int stage = 0; stage < kStages; ++stage) fetch(stage);
 
-    const int all_begin = mask.key_begin(0), all_end = mask.key_end(0, mask.queries);
-    const int share = round_up(ceil_div(larger(all_end - all_begin, 0), partials.splits), kKeys);
-    const int begin = all_begin + split * share, end = smaller(begin + share, all_end);
-    int ahead = begin;
-    const auto fetch = [&](int stage) {
-      if (ahead = mask.next_block(ahead, kKeys, end); ahead < end) {
-        fetch_keys<kWarpSize>(shared.k[stage], p.k, sequence, kv_head, ahead);
-        fetch_keys<kWarpSize>(shared.v[stage], p.v, sequence, kv_head, ahead);
-        ahead += kKeys;
-      }
-      ptx::commit_copies();
-    };
-    for (int stage = 0; stage < kStages; ++stage) fetch(stage);
+  uint32_t q[kHead / 16][1][4];
+  each_index<2>([&](int half) FASTOPS_INLINE {
+    const T* row = work.row_in<T>(p.q, p, smaller(accumulator_row(2 * half), work.rows - 1));
+    each_index<kHead / 8>([&](int i) {
+      const int col = accumulator_col(4 * i);
+      q[i / 2][0][i % 2 * 2 + half] = col < p.q.size ? load_aligned<2>(row + col).words[0] : 0;
+    });
+  });
+  const Vec<int, 2> queries{work.query_of(accumulator_row(0)), work.query_of(accumulator_row(2))};
+  Strips<1, kHead> out;
+  OnlineSoftmax<true> softmax;
+  for (int key = first, stage = 0; (key = next_from(key)) < end; key += kStep, stage = (stage + 1) % kStages) {
+    ptx::await_copies<kStages - 1>();
+    __syncwarp();
+    Strips<1, kKeys> scores;
+    scores.add_dots(q, mine.ring[stage][0]);
+    if (!mask.allows_all(0, mask.queries, key, kKeys)) hide_keys(scores.values[0], mask, queries, key);
+    to_logits(scores.values[0], p);
+    rescale(out.values[0], softmax.step(scores.values[0], p));
+    out.add_weighted_rows(scores, mine.ring[stage][1]);
+    __syncwarp();
+    fetch(stage);
+  }
+  ptx::await_copies<0>();
 
-    const Vec<int, 2> queries{query_of(accumulator_row(0)), query_of(accumulator_row(2))};
-    Strips<1, kHead> out;
-    OnlineSoftmax<true> softmax;
-    for (int key = begin, stage = 0; (key = mask.next_block(key, kKeys, end)) < end;
-         key += kKeys, stage = (stage + 1) % kStages) {
-      ptx::await_copies<kStages - 1>();
-      __syncwarp();
-      Strips<1, kKeys> scores;
-      scores.add_dots(shared.q, 0, shared.k[stage]);
-      if (!mask.allows_all(0, mask.queries, key, kKeys)) hide_keys(scores.values[0], mask, queries, key);
-      to_logits(scores.values[0], p);
-      rescale(out.values[0], softmax.step(scores.values[0], p));
-      out.add_weighted_rows(scores, shared.v[stage]);
-      __syncwarp();
-      fetch(stage);
+  const auto factors = softmax.finish(p, [&](int row, float lse) { mine.result.lse[row] = lse; });
+  each_index<kHead / 2>(
+      [&](int i) { mine.result.out[accumulator_row(i)][accumulator_col(i)] = out.values[0][i] * factors[half_of(i)]; });
+}
+
+template <typename T, int kHead>
+__global__ void __launch_bounds__(DecodeShared<T, kHead>::kWarps* kWarpSize, 2)
+    decode_kernel(const __grid_constant__ Params p, const Partials partials) {
+  if constexpr (ptx::kHasSm80 && is_half<T>) {
+    using Shared = DecodeShared<T, kHead>;
+    auto& warps = dynamic_shared<Shared>()->warps;
+    ptx::await_previous_kernel();
+    const DecodeWork work(p, partials.splits);
+    attend_to_share<T, kHead>(warps[warp_index()], p, work, partials.splits);
+    __syncthreads();
+
+    for (int i = 4 * threadIdx.x; i < work.rows * kHead; i += 4 * blockDim.x) {
+      const int row = i / kHead, col = i % kHead;
+      if (col >= p.out.size) continue;
+      const auto lses = Vec<float, Shared::kWarps>::from([&](int warp) { return warps[warp].result.lse[row]; });
+      const float largest = finite_or_zero(lses.max());
+      const auto weights = lses.map([&](float lse) { return fast_exp(lse - largest); });
+      const float total = weights.sum(), lse = largest + logf(total);
+      Vec<float, 4> sum = {};
+      each_index<Shared::kWarps>(
+          [&](int warp) { sum += load_aligned<4>(&warps[warp].result.out[row][col]).unpack() * weights[warp]; });
+      sum = sum * (total == 0 ? 0 : 1 / total);
+
+      const int64_t place =
+          (p.lse_offset(work, work.kv_head * p.group) + work.first_row + row) * partials.splits + work.split;
+      if (col == 0) (partials.splits == 1 ? static_cast<float*>(p.lse) : partials.lse)[place] = lse;
+      if (partials.splits == 1)
+        store_aligned(work.row_in<T>(p.out, p, row) + col, pack<T>(sum));
+      else
+        store_aligned(partials.out + place * p.out.size + col, pack<float>(sum));
     }
-    ptx::await_copies<0>();
-
-    // Rows are in the order of lse: by head, then by query.
-    const int64_t first_place = (p.lse_offset(sequence, kv_head * p.group) + first_row) * partials.splits + split;
-    const auto factors = softmax.finish(p, [&](int row, float lse) {
-      if (row < rows) partials.lse[first_place + row * partials.splits] = lse;
-    });
-    each_index<kHead / 4>([&](int pair) {
-      const int i = 2 * pair, row = accumulator_row(i), col = accumulator_col(i);
-      const Vec<float, 2> values{out.values[0][i], out.values[0][i + 1]};
-      if (row < rows && col < p.out.size)
-        store_aligned(partials.out + (first_place + row * partials.splits) * p.out.size + col,
-                      pack<float>(values * factors[half_of(i)]));
-    });
   }
 }
 
@@ -130,8 +176,8 @@ __global__ void merge_splits_kernel(const __grid_constant__ Params p, const Part
 // As many as run at once, but with enough keys each to repay their partial results.
 int decoding_splits(const Gpu& gpu, const Params& p) {
   if (const char* dev = std::getenv("DEV_SPLITS")) return atoi(dev);
-  constexpr int kFewestKeys = 64;
-  const int64_t resident = gpu.multiprocessors * (p.head_size() <= 128 ? 7 : 3);
+  constexpr int kFewestKeys = 256;
+  const int64_t resident = 2 * gpu.multiprocessors;
   const int64_t unsplit = int64_t{p.sequences.batch} * p.kv_heads * strips_of(p);
   return larger(smaller(resident / unsplit, p.sequences.keys / kFewestKeys), 1);
 }
@@ -143,11 +189,12 @@ void decode(const Gpu& gpu, const Params& p, int splits, float* workspace) {
     with_head_size<64>(p, [&]<int kHead>(Constant<kHead>) {
       launch(decode_kernel<T, kHead>, gpu,
              {.blocks = int64_t{p.sequences.batch} * p.kv_heads * strips_of(p) * splits,
-              .threads = kWarpSize,
+              .threads = DecodeShared<T, kHead>::kWarps * kWarpSize,
               .shared_bytes = sizeof(DecodeShared<T, kHead>),
               .starts_early = true},
              p, partials);
     });
+    if (splits == 1) return;
     launch(merge_splits_kernel<T>, gpu,
            {.blocks = rows,
             .threads = kWarpSize,

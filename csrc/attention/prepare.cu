@@ -44,7 +44,7 @@ __global__ void prepare_kernel(const Sequences s, const SequenceInputs inputs, u
     copy_boundary(s.query_starts, inputs.query_starts, thread, s.packed, s.queries);
     copy_boundary(s.key_starts, inputs.key_starts, thread, s.packed, s.keys);
   }
-  if (s.key_lengths && thread < s.batch) {
+  if (inputs.key_lengths && thread < s.batch) {
     const int64_t length = read_index(inputs.key_lengths, thread);
     check_index(length, s.keys + 1);
     s.key_lengths[thread] = length;
@@ -54,7 +54,7 @@ __global__ void prepare_kernel(const Sequences s, const SequenceInputs inputs, u
 
 void prepare(const Gpu& gpu, const Params& p, const SequenceInputs& inputs) {
   const Sequences& s = p.sequences;
-  const int64_t counts[] = {p.next_item != nullptr, s.packed ? s.packed + 1 : 0, s.key_lengths ? s.batch : 0,
+  const int64_t counts[] = {p.next_item != nullptr, s.packed ? s.packed + 1 : 0, inputs.key_lengths ? s.batch : 0,
                             s.kept ? int64_t{s.batch} * kThreads : 0};
   int64_t threads = 0;
   for (const int64_t count : counts) threads = larger(threads, count);

@@ -11,9 +11,6 @@
 #include "attention/sm80_query_sums.cuh"
 #include "attention/units.h"
 
-#ifndef DEV_HOLD
-#define DEV_HOLD 0
-#endif
 namespace fastops::attention {
 
 // A block keeps two tiles of its own rows, and double-buffers two tiles of the other side's.
@@ -134,7 +131,8 @@ FASTOPS_DEVICE void sum_key_gradients(Shared& shared, const BackwardParams& p) {
     fetch(0);
   }
 
-  constexpr bool kHolds = DEV_HOLD && kHead == 128 && !kModified;
+  // Where registers are left, V stays in them.
+  constexpr bool kHolds = kHead == 128 && !kModified;
   uint32_t held[kHead / 16][kStrips][4];
   if constexpr (kHolds) {
     ptx::await_copies<0>();

@@ -10,13 +10,6 @@
 #include "attention/sm90.cuh"
 #include "attention/units.h"
 
-#ifndef DEV_TURN
-#define DEV_TURN 1
-#endif
-#ifndef DEV_AHEAD
-#define DEV_AHEAD 4
-#endif
-
 namespace fastops::attention {
 
 struct BackwardMaps {
@@ -34,7 +27,7 @@ struct Sm90Backward {
   static constexpr int kQueries = kHead == 64 ? 128 : 64, kKeys = kWide ? 64 : 128, kCols = kWide ? 128 : kHead;
   // A step's dQ is formed at the start of the next, so that handing it over hides under that step's products. The
   // warpgroups take turns to start those, which keeps them out of step.
-  static constexpr bool kDefersChunk = !kWide, kTakesTurns = DEV_TURN && !kWide;
+  static constexpr bool kDefersChunk = !kWide, kTakesTurns = !kWide && !kModified;
   static constexpr int kRounds = kWide ? 2 : 1;
   static constexpr int kKeyStages = kHead == 64 ? 2 : 1, kQueryStages = kHead == 128 ? 3 : 2,
                        kGradStages = kWide ? 1 : kQueryStages;
@@ -221,7 +214,8 @@ struct Sm90Backward {
       const auto exponentiate = [&](int i) {
         scores[i] = ptx::exp2_approx(scores[i] * p.factors.scale_log2 - of_column(lse, i));
       };
-      constexpr int kParts = 2, kPart = kQueries / 2 / kParts, kAhead = kModified ? 0 : kQueries / 2 / DEV_AHEAD;
+      // The products of the first half start while the second is worked on. A few exponentials fill the wait for dP.
+      constexpr int kParts = 2, kPart = kQueries / 2 / kParts, kAhead = kModified ? 0 : kQueries / 8;
 
       await_product<1>(scores);
       if (needs_mask) strip(0).hide(scores);

@@ -13,8 +13,11 @@
 #include "attention/sm90.cuh"
 #include "attention/units.h"
 
-#ifndef DEV_KEYS
-#define DEV_KEYS 128
+#ifndef DEV_PP
+#define DEV_PP 1
+#endif
+#ifndef DEV_ASYNC
+#define DEV_ASYNC 0
 #endif
 namespace fastops::attention {
 
@@ -24,15 +27,12 @@ struct ForwardMaps {
 
 template <typename T, int kHead, int kConsumers, bool kModified>
 struct Sm90Forward {
-  static constexpr int kQueries = 64 * kConsumers, kKeys = kModified && kHead > 64                        ? 64
-                                                           : kHead == 256                                 ? 80
-                                                           : kHead == 64 && kConsumers == 2 && !kModified ? DEV_KEYS
-                                                                                                          : 128;
+  static constexpr int kQueries = 64 * kConsumers, kKeys = kModified && kHead > 64 ? 64 : kHead == 256 ? 80 : 128;
   static constexpr int kStages = kHead == 64 ? 3 : 2, kQueryBuffers = kHead == 256 ? 1 : kStages;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
-  static constexpr bool kTakesTurns = kConsumers == 3;  // Two fall out of step by themselves.
-  static constexpr int kTiles = 8;                      // more than the producer can run ahead
+  static constexpr bool kTakesTurns = DEV_PP || kConsumers == 3;  // Two fall out of step by themselves.
+  static constexpr int kTiles = 8;                                // more than the producer can run ahead
 
   // What the producer tells the consumers about the keys in a stage.
   struct alignas(8) Step {
@@ -57,8 +57,15 @@ struct Sm90Forward {
       if (batch >= 0) shared.v[cursor.stage].load(maps.v, batch, row, head, full);
     };
 
+    uint32_t ticket = DEV_ASYNC ? atomicAdd(p.next_item, 1u) : 0;
     const auto draw = [&](unsigned count) FASTOPS_INLINE {
-      return draw_tile<Side::queries, kQueries>(p, tiling, shared.tiles[count % kTiles]);
+      if (!DEV_ASYNC) return draw_tile<Side::queries, kQueries>(p, tiling, shared.tiles[count % kTiles]);
+      while (ticket < tiling.items) {
+        const bool found = tiling.locate<Side::queries, kQueries>(p.sequences, ticket, shared.tiles[count % kTiles]);
+        asm volatile("atom.global.add.u32 %0, [%1], 1;" : "=r"(ticket) : "l"(p.next_item));
+        if (found) return true;
+      }
+      return false;
     };
 
     for (unsigned count = 0, more = draw(0); more; ++count) {

@@ -42,7 +42,7 @@ bool can_fuse(const Problem& p, const TileShape& tile) {
 
 bool suits_skinny(const Problem& p) {
   const bool has_whole_vectors = size_of(p.dtype) == 2 && !p.a.transposed && !p.b.transposed && p.k % 8 == 0;
-  return has_whole_vectors && smaller(p.m, p.n) <= shape_of(TileName::skinny).m && p.k >= 512;
+  return has_whole_vectors && p.m <= shape_of(TileName::skinny).m && p.k >= 512;
 }
 
 Plan candidate(const Problem& p, TileName name, int splits, int cluster) {

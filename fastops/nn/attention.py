@@ -48,7 +48,7 @@ class SelfAttention(nn.Module):
         """
         if x.dim() != 3:
             raise shape_error("nn.SelfAttention", "x", x, "[batch, length, width]")
-        qkv = self.qkv(x).unflatten(-1, (self.heads + 2 * self.kv_heads, self.head_size))
+        qkv = self.qkv(x).view(x.shape[0], x.shape[1], self.heads + 2 * self.kv_heads, self.head_size)
         if self.rotary is not None:
             if positions is None and cache is not None:
                 positions = cache.next_positions(x.shape[1])

@@ -28,7 +28,8 @@ def check_floats(op: str, **tensors: Tensor | None) -> None:
         tensor = _check_dense(op, name, tensor, device)
         if tensor.dtype not in FLOAT_DTYPES:
             raise TypeError(complaint(op, f"the dtype of {name}", tensor.dtype, _FLOAT_NAMES))
-        device = tensor.device
+        if device is None:
+            device = tensor.device
 
 
 def check_indices(op: str, name: str, tensor: Tensor, device: torch.device) -> None:

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 
 from fastops import toolchain
 
@@ -50,7 +51,10 @@ class Operator:
         if torch.compiler.is_compiling():
             return self.op(*args)
         if self._function is not None and torch.is_grad_enabled():
-            return self._function.apply(*args)
+            # The public `apply` only adds what torch.func needs, at the cost of a pass over the arguments.
+            return (self._function.apply if _are_functorch_transforms_active() else self._bare_apply)(*args)
+        if self.family is None and _len_torch_dispatch_stack() == 0 and not torch.is_grad_enabled():
+            return self.body(*args)  # Nothing is watching, so a composite need not pass through the dispatcher.
         return self.without_gradient(*args)
 
     def outputs(self, allocate: Body) -> Body:
@@ -82,13 +86,15 @@ class Operator:
             def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
                 if torch.is_grad_enabled():
                     raise RuntimeError(f"fastops.{self.name} has no second derivative: drop create_graph=True")
-                given = grads[:outputs]
-                results = formula(ctx, *given) if any(grad is not None for grad in given) else ()
                 needs = ctx.needs_input_grad
-                return tuple(results[i] if needed and results else None for i, needed in enumerate(needs))
+                if grads[0] is None and all(grad is None for grad in grads[1:outputs]):
+                    return (None,) * len(needs)
+                results = formula(ctx, *grads[:outputs])
+                return tuple([results[i] if needed else None for i, needed in enumerate(needs)])
 
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
             self._function = type(f"Fastops{self.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+            self._bare_apply = super(torch.autograd.Function, self._function).apply  # type: ignore[misc]
             torch.library.register_autograd(self.op, backward, setup_context=setup, lib=_library)
             return formula
 
@@ -97,6 +103,8 @@ class Operator:
     def without_gradient(self, *args: Any) -> Any:
         """For the body of a composite, which has a gradient of its own."""
         try:
+            if self._function is None and not torch.is_grad_enabled():
+                return self.op(*args)
             with torch._C._AutoDispatchBelowAutograd():
                 return self.op(*args)
         except RuntimeError as error:

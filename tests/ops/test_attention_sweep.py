@@ -11,7 +11,7 @@ from fastops import functional as F
 from tests.cases.attention import attention_reference
 from tests.ops.comparison import HALF_DTYPES, assert_matches_reference
 
-SHORT = [(1, 1), (1, 150), (3, 260), (2, 5), (40, 1), (17, 129), (113, 203), (203, 113), (128, 128), (130, 270)]
+SHORT = [(1, 1), (1, 150), (3, 530), (2, 5), (40, 1), (17, 129), (113, 203), (203, 113), (128, 128), (130, 270)]
 LONG = [(1, 1024), (5, 3000), (16, 515), (256, 256), (384, 1000), (1023, 1024), (1024, 1023), (2200, 2200)]
 SHORT_SEEDS = {"sm90": 60, "sm80": 40, "simt": 16}
 
@@ -52,7 +52,10 @@ def draw_problem(rng, lengths, most_heads, dtype):
         if queries != keys:
             options["cu_seqlens_k"] = boundaries(rng, count, batch * keys)
     elif extra == "lengths":
-        options["key_lengths"] = torch.tensor([rng.choice([keys, rng.randint(0, keys)]) for _ in range(batch)])
+        options["key_lengths"] = torch.tensor(
+            [rng.choice([keys, rng.randint(0, keys)]) for _ in range(batch)],
+            dtype=[torch.int32, torch.int64][batch % 2],
+        )
     elif extra == "boolean":
         options["attn_mask"] = (torch.rand(*dense, keys) < 0.8) & padding(rng, 1, keys)
     elif extra == "bias":

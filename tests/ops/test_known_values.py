@@ -152,6 +152,7 @@ BAD_INDEX_CALLS = [
     "F.flash_attention(*[x.view(1, 5, 1, 8)] * 3, cu_seqlens=torch.tensor([0, 6], device=device))",
     "F.flash_attention(*[x.view(1, 5, 1, 8)] * 3, cu_seqlens=torch.tensor([0, 3, 2, 5], device=device))",
     "F.flash_attention(*[x.view(1, 5, 1, 8)] * 3, key_lengths=torch.tensor([6], device=device))",
+    "F.flash_attention(*[x.new_ones(1, n, 1, 8).half() for n in (1, 200, 200)], key_lengths=(x[0, :1] * 201).int())",
     "cache = nn.KVCache(9); [cache.append(*[x.view(1, 5, 1, 8)] * 2) for _ in range(2)]; cache.keys",
 ]
 
