@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from benchmarks import harness
+from fastops import functional as F
 
 
 @pytest.mark.parametrize("factor", [0, 1.05, torch.nan])
@@ -10,6 +11,12 @@ def test_a_wrong_result_is_never_timed(factor):
     race = harness.Race("wrong", {harness.OURS: lambda: (right, right * factor), "peer": lambda: (right, right)})
     with pytest.raises(AssertionError, match="wrong: our result differs"):
         harness.run_race(race)
+
+
+def test_races_take_their_work_from_the_ops():
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((3, 5), (7, 5))]
+    races = harness.forward_and_backward("linear", {harness.OURS: F.linear}, inputs)
+    assert [race.flops for race in races] == [2 * 3 * 5 * 7, 4 * 3 * 5 * 7]
 
 
 def test_ratios_and_their_geometric_mean():

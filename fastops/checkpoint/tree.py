@@ -69,7 +69,7 @@ class Encoder:
             self._names[memory] = self._set_aside(tensor, where)
         node: dict[str, Any] = {"tensor": self._names[memory], "dtype": str(tensor.dtype).removeprefix("torch.")}
         if not tensor.is_contiguous():  # An optimizer's state must lie as its parameter does.
-            node["order"] = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+            node["order"] = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
         return node
 
     def _set_aside(self, value: Tensor | np.ndarray, where: str) -> str:

@@ -10,7 +10,7 @@ class Ranks:
     def __init__(self, alone: bool) -> None:
         is_distributed = not alone and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         self.own, self.count = (dist.get_rank(), dist.get_world_size()) if is_distributed else (0, 1)
-        self._group = dist.new_group(backend="gloo") if is_distributed else None
+        self._group: Any = dist.new_group(backend="gloo") if is_distributed else None
 
     def largest(self, values: list[int]) -> list[int]:
         """Of each value, over the ranks."""

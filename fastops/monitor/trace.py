@@ -69,10 +69,11 @@ def _gpu_spans(events: list[Event], device_index: int) -> Iterator[_Span]:
     launchers = {op["args"].get("External id"): responsible for op, responsible in _responsible_ops(events)}
     launchers.pop(None, None)
     for event in events:
-        if event.get("cat") in _GPU_CATEGORIES and event["args"]["device"] == device_index:
-            op = launchers.get(event["args"].get("External id"))
+        details = event["args"] if event.get("cat") in _GPU_CATEGORIES else {}
+        if details.get("device", details.get("inDevice")) == device_index:  # The latter, in a copy between GPUs.
+            op = launchers.get(details.get("External id"))
             call = id(op if op and _is_our_kernel(op) else event)
-            yield _Span(event["ts"], event["ts"] + event["dur"], event["args"]["stream"], _gpu_owner(event, op), call)
+            yield _Span(event["ts"], event["ts"] + event["dur"], details["stream"], _gpu_owner(event, op), call)
 
 
 def _cpu_spans(events: list[Event]) -> Iterator[_Span]:

@@ -72,7 +72,7 @@ class TrainingRun:
         self._random = _RandomStates(self._ranks, gpus_of(self._parts.values()))
         self._log: RunLog | None = None
         self._log_options: dict[str, Any] = {"unit": unit, "profile_every": profile_every}
-        self._signal, self._is_entered = 0, False
+        self._signal, self._is_entered, self._process = 0, False, os.getpid()
         if self._folder:
             self._refuse_sharding()
             self._start_or_resume(self._folder / _CHECKPOINT, resume)
@@ -122,6 +122,8 @@ class TrainingRun:
         first_epoch, done = divmod(self.step, max(len(cast(Sized, loader)), 1))
         gpus = self._random.gpus
         for epoch in range(first_epoch, epochs):
+            if isinstance(sampler := getattr(loader, "sampler", None), torch.utils.data.DistributedSampler):
+                sampler.set_epoch(epoch)
             now = generators.capture(gpus)
             if epoch == first_epoch and done:
                 # The epoch starts again as it did then, and its finished batches are dropped.
@@ -145,13 +147,15 @@ class TrainingRun:
             raise RunError(f"{path} holds an earlier run: resume it (--resume), or choose another folder")
 
     def _note_signal(self, number: int, frame: object) -> None:
+        if os.getpid() != self._process:  # A forked worker outlives Ctrl-C, to serve the last step, but not SIGTERM.
+            if number == signal.SIGTERM:
+                os._exit(128 + number)
+            return
         if number == self._signal == signal.SIGINT:
             raise KeyboardInterrupt
         self._signal = number
-        # print could find its stream locked by the code that was interrupted.
-        os.write(
-            2, b"\nSaving at the end of this step. Another Ctrl-C stops without saving.\n" * (self._ranks.own == 0)
-        )
+        if self._ranks.own == 0:  # print could find its stream locked by the code that was interrupted.
+            os.write(2, b"\nSaving at the end of this step. Another Ctrl-C stops without saving.\n")
 
     def _save_or_stop(self, is_due: bool) -> None:
         if not self._folder:

@@ -151,6 +151,7 @@ def test_what_goes_wrong_gets_one_line(tmp_path, capsys, monkeypatch):
 
     assert complaint(tmp_path / "typo").endswith("typo: no such folder")
     assert "expected 0 to 65535" in complaint(tmp_path, "--port", 70000)
+    assert "--origin takes HOST:PORT" in complaint(tmp_path, "--port", 0, "--origin", "http://localhost:1")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in complaint(tmp_path, "--port", taken.getsockname()[1])
     monkeypatch.setitem(sys.modules, "bokeh", None)

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -97,6 +98,20 @@ def test_signals(tmp_path, signals, exception, step):
             signal.raise_signal(number)
         run.finish_step(loss=1)
     assert saved_step(tmp_path) == step and handlers == [signal.getsignal(number) for number in signals]
+
+
+def test_a_forked_worker_can_still_be_terminated(tmp_path):
+    with TrainingRun(tmp_path):
+        worker = multiprocessing.get_context("fork").Process(target=signal.raise_signal, args=[signal.SIGTERM])
+        worker.start()
+        worker.join()
+    assert worker.exitcode == 128 + signal.SIGTERM
+
+
+def test_a_distributed_sampler_shuffles_anew_in_each_epoch():
+    sampler = torch.utils.data.DistributedSampler(range(20), num_replicas=2, rank=0)
+    first, second = TrainingRun(None).batches(torch.utils.data.DataLoader(range(20), 10, sampler=sampler), epochs=2)
+    assert not torch.equal(first, second)
 
 
 def test_a_crash_keeps_the_last_periodic_save(tmp_path):

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from bokeh.models import Column, ColumnDataSource, Div, HoverTool, NumeralTickFormatter, PrintfTickFormatter, Range
+from bokeh.models import Column, ColumnDataSource, HoverTool, NumeralTickFormatter, PrintfTickFormatter, Range
+from bokeh.models.widgets.markups import Div
 from bokeh.plotting import figure
 
 from fastops.monitor.dashboard import style

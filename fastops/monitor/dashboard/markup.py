@@ -51,7 +51,9 @@ def _state(history: History) -> str:
         return "unreadable" if history.problem else "waiting for a log"
     if history.has_ended:
         return "ended"
-    return "live" if history.step is None or time.time() - history.written_at < _SILENT_SECONDS else "silent"
+    if history.step is None:
+        return "no step yet"
+    return "live" if time.time() - history.written_at < _SILENT_SECONDS else "silent"
 
 
 def _figure(label: str, text: str, below: str = "") -> str:

@@ -33,7 +33,7 @@ class _Page:
         self._steps = DataRange1d(range_padding=0.02)
         self._window: tuple[float, float] | None = None
         self._cards, self._curves_heading, self._tables = text_block(), text_block(), text_block()
-        self._grid = GridBox(cols="minmax(0, 1fr)", spacing=12, sizing_mode="stretch_width")
+        self._grid = GridBox(cols="minmax(0, 1fr)", spacing=12, sizing_mode="stretch_width")  # type: ignore[arg-type]
         title = text_block("<h1>fastops<small>training runs</small></h1>")
         tables_heading = text_block("<h2>Where a step goes<small>the latest profile of each run</small></h2>")
         self.layout = Column(
@@ -88,6 +88,6 @@ class _Page:
 def show(histories: Sequence[History], document: Document) -> None:
     page = _Page(histories)
     page.refresh()
-    document.title, document.template = "fastops", style.TEMPLATE
+    document.title, document.template = "fastops", style.TEMPLATE  # type: ignore[assignment]
     document.add_root(page.layout)
     document.add_periodic_callback(page.refresh, _REFRESH_MILLISECONDS)
