@@ -4,6 +4,8 @@ import sys
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn import functional as T
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -77,6 +79,17 @@ def test_the_profiler_and_the_flop_counter_agree_on_every_op(case):
                 result.sum().backward()
 
         assert work_of(run, "flops") == counted(run)
+
+
+def test_counting_puts_no_guard_on_a_symbolic_size():
+    real = torch.zeros(3, 5, 6, 8)
+    with FakeTensorMode(shape_env=(sizes := ShapeEnv())) as mode:
+        qkv = mode.from_tensor(real, static_shapes=False)
+        arguments = (qkv, 2, *Options(after=0))
+        torch.ops.fastops.packed_attention(*arguments)
+        guards = len(sizes.guards)
+        assert counted(lambda: torch.ops.fastops.packed_attention(*arguments)) == 4 * 3 * 2 * (5 * 6 // 2) * 8
+    assert isinstance(qkv.shape[1], torch.SymInt) and len(sizes.guards) == guards
 
 
 def test_bytes_count_what_must_move():

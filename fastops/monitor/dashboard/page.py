@@ -14,7 +14,7 @@ from fastops.monitor.dashboard.markup import Run
 from fastops.monitor.history import History
 
 _REFRESH_MILLISECONDS = 1000
-_COLUMNS, _MOST_CHARTS = 4, 32
+_MOST_CHARTS = 32
 
 
 def _runs(histories: Sequence[History]) -> list[Run]:
@@ -67,7 +67,7 @@ class _Page:
         self._curves_heading.text = f"<h2>Curves<small>{hint}{left_out}</small></h2>"
         if shown != list(self._charts):
             self._charts = {q: self._charts.get(q) or self._new_chart(q, runs) for q in shown}
-            columns = min(_COLUMNS, -(-len(shown) // 2)) if len(shown) > 3 else len(shown)
+            columns = min((4, 3), key=lambda count: -len(shown) % count)  # whichever leaves fewer gaps
             self._grid.children = [(chart.panel, *divmod(i, columns)) for i, chart in enumerate(self._charts.values())]
             self._drawn_revisions.clear()
 

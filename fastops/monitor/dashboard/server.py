@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import os
 import socket
+import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -66,5 +67,6 @@ def serve(paths: Sequence[Path], host: str, port: int, origins: Sequence[str]) -
     histories = [History(folder) for folder in find_runs(paths)]
     sockets = _listen(host, port)
     for history in histories:  # A long log is read once, here, for all browsers.
+        print(f"Reading {history.folder}", file=sys.stderr)
         history.poll()
     asyncio.run(_run(histories, sockets, host, origins))
