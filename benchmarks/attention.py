@@ -45,16 +45,17 @@ def training(label: str, peers: list[str], shapes: list = SHAPES, **options: boo
 
 def decoding(batch: int, keys: int) -> Race:
     q = random(batch, 1, 32, 128).detach()
-    cache = [random(batch, 8, keys, 128).detach().transpose(1, 2) for _ in "kv"]  # as in nn.KVCache, and in theirs
+    ours = [random(batch, keys, 8, 128).detach() for _ in "kv"]
+    theirs = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in ours]  # as their caches lie
     lengths = torch.full((batch,), keys, dtype=torch.int32, device="cuda")
     runners = {
-        OURS: partial(F.flash_attention, q, *cache, causal=True, key_lengths=lengths),
+        OURS: partial(F.flash_attention, q, *ours, causal=True, key_lengths=lengths),
         **{
-            peer: partial(torch_attention, q, *cache, backend=backend, causal=False)
+            peer: partial(torch_attention, q, *theirs, backend=backend, causal=False)
             for peer, backend in BACKENDS.items()
         },
     }
-    return Race(f"decoding {batch}, 32/8, {keys}, 128", runners, bytes=2 * cache[0].nbytes)
+    return Race(f"decoding {batch}, 32/8, {keys}, 128", runners, bytes=2 * ours[0].nbytes)
 
 
 def races() -> Iterator[Race]:

@@ -175,7 +175,6 @@ __global__ void merge_splits_kernel(const __grid_constant__ Params p, const Part
 
 // As many as run at once, but with enough keys each to repay their partial results.
 int decoding_splits(const Gpu& gpu, const Params& p) {
-  if (const char* dev = std::getenv("DEV_SPLITS")) return atoi(dev);
   constexpr int kFewestKeys = 256;
   const int64_t resident = 2 * gpu.multiprocessors;
   const int64_t unsplit = int64_t{p.sequences.batch} * p.kv_heads * strips_of(p);

@@ -22,6 +22,8 @@ template <typename T>
 __global__ void __launch_bounds__(kColumnSumThreads) column_sum_kernel(ColumnSum p) {
   constexpr int kWidth = kVectorWidth<T>, kLoadsInFlight = 4;
   using A = Accumulator<T>;
+  // Floats are added as doubles, so that a sum which cancels is still right to its last place.
+  using Total = Vec<std::conditional_t<is_half<T>, float, double>, kWidth>;
   const uint32_t tiles = ceil_div(p.cols, blockDim.x * kWidth);
   const int64_t col = (int64_t{blockIdx.x % tiles} * blockDim.x + threadIdx.x) * kWidth;
   const int64_t outer_and_slice = blockIdx.x / tiles, slice = outer_and_slice % p.slices;
@@ -29,7 +31,7 @@ __global__ void __launch_bounds__(kColumnSumThreads) column_sum_kernel(ColumnSum
   const T* in = p.in.as<T>() + outer_and_slice / p.slices * p.rows * p.cols + col;
 
   ptx::await_previous_kernel();
-  auto total = Vec<A, kWidth>::filled(0);
+  Total total = {};
   const int64_t step = p.slices * blockDim.y;
   for (int64_t row = slice * blockDim.y + threadIdx.y; row < p.rows; row += kLoadsInFlight * step) {
     Packed<T, kWidth> loaded[kLoadsInFlight];
@@ -38,11 +40,12 @@ __global__ void __launch_bounds__(kColumnSumThreads) column_sum_kernel(ColumnSum
       loaded[i] = load_packed<kWidth>(in + (row + i * step) * p.cols, row + i * step < p.rows ? count : 0);
     }
     FASTOPS_UNROLL
-    for (int i = 0; i < kLoadsInFlight; ++i) total += loaded[i].unpack();
+    for (int i = 0; i < kLoadsInFlight; ++i) total += Total::from([&](int j) { return loaded[i].unpack()[j]; });
   }
   total = sum_thread_column<kColumnSumThreads>(total);
   if (threadIdx.y > 0) return;
-  with_pointer<A>(p.out, [&](auto* out) { store(out + outer_and_slice * p.cols + col, total, count); });
+  const auto rounded = Vec<A, kWidth>::from([&](int j) { return A(total[j]); });
+  with_pointer<A>(p.out, [&](auto* out) { store(out + outer_and_slice * p.cols + col, rounded, count); });
 }
 
 template <typename T>

@@ -87,7 +87,7 @@ std::tuple<Tensor, Tensor, Tensor> convolve(Tensor x, Tensor weight, MaybeTensor
 
 // Adds up the pixels of a staged gradient: slices of them, then the slices.
 void bias_gradient(const Layer& layer, const Images& grad, const Tensor& out) {
-  constexpr int kFewestPixelsPerSlice = 256;
+  constexpr int kFewestPixelsPerSlice = 4096;
   const Problem& p = layer.p;
   const Gpu& gpu = layer.call.gpu();
   const int64_t pixels = int64_t{p.images} * p.rows.outputs * p.cols.outputs, cols = grad.col_stride;

@@ -36,10 +36,7 @@ class KVCache:
         if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
             raise RuntimeError(f"fastops.{_OP}: no gradient flows through a cache; decode under torch.no_grad()")
         if not self._is_allocated:
-            # A head's keys lie together, since that is how decoding reads them.
-            self.keys, self.values = (
-                x.new_empty(len(x), x.shape[2], self.capacity, x.shape[3]).transpose(1, 2) for x in (k, v)
-            )
+            self.keys, self.values = (x.new_empty(len(x), self.capacity, *x.shape[2:]) for x in (k, v))
             self.lengths, self._is_allocated = k.new_zeros(len(k), dtype=torch.int32), True
         check_floats(_OP, cache=self.keys, k=k)
         check_dtype(_OP, "k", k.dtype, self.keys.dtype)

@@ -166,3 +166,10 @@ def test_over_two_billion_elements(gpu, monkeypatch):
             del y, grad_x
         torch.testing.assert_close(*results, rtol=0.01, atol=0.01, msg=f"{path}, {channels} channels, {groups} groups")
         assert all(result.any() for result in results[0])
+
+
+def test_a_bias_gradient_that_cancels_keeps_its_last_place(kernels):
+    x, weight = torch.ones(1, 1, 30, 50, device=kernels.device), torch.ones(1, 1, 1, 1, device=kernels.device)
+    bias, grad = torch.zeros(1, device=kernels.device, requires_grad=True), torch.ones_like(x)
+    grad[..., 0, 0], grad[..., -1, -1] = 2.0**26, -(2.0**26)
+    assert torch.autograd.grad(F.conv2d(x, weight, bias), bias, grad)[0].item() == 1498

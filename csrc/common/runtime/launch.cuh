@@ -1,6 +1,7 @@
 // The one way to start a kernel, and the other calls into the CUDA runtime. Every status is checked.
 #pragma once
 
+#include <set>
 #include <stdexcept>
 #include <string>
 
@@ -16,15 +17,26 @@ inline void check_cuda(cudaError_t status, const char* action) {
   throw std::runtime_error(std::string("fastops: ") + action + " failed: " + cudaGetErrorString(status));
 }
 
+// Once for each kernel and device, since it takes nearly as long as a launch.
+inline void allow_all_shared_memory(const void* kernel, int device) {
+  thread_local std::set<std::pair<const void*, int>> allowed;
+  if (allowed.contains({kernel, device})) return;
+  cudaFuncAttributes attributes;
+  int most;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "querying the GPU");
+  check_cuda(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most - attributes.sharedSizeBytes),
+      "reserving shared memory");
+  allowed.insert({kernel, device});
+}
+
 // An empty grid launches nothing.
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), const Gpu& gpu, const LaunchShape& shape, const Arguments&... arguments) {
   if (shape.blocks == 0) return;
   if (shape.blocks > INT32_MAX) throw std::length_error("fastops: the problem needs more than 2^31 blocks");
-  if (shape.shared_bytes > 48 * 1024) {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
-               "reserving shared memory");
-  }
+  if (shape.shared_bytes > 48 * 1024) allow_all_shared_memory(reinterpret_cast<const void*>(kernel), gpu.index);
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{};
   config.attrs = attributes;
