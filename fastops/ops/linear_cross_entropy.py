@@ -128,11 +128,13 @@ def linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     workspace_bytes: int | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`cross_entropy(linear(input, linear_weight, linear_bias), target, ...)` for [..., features] input.
 
     The logits, and a float32 sum of the weight's gradient if one is kept, take about `workspace_bytes`, however many
     tokens there are. The default runs at full speed; a small one can cost a third more arithmetic.
+    `out_dtype=torch.float32` returns the loss of a half-precision input unrounded.
     """
     op = "linear_cross_entropy"
     check_floats(op, input=input, linear_weight=linear_weight, linear_bias=linear_bias, weight=weight)
@@ -144,6 +146,8 @@ def linear_cross_entropy(
     check_layer(op, ("linear_weight", "linear_bias"), linear_weight, linear_bias, input.shape[-1], dtype)
     if workspace_bytes is not None and not (isinstance(workspace_bytes, int) and workspace_bytes > 0):
         raise ValueError(complaint(op, "workspace_bytes", workspace_bytes, "None or a positive integer"))
+    if out_dtype not in (None, dtype, accumulator(dtype)):
+        raise TypeError(complaint(op, "out_dtype", out_dtype, f"{dtype}, or float32 for a half type"))
     options = check_loss_options(
         op, input, linear_weight.shape[0], weight, reduction, ignore_index, label_smoothing, softcap, z_loss
     )
@@ -153,6 +157,6 @@ def linear_cross_entropy(
     needs = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in operands]
     workspace = default_workspace(x, linear_weight) if workspace_bytes is None else workspace_bytes
     strategy = choose_strategy(x, linear_weight, needs, reduction != "none", workspace)
-    settings = (reduction, result_dtype("nll_loss", input), strategy, needs, workspace)
+    settings = (reduction, out_dtype or result_dtype("nll_loss", input), strategy, needs, workspace)
     loss = projected_loss(x, linear_weight, linear_bias, labels, weight, *options, *settings)[0]
     return loss.view(target.shape) if reduction == "none" else loss
