@@ -16,9 +16,9 @@ from fastops.ops.fork import fork
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
+    """A forward that is set on the instance counts as one: that is how accelerate offloads weights."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or "forward" in module.__dict__
 
 
 def conv_norm(

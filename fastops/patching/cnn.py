@@ -1,0 +1,103 @@
+"""Rules that fuse convolution, batch norm, residual and activation: in a Sequential, and in the ResNets of torchvision
+and timm. They see the layers that layers.py has replaced, and call any other as a module.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastops.nn.conv_norm import conv_norm, has_hooks
+from fastops.ops.fork import Pair, fork
+from fastops.patching.layers import fusable_activation
+from fastops.patching.rule import Rule, only_runs, qualified_name, stock_class
+
+_FAMILIES = ("block", "norm")
+_BLOCKS = [
+    f"{library}.models.resnet.{name}" for library in ("torchvision", "timm") for name in ("BasicBlock", "Bottleneck")
+]
+# timm's optional layers, which lie between those that would be fused.
+_EXTRAS = ("drop_block", "aa", "se", "drop_path")
+
+
+def _is_conv_norm(first: Any, second: Any) -> bool:
+    """Subclasses pass, since conv_norm calls them as modules."""
+    return isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d)
+
+
+def _extra_layer(block: Any) -> str | None:
+    for name in _EXTRAS:
+        layer = block._modules.get(name)
+        if layer is not None and (type(layer) is not nn.Identity or has_hooks(layer)):
+            return f"its {name} lies between the layers to fuse"
+    return None
+
+
+def _units(block: Any) -> list[tuple[Any, Any, str | None]] | None:
+    """Each convolution, with its norm and its activation's name; or None if the block cannot be fused now."""
+    layers = block._modules
+    units = [
+        (layers[f"conv{n}"], layers[f"bn{n}"], fusable_activation(layers["relu" if "relu" in layers else f"act{n}"]))
+        for n in (1, 2, 3)
+        if f"conv{n}" in layers
+    ]
+    return units if all([unit[2] for unit in units]) and not _extra_layer(block) else None
+
+
+def _residual_block(self: Any, x: Any, *, forked: bool = False) -> Tensor | Pair:
+    """Takes a fork and, if `forked`, gives one, so that a batch norm adds the two gradients as it reads them."""
+    units = _units(self)
+    if units is None:
+        return stock_class(self).forward(self, x)
+    x, shortcut = fork(x) if isinstance(x, Tensor) else x
+    for conv, norm, activation in units[:-1]:
+        x = conv_norm(conv, norm, x, activation)
+    conv, norm, activation = units[-1]
+    shortcut = shortcut if self.downsample is None else self.downsample(shortcut)
+    return conv_norm(conv, norm, x, activation, shortcut, forked)
+
+
+def _takes_forks(module: Any) -> bool:
+    return only_runs(module, _residual_block) and _units(module) is not None
+
+
+def _sequence(self: Any, input: Any) -> Any:
+    layers: list[Any] = [*self._modules.values(), None, None]
+    index = 0
+    while index < len(layers) - 2:
+        first, second, third = layers[index : index + 3]
+        if _is_conv_norm(first, second):
+            activation = None if third is None else fusable_activation(third)
+            input = conv_norm(first, second, input, activation)
+            index += 3 if activation else 2
+        else:
+            passes_fork = second is not None and _takes_forks(first) and _takes_forks(second)
+            input = first(input, forked=True) if passes_fork else first(input)
+            index += 1
+    return input
+
+
+def _has_run_to_fuse(sequence: nn.Sequential) -> bool:
+    return any(
+        _is_conv_norm(*pair) or all(qualified_name(stock_class(layer)) in _BLOCKS for layer in pair)
+        for pair in pairwise(sequence)
+    )
+
+
+def _torchvision_resnet(self: Any, x: Tensor) -> Tensor:
+    """For the stem, whose activations are as large as any."""
+    activation = fusable_activation(self.relu)
+    if activation is None:
+        return stock_class(self).forward(self, x)
+    x = self.maxpool(conv_norm(self.conv1, self.bn1, x, activation))
+    x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+    return self.fc(self.avgpool(x).flatten(1))
+
+
+_SEQUENCE = Rule(_FAMILIES, _sequence, concerns=_has_run_to_fuse)
+RULES = {
+    qualified_name(nn.Sequential): _SEQUENCE,
+    "torchvision.ops.misc.Conv2dNormActivation": _SEQUENCE,
+    "torchvision.models.resnet.ResNet": Rule((*_FAMILIES, "activation"), _torchvision_resnet),
+    **dict.fromkeys(_BLOCKS, Rule((*_FAMILIES, "activation"), _residual_block, obstacle=_extra_layer)),
+}

@@ -1,0 +1,33 @@
+"""What patch did."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+
+@dataclass(repr=False)
+class Report:
+    """Modules go by their names in `named_modules`. Printing it groups those that fared alike."""
+
+    replaced: dict[str, str] = field(default_factory=dict)  # the family of each
+    left: dict[str, str] = field(default_factory=dict)  # the reason for each
+    _classes: dict[str, str] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        lines = [f"fastops.patch replaced {len(self.replaced)} of {len(self.replaced) + len(self.left)} modules"]
+        for title, outcomes in (("Replaced", self.replaced), ("Left", self.left)):
+            if outcomes:
+                lines += [f"{title}:", *self._rows(outcomes)]
+        return "\n".join(lines)
+
+    def _rows(self, outcomes: dict[str, str]) -> list[str]:
+        groups = defaultdict(list)
+        for name, outcome in outcomes.items():
+            groups[self._classes[name], outcome].append(name or "the model")
+        return [
+            f"{len(names):5} {cls} ({names[0]}{', ...' * (len(names) > 1)}): {outcome}"
+            for (cls, outcome), names in groups.items()
+        ]
+
+
+class PatchError(RuntimeError):
+    """patch or unpatch could not do all that was asked, and has changed nothing."""

@@ -1,0 +1,106 @@
+"""CNNs from torchvision and timm, and Sequentials, patched against stock. Float64 keeps ReLU's kinks on one side."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fastops
+from tests.patching.comparison import assert_same, ops_called, patched_copy, results_of
+
+FLOAT64_RELATIVE_ERROR = 1e-8
+
+
+def make(name, **options):
+    library, model = name.split("/")
+    if library == "timm":
+        return pytest.importorskip("timm").create_model(model, num_classes=10, zero_init_last=False, **options)
+    return pytest.importorskip("torchvision").models.get_model(model, num_classes=10, **options)
+
+
+def small_resnet(block="Bottleneck"):
+    resnet = pytest.importorskip("torchvision").models.resnet
+    return resnet.ResNet(getattr(resnet, block), [2, 1, 1, 1], num_classes=10)
+
+
+def assert_agree(model, stock, images):
+    """In training, and then in eval mode on the statistics that training has left."""
+    upstream = torch.randn(1000, dtype=images.dtype, device=images.device)
+
+    def run(model):
+        output = model(images).flatten()
+        return output @ upstream[: len(output)]
+
+    for is_training in (True, False):
+        ours, theirs = (results_of(m.train(is_training), run) for m in (model, stock))
+        # A bias before a batch norm has a gradient of zero, so all are measured against the largest.
+        assert_same(
+            *[torch.cat([x.flatten() for x in side.values()]) for side in (ours, theirs)], FLOAT64_RELATIVE_ERROR
+        )
+        torch.testing.assert_close(dict(model.named_buffers()), dict(stock.named_buffers()))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("torchvision/resnet50", {}),
+        ("torchvision/mobilenet_v3_small", {"dropout": 0.0}),
+        ("timm/resnet18", {}),
+        ("timm/resnet14t", {"act_layer": "silu"}),
+    ],
+)
+def test_models_agree(name, options, device):
+    stock = make(name, **options).to(device, torch.float64)
+    model = copy.deepcopy(stock)
+    report = fastops.patch(model, strict=True)
+    assert "block" in report.replaced.values()
+    assert_agree(model, stock, torch.randn(4, 3, 32, 32, device=device, dtype=torch.float64))
+
+
+def test_a_resnet_runs_fused():
+    model = patched_copy(small_resnet())
+    called = ops_called(lambda: model(torch.randn(2, 3, 32, 32)).sum().backward())
+    assert not {"aten::batch_norm", "aten::relu_", "fastops::activate", "FastopsActivate"} & called
+    assert any("Forked" in name for name in called)
+
+
+def test_a_block_with_more_layers_is_left_and_still_agrees():
+    stock = make("timm/seresnet18", layers=(1, 1, 1, 1), channels=(8, 8, 16, 16)).double()
+    model = copy.deepcopy(stock)
+    assert fastops.patch(model).left["layer1.0"] == "its se lies between the layers to fuse"
+    assert_agree(model, stock, torch.randn(4, 3, 32, 32, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("hooked", ["relu", "layer1.0", "layer1.1", "layer1.0.conv1", "layer1.0.bn2", "layer1.1.relu"])
+def test_a_hook_added_later_still_runs(hooked):
+    stock = small_resnet("BasicBlock")
+    model, images = patched_copy(stock), torch.randn(4, 3, 32, 32)
+    for each in (model, stock):
+        each.get_submodule(hooked).register_forward_hook(lambda module, args, output: output.flip(0))
+    assert_same(model(images), stock(images))
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(True), nn.SiLU(), nn.GELU("tanh"), nn.ReLU6(), nn.Identity()], ids=repr)
+def test_runs_in_a_sequential(activation, device):
+    run = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8, momentum=None), activation]
+    tail = [nn.Conv2d(8, 4, 3, padding=1, padding_mode="reflect"), nn.BatchNorm2d(4)]
+    stock = nn.Sequential(nn.Sequential(*run), *tail).to(device, torch.float64)
+    model, images = patched_copy(stock), torch.randn(2, 3, 9, 9, device=device, dtype=torch.float64)
+    assert type(model) is nn.Sequential
+    assert_agree(model, stock, images)
+    assert_same(model[0][:2](images), stock[0][:2](images))
+
+
+def test_a_resnet_in_half_precision(gpu):
+    """Each block alone, since a whole untrained ResNet makes noise of bfloat16's rounding."""
+    stage = small_resnet().layer1.to("cuda", memory_format=torch.channels_last)
+    images = torch.randn(8, 64, 14, 14, device="cuda").contiguous(memory_format=torch.channels_last)
+    upstream = torch.randn(8, 256, 14, 14, device="cuda")
+
+    def gradients(model, is_half):
+        run = torch.autocast("cuda", torch.bfloat16, enabled=is_half)(lambda m: (m(images) * upstream).sum())
+        return torch.cat([x.flatten() for name, x in results_of(model, run).items() if name != "loss"])
+
+    exact = gradients(stage, False)
+    assert (gradients(patched_copy(stage), True) - exact).norm() <= 3 * (gradients(stage, True) - exact).norm()

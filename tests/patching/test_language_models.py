@@ -1,0 +1,248 @@
+"""Each Hugging Face family, patched against stock, in training."""
+
+import copy
+
+import pytest
+import torch
+
+import fastops
+from tests.patching.comparison import (
+    assert_gradients_as_accurate,
+    assert_same,
+    assert_trains_alike,
+    ops_called,
+    patched_copy,
+    results_of,
+)
+from tests.patching.language_models import (
+    VOCABULARY,
+    every_family,
+    loss_on,
+    packed_batch,
+    padded_batch,
+    plain_batch,
+    tiny_model,
+    tokens,
+    transformers,
+)
+
+
+@every_family
+@pytest.mark.parametrize("make_batch", [plain_batch, padded_batch, packed_batch])
+def test_loss_and_gradients(family, make_batch, device):
+    stock = tiny_model(family, device)
+    assert_trains_alike(patched_copy(stock, strict=True), stock, loss_on(make_batch(device)))
+
+
+@every_family
+def test_our_ops_do_the_work(family, device):
+    model, batch = patched_copy(tiny_model(family, device)), plain_batch(device)
+    called = ops_called(lambda: model(**batch))
+    fused_mlp = "project_activated" if family == "gpt2" else "project_gated"
+    expected = {"attention", "normalize", "summarize_logits", fused_mlp, *(["rotate"] if family != "gpt2" else [])}
+    assert {f"fastops::{name}" for name in expected} <= called
+    assert not {"aten::linear", "aten::cross_entropy_loss"} & called
+    assert ("FastopsNormedGatedMlp" in called) == (family in ("llama", "mistral", "qwen2", "qwen3"))
+
+
+@every_family
+def test_accumulation_over_uneven_micro_batches(family, device):
+    stock, ids = tiny_model(family, device), tokens(device, batch=5)
+    counts = torch.tensor([1, 3, 0, 5, 7], device=device)
+    labels = ids.masked_fill(torch.arange(12, device=device) > counts[:, None], -100)
+
+    def accumulate(model):
+        parts = zip(ids.split(1), labels.split(1), strict=True)
+        return sum(model(x, labels=y, num_items_in_batch=counts.sum()).loss for x, y in parts)
+
+    whole = results_of(stock, loss_on({"input_ids": ids, "labels": labels}))
+    assert_same(results_of(patched_copy(stock), accumulate), whole)
+
+
+@every_family
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(family, reentrant, device):
+    stock = tiny_model(family, device)
+    model = patched_copy(stock)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_trains_alike(model, stock, loss_on(padded_batch(device)))
+
+
+@every_family
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=["autocast", "bfloat16"])
+def test_half_precision(family, weights, device):
+    stock, batch = tiny_model(family, device).to(weights), padded_batch(device)
+
+    def run(model):
+        with torch.autocast(device, torch.bfloat16, enabled=weights == torch.float32):
+            return model(**batch).loss
+
+    exact = results_of(copy.deepcopy(stock).float(), loss_on(batch))
+    assert_gradients_as_accurate(results_of(patched_copy(stock), run), results_of(stock, run), exact)
+
+
+def test_float16_weights_under_bfloat16_autocast(device):
+    stock, batch = tiny_model("llama", device).half(), plain_batch(device)
+    run = torch.autocast(device, torch.bfloat16)(loss_on(batch))
+    exact = results_of(copy.deepcopy(stock).float(), loss_on(batch))
+    assert_gradients_as_accurate(results_of(patched_copy(stock), run), results_of(stock, run), exact)
+
+
+def with_lora(model, targets, **options):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(1)
+    config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config)
+
+
+@every_family
+@pytest.mark.parametrize("on_head", [False, True])
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_lora(family, on_head, patch_first, device):
+    targets = (["c_attn", "c_fc"] if family == "gpt2" else ["q_proj", "v_proj", "up_proj"]) + ["lm_head"] * on_head
+    base = tiny_model(family, device)
+    model = with_lora(patched_copy(base) if patch_first else copy.deepcopy(base), targets)
+    if not patch_first:
+        assert ("base_model.model" in fastops.patch(model).left) == on_head
+    assert_trains_alike(model, with_lora(base, targets), loss_on(padded_batch(device)))
+
+
+def test_a_module_that_peft_saves_still_follows_the_adapter_switch(device):
+    base, batch = tiny_model("llama", device), plain_batch(device)
+    options = {"targets": ["q_proj"], "modules_to_save": ["input_layernorm"]}
+    models = [with_lora(start, **options) for start in (patched_copy(base), base)]
+    for model in models:
+        for name, parameter in model.named_parameters():
+            parameter.data *= 2 if "modules_to_save" in name else 1
+    model, stock = copy.deepcopy(models[0]), models[1]
+    assert repr(model) == repr(stock)
+    assert_trains_alike(model, stock, loss_on(batch))
+    with model.disable_adapter(), stock.disable_adapter():
+        assert_same(model(**batch).loss, stock(**batch).loss)
+
+
+@pytest.mark.parametrize("trained", ["embed_tokens", "layernorm", "k_proj", "gate_proj", "down_proj", "lm_head"])
+def test_training_only_some_parameters(trained, device):
+    stock = tiny_model("qwen2", device)
+    for name, parameter in stock.named_parameters():
+        parameter.requires_grad_(trained in name)
+    assert_trains_alike(patched_copy(stock), stock, loss_on(plain_batch(device)))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"mlp_bias": True, "attention_bias": True},
+        {"hidden_act": "relu2"},
+        {"hidden_act": "gelu", "tie_word_embeddings": True},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}},
+        {"is_causal": False},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_other_configurations(changes, device):
+    stock = tiny_model("llama", device, **changes)
+    assert_trains_alike(patched_copy(stock), stock, loss_on(padded_batch(device)))
+
+
+def test_a_model_s_own_overlay_is_honoured(device):
+    stock = tiny_model("gemma3_text", device, use_bidirectional_attention=True)
+    assert_trains_alike(patched_copy(stock), stock, loss_on(padded_batch(device)))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_four_dimensional_mask_is_honoured(family, device):
+    stock, hidden = tiny_model(family, device), torch.rand(3, 1, 12, 12, device=device).tril(-1) > 0.5
+    mask = hidden * torch.finfo(torch.float32).min
+    assert_trains_alike(patched_copy(stock), stock, loss_on(plain_batch(device), attention_mask=mask))
+
+
+@pytest.mark.parametrize("family", [name for name in fastops.patching.rule.FAMILIES if name != "custom"])
+def test_any_family_of_rules_can_be_skipped(family):
+    stock = tiny_model("qwen3")
+    model = copy.deepcopy(stock)
+    assert family not in fastops.patch(model, skip=[family], strict=True).replaced.values()
+    assert_trains_alike(model, stock, loss_on(padded_batch("cpu")))
+
+
+def test_boundaries_from_the_flattening_collator_hold_beside_a_cache(device):
+    stock = tiny_model("mistral", device)
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collate([{"input_ids": tokens("cpu", 1, length)[0].tolist()} for length in (4, 9, 2)])
+    batch = {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in batch.items()}
+    ours = results_of(patched_copy(stock), loss_on(batch, use_cache=True))
+    assert_same(ours, results_of(stock, loss_on(batch, use_cache=False)))
+
+
+def test_a_model_that_had_flash_attention_still_packs_by_position_beside_a_cache(device):
+    stock, batch = tiny_model("llama", device), packed_batch(device)
+    model = copy.deepcopy(stock)
+    model.config._attn_implementation = "flash_attention_2"
+    fastops.patch(model)
+    assert_same(results_of(model, loss_on({**batch, "use_cache": True})), results_of(stock, loss_on(batch)))
+    fastops.unpatch(model)
+    assert model.config._attn_implementation == "flash_attention_2"
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+def test_the_arguments_of_the_loss(family, device):
+    stock, batch = tiny_model(family, device), plain_batch(device)
+    model, shifted = patched_copy(stock), tokens(device)
+    for options in (
+        {"shift_labels": shifted, "num_items_in_batch": 50},
+        {"shift_labels": shifted[:, :4].contiguous(), "logits_to_keep": 4},
+        {"shift_labels": shifted[:, :2].contiguous(), "logits_to_keep": torch.tensor([7, 1], device=device)},
+        {"ignore_index": int(batch["labels"][0, 3])},
+    ):
+        assert_trains_alike(model, stock, loss_on(batch, **options))
+    assert_trains_alike(model, stock, lambda m: m(**batch, return_dict=False)[0].mul_(3))
+
+
+def test_a_loss_function_of_the_user_s_is_kept():
+    model, batch = tiny_model("llama"), plain_batch("cpu")
+    late = patched_copy(model)
+    model.loss_function = late.loss_function = lambda logits, **_: logits.mean()
+    assert fastops.patch(model).left == {"": "it has a loss function of its own"}
+    assert_same(late(**batch).loss, model(batch["input_ids"]).logits.mean())
+
+
+def test_logits_are_skipped_only_in_training_with_labels(device):
+    stock, batch = tiny_model("gemma2", device), plain_batch(device)
+    model, expected = patched_copy(stock), stock(**batch).logits
+    skipped = model(**batch).logits
+    for use in (lambda: skipped.shape, lambda: skipped[0], lambda: torch.softmax(skipped, -1), lambda: skipped / 2):
+        with pytest.raises(AttributeError, match="return_logits=True"):
+            use()
+    assert expected.shape == (3, 12, VOCABULARY)
+    assert_same(model(**batch, return_logits=True).logits, expected)
+    assert_same(model(batch["input_ids"]).logits, expected)
+    assert_same(model.eval()(**batch).logits, expected)
+    assert_same(model(**batch, return_logits=False).loss, stock(**batch).loss)
+
+
+def test_hidden_states_and_hooks_see_what_they_did(device):
+    stock, batch, seen = tiny_model("llama", device), plain_batch(device), []
+    model = patched_copy(stock)
+    for each in (model, stock):
+        each.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, args, output: 2 * output)
+        each.model.layers[1].self_attn.o_proj.register_forward_hook(lambda module, args, output: seen.append(output))
+    outputs = [each(**batch, output_hidden_states=True) for each in (model, stock)]
+    assert_same(*seen)
+    assert_same(*[torch.stack(output.hidden_states) for output in outputs])
+
+
+def test_attention_weights_are_refused_with_the_remedy():
+    stock, ids = tiny_model("llama"), tokens("cpu")
+    with pytest.raises(ValueError, match=r'skip=\["attention"\]'):
+        patched_copy(stock)(ids, output_attentions=True)
+    weights = [
+        each(ids, output_attentions=True).attentions for each in (patched_copy(stock, skip=["attention"]), stock)
+    ]
+    assert_same(*map(torch.stack, weights))
+
+
+def test_gpt2_drops_attention_weights_in_training_only(device):
+    model, ids = patched_copy(tiny_model("gpt2", device, attn_pdrop=0.5)), tokens(device)
+    assert not torch.equal(model(ids).logits, model(ids).logits)
+    assert torch.equal(model.eval()(ids).logits, model(ids).logits)

@@ -1,0 +1,183 @@
+"""What patch promises for any model."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import fastops
+from fastops.patching import PatchError, catalog
+from tests.patching.comparison import assert_same, assert_trains_alike, patched_copy
+
+NAMESAKES = [name for name in fastops.nn.__all__ if hasattr(nn, name)]
+ARGUMENTS = {"Linear": (2, 2), "Embedding": (2, 2), "Conv1d": (2, 2, 1), "Conv2d": (2, 2, 1)}
+
+
+def network():
+    return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU(), nn.Sequential(nn.Linear(8, 2), nn.Flatten(0)))
+
+
+def classes(model):
+    return [type(module) for module in model.modules()]
+
+
+@pytest.mark.parametrize("name", NAMESAKES)
+def test_every_layer_that_we_have_is_replaced(name):
+    sized = (2,) if "Norm" in name or "Pool" in name else ()
+    model = nn.ModuleList([getattr(nn, name)(*ARGUMENTS.get(name, sized))])
+    fastops.patch(model, strict=True)
+    assert type(model[0]) is getattr(fastops.nn, name)
+    fastops.unpatch(model)
+    assert type(model[0]) is getattr(nn, name)
+
+
+def test_it_changes_one_instance_and_keeps_what_is_in_it(device):
+    model, x, seen = network(), torch.randn(3, 4, device=device), []
+    stock, parameters = copy.deepcopy(model), list(model.parameters())
+    model[0].register_forward_hook(lambda *_: seen.append("hook"))
+    fastops.patch(model)
+    assert type(model) is nn.Sequential and type(stock[0]) is type(nn.Linear(1, 1)) is nn.Linear
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert list(model.state_dict()) == list(stock.state_dict())
+    assert_trains_alike(model.to(device), stock.to(device), lambda m: m(x).square().sum())
+    assert seen == ["hook"]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_patched_and_on_its_own(clone):
+    stock = nn.ModuleList([nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2))])
+    model = patched_copy(stock)
+    twin = clone(model)
+    assert classes(twin) == classes(model) != classes(stock)
+    fastops.unpatch(twin)
+    assert classes(twin) == classes(stock) != classes(model)
+
+
+def test_the_top_module_keeps_its_class_and_its_copy_uses_its_own_weights():
+    model, x = patched_copy(nn.Linear(4, 4, bias=False)), torch.randn(4)
+    twin = copy.deepcopy(model)
+    nn.init.zeros_(twin.weight)
+    assert type(model) is nn.Linear and "Fastops" in model(x).grad_fn.name()
+    assert not twin(x).any() and model(x).any()
+    fastops.unpatch(model)
+    assert vars(model).keys() == vars(nn.Linear(1, 1)).keys()
+
+
+def test_a_second_call_takes_up_what_is_new():
+    model = network()
+    first = fastops.patch(model, skip=["norm"])
+    assert first.left == {"1": "norm is skipped"} and type(model[1]) is nn.LayerNorm
+    second = fastops.patch(model)
+    assert second.replaced == {**first.replaced, "1": "norm"} and not second.left
+
+
+def test_our_own_layers_are_neither_reported_nor_undone():
+    model = fastops.models.GPT(fastops.models.GPTConfig(8, 8, 1, 8, 1))
+    before, report = classes(model), fastops.patch(model, strict=True)
+    fastops.unpatch(model)
+    assert not report.replaced and classes(model) == before
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Packed(torch.Tensor):
+    pass
+
+
+def awkward_layers():
+    layers = nn.ModuleDict({name: nn.Linear(2, 2) for name in ("fine", "integer", "packed", "wrapped")})
+    layers["integer"].weight = nn.Parameter(torch.ones(2, 2, dtype=torch.int8), requires_grad=False)
+    layers["packed"].weight = nn.Parameter(torch.ones(2, 2).as_subclass(Packed))
+    layers["wrapped"].forward = lambda x: x
+    layers.update({"subclass": Doubled(2, 2), "unknown": nn.GRU(2, 2), "sparse": nn.Embedding(2, 2, sparse=True)})
+    return layers
+
+
+def test_the_report_says_what_was_left_and_why():
+    model = awkward_layers()
+    assert str(fastops.patch(model)).splitlines() == [
+        "fastops.patch replaced 1 of 7 modules",
+        "Replaced:",
+        "    1 Linear (fine): linear",
+        "Left:",
+        "    1 Linear (integer): its weight is torch.int8",
+        "    1 Linear (packed): its weight is a Packed, as in a quantised layer",
+        "    1 Linear (wrapped): something else has replaced its forward",
+        "    1 Doubled (subclass): it is a subclass of Linear, and only exact types match",
+        "    1 GRU (unknown): there is no rule for it",
+        "    1 Embedding (sparse): sparse=True is not supported",
+    ]
+    assert classes(model)[2:] == classes(awkward_layers())[2:]
+
+
+def test_strict_raises_and_changes_nothing():
+    model = awkward_layers()
+    with pytest.raises(PatchError, match=r"(?s)strict is set.*GRU \(unknown\)"):
+        fastops.patch(model, strict=True)
+    assert classes(model) == classes(awkward_layers())
+
+
+def test_unpatch_refuses_a_class_derived_since_and_changes_nothing():
+    model = patched_copy(network())
+    nn.utils.parametrizations.weight_norm(model[3][0])
+    with pytest.raises(PatchError, match=r"3\.0 has become a ParametrizedLinear"):
+        fastops.unpatch(model)
+    assert type(model[0]) is fastops.nn.Linear
+
+
+class Norm(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.gain = nn.Parameter(torch.randn(size))
+
+    def forward(self, x):
+        return nn.functional.layer_norm(x, self.gain.shape, self.gain)
+
+
+def fast_norm(self, x):
+    return fastops.functional.layer_norm(x, self.gain.shape, self.gain)
+
+
+def test_a_rule_of_the_user_s(monkeypatch):
+    monkeypatch.setattr(catalog, "_registered", {})
+    stock, x = nn.ModuleList([Norm(4), Norm(1)]), torch.randn(2, 4)
+    fastops.patching.register(Norm, obstacle=lambda norm: "too small" if len(norm.gain) < 2 else None)(fast_norm)
+    model = copy.deepcopy(stock)
+    report = fastops.patch(model)
+    assert (report.replaced, report.left) == ({"0": "custom"}, {"1": "too small"})
+    assert isinstance(model[0], Norm) and "Fastops" in model[0](x).grad_fn.name()
+    assert_same(model[0](x), stock[0](x))
+    catalog._registered.clear()
+    assert fastops.patch(model).replaced == {"0": "custom"}
+    fastops.unpatch(model)
+    assert classes(model) == classes(stock)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: fastops.patch("gpt2"), TypeError, "patch: model is of type str"),
+        (lambda: fastops.unpatch(None), TypeError, "unpatch: model is of type NoneType"),
+        (lambda: fastops.patch(network(), skip=["norms"]), ValueError, "'norms'; expected one of 'linear'"),
+        (lambda: fastops.patching.register(Norm(1)), TypeError, "a subclass of torch.nn.Module"),
+        (lambda: fastops.patching.register(nn.Linear), ValueError, "without a built-in rule"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_no_optional_package_is_imported():
+    code = (
+        "import sys, torch, fastops; fastops.patch(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.GRU(1, 1)));"
+        "assert not {'transformers', 'peft', 'accelerate', 'timm', 'torchvision'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
