@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from fastops.models import GPT
 
@@ -66,7 +66,7 @@ def _sharded(model: GPT) -> Iterator[GPT]:
 
     device, sharded = model.head.weight.device, copy.deepcopy(model)
     model.cpu()
-    mesh = init_device_mesh(device.type, (count(),))
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # The default mesh would trade gloo for NCCL.
     units = [fully_shard(module, mesh=mesh) for module in (*sharded.blocks, sharded)]
     yield sharded
     for unit in units:
