@@ -12,6 +12,7 @@ import torch
 from benchmarks.harness import group_rows, run_race, table_row
 
 SUITES = ("gemm", "mlp", "attention", "ragged", "memory_bound", "loss", "optimizers", "steps", "cnn")
+SUITES += ("patched", "captured")
 
 
 def main() -> None:

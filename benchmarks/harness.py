@@ -1,5 +1,6 @@
 """Checks a result, then times it beside its peers, in turns, so that they share the card's temperature."""
 
+import gc
 import math
 import statistics
 import time
@@ -31,6 +32,14 @@ class Race:
     bytes: float = 0
     tolerance: float = 2e-2
     whole_step: bool = False  # timed by the wall clock, the host's share included
+
+
+@dataclass
+class Deferred:
+    """A race whose contestants are costly to build, and are built only if it is picked."""
+
+    name: str
+    build: Callable[[str], Race]
 
 
 @dataclass
@@ -132,7 +141,10 @@ def peak_mib(run: Runner) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def run_race(race: Race) -> Result:
+def run_race(race: Race | Deferred) -> Result:
+    if isinstance(race, Deferred):
+        gc.collect()  # A model of the race before may be in a cycle.
+        race = race.build(race.name)
     check(race)
     for run in race.runners.values():
         run(), run()
