@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fastops
 from benchmarks.cnn_twin import plain_twin
-from benchmarks.harness import OURS, Race, Runner, compiled, forward_and_backward, random
+from benchmarks.harness import OURS, Deferred, Race, Runner, compiled, forward_and_backward, random
 from fastops.models import CifarResNet, resnet18, resnet50
 
 # The first and the last shape of ResNet-50's block outputs, and one between.
@@ -57,7 +57,7 @@ def norm_and_relu(ops: ModuleType, channels: int) -> Callable[..., Tensor]:
 
 
 def training_step(
-    model: torch.nn.Module, optim: ModuleType, functional: ModuleType, x: Tensor, labels: Tensor
+    model: torch.nn.Module, optim: ModuleType, functional: ModuleType, x: Tensor, labels: Tensor, captured: bool = False
 ) -> Runner:
     optimizer = optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, weight_decay=1e-4, fused=True)
 
@@ -67,12 +67,25 @@ def training_step(
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return loss
+        return loss.detach()
 
-    return step
+    return fastops.capture(step, state=[model, optimizer]) if captured else step
 
 
-def races() -> Iterator[Race]:
+def step_race(name: str, make: Callable[[], torch.nn.Module], batch: int, side: int, captured: bool) -> Race:
+    model = make().cuda()
+    data = images(batch, 3, side, side).detach(), torch.randint(10, (batch,), device="cuda")
+    runners = {
+        OURS: training_step(model, fastops.optim, fastops.functional, *data, captured),
+        "eager": training_step(plain_twin(model), torch.optim, torch.nn.functional, *data, captured),
+        "compile": training_step(compiled(plain_twin(model)), torch.optim, torch.nn.functional, *data, captured),
+    }
+    # The check then compares losses that an update has led to.
+    runners[OURS](), runners["eager"]()
+    return Race(name, runners, whole_step=True)
+
+
+def races() -> Iterator[Race | Deferred]:
     torch.backends.cudnn.benchmark = True
     for shape in NORM_SHAPES:
         function_of = partial(norm_and_relu, channels=shape[1])
@@ -84,13 +97,6 @@ def races() -> Iterator[Race]:
     )
 
     for name, (make, batch, side) in WORKLOADS.items():
-        model = make().cuda()
-        data = images(batch, 3, side, side).detach(), torch.randint(10, (batch,), device="cuda")
-        runners = {
-            OURS: training_step(model, fastops.optim, fastops.functional, *data),
-            "eager": training_step(plain_twin(model), torch.optim, torch.nn.functional, *data),
-            "compile": training_step(compiled(plain_twin(model)), torch.optim, torch.nn.functional, *data),
-        }
-        # The check then compares losses that an update has led to.
-        runners[OURS](), runners["eager"]()
-        yield Race(f"{name} step, {batch}x3x{side}x{side}", runners, whole_step=True)
+        for captured in (False, True):
+            label = f"{name} step, {batch}x3x{side}x{side}" + ", captured" * captured
+            yield Deferred(label, partial(step_race, make=make, batch=batch, side=side, captured=captured))

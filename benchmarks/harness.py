@@ -77,17 +77,19 @@ def forward_and_backward(
     group: str = "",
 ) -> Iterator[Race]:
     """A race for forward, and one for all the gradients. `work` replaces the ops' own figure for each."""
-    forward = {who: (lambda function=function: function(*inputs)) for who, function in functions.items()}
-    amount = work[0] if work else work_of(forward[OURS], unit)
-    yield Race(f"{name} forward", forward, group and f"{group} forward", **{unit: amount})
-    outputs = {who: run() for who, run in forward.items()}
-    grad = torch.randn_like(outputs[OURS])
-    backward = {
-        who: (lambda output=output: torch.autograd.grad(output, inputs, grad, retain_graph=True))
-        for who, output in outputs.items()
-    }
-    amount = work[1] if work else work_of(backward[OURS], unit)
-    yield Race(f"{name} backward", backward, group and f"{group} backward", **{unit: amount})
+    # Backward is timed many times over one graph, so a compiled one must not reuse what it saved.
+    with torch._functorch.config.patch(donated_buffer=False):
+        forward = {who: (lambda function=function: function(*inputs)) for who, function in functions.items()}
+        amount = work[0] if work else work_of(forward[OURS], unit)
+        yield Race(f"{name} forward", forward, group and f"{group} forward", **{unit: amount})
+        outputs = {who: run() for who, run in forward.items()}
+        grad = torch.randn_like(outputs[OURS])
+        backward = {
+            who: (lambda output=output: torch.autograd.grad(output, inputs, grad, retain_graph=True))
+            for who, output in outputs.items()
+        }
+        amount = work[1] if work else work_of(backward[OURS], unit)
+        yield Race(f"{name} backward", backward, group and f"{group} backward", **{unit: amount})
 
 
 def with_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor | None = None) -> Runner:
@@ -100,7 +102,6 @@ def with_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], gr
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Specialised to one shape, which is its fastest form."""
-    torch._functorch.config.donated_buffer = False  # Backward is timed many times over one graph.
     torch._dynamo.config.recompile_limit = 64
     return torch.compile(function, dynamic=False)
 
@@ -114,14 +115,16 @@ def check(race: Race) -> None:
             raise AssertionError(f"{race.name}: our result differs from the peer's by {error:.2g} of its norm")
 
 
-def time_on_gpu(runners: dict[str, Runner], repeats: int = 15) -> dict[str, float]:
+def time_on_gpu(
+    runners: dict[str, Runner], repeats: int = 15, head_start: int = _HEAD_START_CLOCKS
+) -> dict[str, float]:
     """The median milliseconds of single calls, each on a flushed L2."""
     flush = torch.zeros(_FLUSH_BYTES // 4, device="cuda")
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {who: [] for who in runners}
     for _ in range(repeats):
         for who, run in runners.items():
             start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            torch.cuda._sleep(_HEAD_START_CLOCKS)
+            torch.cuda._sleep(head_start)
             flush.sum()
             start.record()
             run()

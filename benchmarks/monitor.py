@@ -18,6 +18,7 @@ from fastops.models import GPT
 from fastops.monitor import Profile, RunLog
 
 STEPS = 40  # over a second, so that each round has its share of writing and of reading the gauges
+WHOLE_STEP_CLOCKS = 200_000_000  # enough for the host to queue a step
 PROFILE_EVERY = 1000  # as in TrainingRun
 
 
@@ -30,9 +31,17 @@ def milliseconds_per_step(step: Callable[[int], object], steps: int = STEPS) -> 
     return (time.perf_counter() - start) * 1e3 / steps
 
 
-def logged(step: Runner, tokens: int) -> float:
+def logged(step: Runner, tokens: int) -> tuple[float, float]:
+    """The milliseconds of a logged step, and those that the host spends in the log."""
+    in_log = []
+
+    def logged_step(number: int) -> None:
+        loss, start = step(), time.perf_counter()
+        log.step(number, loss=loss, learning_rate=3e-4, items=tokens)
+        in_log.append(time.perf_counter() - start)
+
     with tempfile.TemporaryDirectory() as folder, RunLog(folder) as log:
-        return milliseconds_per_step(lambda number: log.step(number, loss=step(), learning_rate=3e-4, items=tokens))
+        return milliseconds_per_step(logged_step), 1e3 * statistics.mean(in_log)
 
 
 def profiled(step: Runner) -> Profile:
@@ -52,12 +61,17 @@ def main() -> None:
 
     config, batch = WORKLOADS["GPT-2 124M"]
     data = torch.randint(config.vocab_size, (2, batch, config.context_length), device="cuda")
-    step = training_step(GPT(config).cuda(), fastops.optim.AdamW, *data)
-    milliseconds_per_step(lambda _: step())
-    # In turns, and before any profile, since CUPTI may leave launches slower.
-    rounds = [(milliseconds_per_step(lambda _: step()), logged(step, data[0].numel())) for _ in range(arguments.rounds)]
+    step, replay = (
+        training_step(GPT(config).cuda(), fastops.optim.AdamW, *data, captured) for captured in (False, True)
+    )
+    step(), replay()
+    # A replay's time is steady enough to show 1%. The host's is not, so its share is timed directly.
+    rounds = [
+        (milliseconds_per_step(lambda _: replay()), logged(replay, data[0].numel())[0]) for _ in range(arguments.rounds)
+    ]
     plain, with_log = map(statistics.median, zip(*rounds, strict=True))
-    on_gpu = time_on_gpu({"step": step}, repeats=9)["step"]
+    uncaptured, in_log = logged(step, data[0].numel())
+    on_gpu = time_on_gpu({"step": step}, repeats=5, head_start=WHOLE_STEP_CLOCKS)["step"]
 
     profile = profiled(step)  # The first one also starts CUPTI and measures the ceilings.
     with_profile = milliseconds_per_step(lambda _: profiled(step), steps=2)
@@ -68,13 +82,16 @@ def main() -> None:
         "step_ms": plain,
         "logged_step_ms": with_log,
         "logging_cost": statistics.median(with_log / plain - 1 for plain, with_log in rounds),
+        "uncaptured_step_ms": uncaptured,
+        "host_ms_in_log": in_log,
         "profiled_step_ms": with_profile,
         "profiling_cost": (with_profile / plain - 1) / PROFILE_EVERY,
         "gpu_ms_by_events": on_gpu,
         "gpu_ms_by_ops": total,
     }
     print(profile)
-    print(f"logging: {plain:.3f} ms a step without, {with_log:.3f} ms with: {report['logging_cost']:+.2%}")
+    print(f"logging replays: {plain:.3f} ms a step without, {with_log:.3f} ms with: {report['logging_cost']:+.2%}")
+    print(f"uncaptured: {in_log:.3f} ms of the host's time in a step of {uncaptured:.1f} ms: {in_log / uncaptured:.2%}")
     print(f"a profiled step: {with_profile:.0f} ms; one in {PROFILE_EVERY} costs {report['profiling_cost']:+.2%}")
     print(f"GPU time: {on_gpu:.3f} ms by events, {total:.3f} ms by the ops' times: {total / on_gpu - 1:+.2%}")
     arguments.out.mkdir(parents=True, exist_ok=True)

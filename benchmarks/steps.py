@@ -1,12 +1,13 @@
 """Whole training steps: float32 weights, bfloat16 autocast and AdamW."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import fastops
-from benchmarks.harness import OURS, Race, Runner, compiled
+from benchmarks.harness import OURS, Deferred, Race, Runner, compiled
 from benchmarks.twin import PlainGPT
 from fastops.models import GPT, GPTConfig
 
@@ -19,9 +20,13 @@ WORKLOADS = {
 
 
 def training_step(
-    model: torch.nn.Module, optimizer_class: type[torch.optim.AdamW], tokens: Tensor, targets: Tensor
+    model: torch.nn.Module,
+    optimizer_class: type[torch.optim.AdamW],
+    tokens: Tensor,
+    targets: Tensor,
+    captured: bool = False,
 ) -> Runner:
-    optimizer = optimizer_class(model.parameters(), lr=3e-4, fused=True)
+    optimizer = optimizer_class(model.parameters(), lr=3e-4, fused=True, capturable=captured)
 
     def step() -> Tensor:
         with torch.autocast("cuda", torch.bfloat16):
@@ -29,21 +34,28 @@ def training_step(
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return loss
+        return loss.detach()
 
-    return step
+    return fastops.capture(step, state=[model, optimizer]) if captured else step
 
 
-def races() -> Iterator[Race]:
+def race(name: str, config: GPTConfig, batch: int, captured: bool) -> Race:
+    model = GPT(config).cuda()
+    data = torch.randint(config.vocab_size, (2, batch, config.context_length), device="cuda")
+    runners = {
+        OURS: training_step(model, fastops.optim.AdamW, *data, captured),
+        "eager": training_step(PlainGPT(model), torch.optim.AdamW, *data, captured),
+        "compile": training_step(compiled(PlainGPT(model)), torch.optim.AdamW, *data, captured),
+    }
+    # The check then compares losses that three updates have led to.
+    for step in 3 * [runners[OURS], runners["eager"]]:
+        step()
+    return Race(name, runners, tolerance=2e-3, whole_step=True)
+
+
+def races() -> Iterator[Deferred]:
+    """Each step as it is written, and with every contestant's replayed as a CUDA graph, which takes the host out."""
     for name, (config, batch) in WORKLOADS.items():
-        model = GPT(config).cuda()
-        data = torch.randint(config.vocab_size, (2, batch, config.context_length), device="cuda")
-        runners = {
-            OURS: training_step(model, fastops.optim.AdamW, *data),
-            "eager": training_step(PlainGPT(model), torch.optim.AdamW, *data),
-            "compile": training_step(compiled(PlainGPT(model)), torch.optim.AdamW, *data),
-        }
-        # The check then compares losses that three updates have led to.
-        for step in 3 * [runners[OURS], runners["eager"]]:
-            step()
-        yield Race(f"{name} step, {batch}x{config.context_length} tokens", runners, tolerance=2e-3, whole_step=True)
+        for captured in (False, True):
+            label = f"{name} step, {batch}x{config.context_length} tokens" + ", captured" * captured
+            yield Deferred(label, partial(race, config=config, batch=batch, captured=captured))
