@@ -89,7 +89,7 @@ def test_a_gpt_with_dropout_a_schedule_and_master_weights(device):
         return torch.cat([x.detach().flatten() for x in moved])
 
     captured, eager = train(True), train(False)
-    assert (captured - eager).norm() <= 0.02 * eager.norm()  # Other masks, or a fixed rate, are off by a tenth or more.
+    assert (captured - eager).norm() <= 0.02 * eager.norm()  # Attention sums its gradients in no fixed order.
 
 
 def test_a_scaler_a_tensor_and_gradients_that_accumulate(device):
@@ -118,17 +118,19 @@ def test_a_replay_runs_no_python(gpu):
     assert captured(3 * x).tolist() == [3] * 4 and not calls
 
 
-def test_a_patched_llama(device):
-    from tests.patching.language_models import padded_batch, tiny_model
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_patched_llama(is_packed, device):
+    from tests.patching.language_models import packed_batch, padded_batch, tiny_model
 
-    stock = tiny_model("llama", device)
-    model, batch = patched_copy(stock), padded_batch(device)
+    stock = tiny_model("llama", device, use_cache=False)
+    model, batch = patched_copy(stock), (packed_batch if is_packed else padded_batch)(device)
+    example = {key: value.flip(0) if torch.is_tensor(value) else value for key, value in batch.items()}
 
     def step(batch):
         model.zero_grad()
         model(**batch).loss.backward()
 
-    fastops.capture(step, padded_batch(device), state=model)(batch)
+    fastops.capture(step, example, state=model)(batch)
     stock(**batch).loss.backward()
     assert_same(*[{name: p.grad for name, p in each.named_parameters()} for each in (model, stock)])
 

@@ -28,7 +28,7 @@ def run_example(tmp_path, monkeypatch):
         monkeypatch.setattr(f"accelerate.state.{state}._shared_state", {})
 
     def run(*arguments):
-        common = ["--model", "model", "--data", "text", "--steps", "8", "--batch", "2", "--length", "16"]
+        common = ["--model", "model", "--data", "text", "--steps", "16", "--batch", "2", "--length", "16"]
         monkeypatch.setattr(sys, "argv", ["finetune_hf.py", *common, *arguments])
         finetune_hf.main()
 

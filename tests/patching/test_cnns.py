@@ -35,9 +35,8 @@ def assert_agree(model, stock, images):
     for is_training in (True, False):
         ours, theirs = (results_of(m.train(is_training), run) for m in (model, stock))
         # A bias before a batch norm has a gradient of zero, so all are measured against the largest.
-        assert_same(
-            *[torch.cat([x.flatten() for x in side.values()]) for side in (ours, theirs)], FLOAT64_RELATIVE_ERROR
-        )
+        allowed = FLOAT64_RELATIVE_ERROR * max(x.abs().max() for x in theirs.values())
+        assert [name for name in theirs if not (ours[name] - theirs[name]).abs().max() <= allowed] == []
         torch.testing.assert_close(dict(model.named_buffers()), dict(stock.named_buffers()))
 
 
@@ -46,8 +45,8 @@ def assert_agree(model, stock, images):
     [
         ("torchvision/resnet50", {}),
         ("torchvision/mobilenet_v3_small", {"dropout": 0.0}),
-        ("timm/resnet18", {}),
-        ("timm/resnet14t", {"act_layer": "silu"}),
+        ("timm/resnet18", {"channels": (8, 8, 16, 16)}),
+        ("timm/resnet14t", {"channels": (8, 8, 16, 16), "act_layer": "silu"}),
     ],
 )
 def test_models_agree(name, options, device):
@@ -55,7 +54,7 @@ def test_models_agree(name, options, device):
     model = copy.deepcopy(stock)
     report = fastops.patch(model, strict=True)
     assert "block" in report.replaced.values()
-    assert_agree(model, stock, torch.randn(4, 3, 32, 32, device=device, dtype=torch.float64))
+    assert_agree(model, stock, torch.randn(3, 3, 32, 32, device=device, dtype=torch.float64))
 
 
 def test_a_resnet_runs_fused():

@@ -166,6 +166,14 @@ def test_any_family_of_rules_can_be_skipped(family):
     assert_trains_alike(model, stock, loss_on(padded_batch("cpu")))
 
 
+def test_packing_inside_a_graph_takes_a_dense_mask(monkeypatch):
+    monkeypatch.setattr("fastops.patching.huggingface.masks._is_capturing", lambda device: True)
+    stock, run = tiny_model("mistral"), loss_on(packed_batch("cpu"))
+    model = patched_copy(stock)
+    assert "aten::nonzero" not in ops_called(lambda: run(model))
+    assert_trains_alike(model, stock, run)
+
+
 def test_boundaries_from_the_flattening_collator_hold_beside_a_cache(device):
     stock = tiny_model("mistral", device)
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
