@@ -10,6 +10,7 @@ from torch import Tensor
 import fastops
 from benchmarks.cnn_twin import plain_twin
 from benchmarks.harness import OURS, Deferred, Race, Runner, compiled, forward_and_backward, random
+from benchmarks.steps import in_each_mode
 from fastops.models import CifarResNet, resnet18, resnet50
 
 # The first and the last shape of ResNet-50's block outputs, and one between.
@@ -97,6 +98,5 @@ def races() -> Iterator[Race | Deferred]:
     )
 
     for name, (make, batch, side) in WORKLOADS.items():
-        for captured in (False, True):
-            label = f"{name} step, {batch}x3x{side}x{side}" + ", captured" * captured
-            yield Deferred(label, partial(step_race, make=make, batch=batch, side=side, captured=captured))
+        label = f"{name} step, {batch}x3x{side}x{side}"
+        yield from in_each_mode(label, partial(step_race, make=make, batch=batch, side=side))

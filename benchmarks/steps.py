@@ -1,6 +1,6 @@
 """Whole training steps: float32 weights, bfloat16 autocast and AdamW."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -53,9 +53,15 @@ def race(name: str, config: GPTConfig, batch: int, captured: bool) -> Race:
     return Race(name, runners, tolerance=2e-3, whole_step=True)
 
 
+def in_each_mode(name: str, build: Callable[..., Race]) -> Iterator[Deferred]:
+    """A mode holds for every contestant. The later ones take more of the host out of the step."""
+    yield Deferred(name, partial(build, captured=False))
+    with torch.autograd.set_multithreading_enabled(False):
+        yield Deferred(f"{name}, one thread", partial(build, captured=False))
+    yield Deferred(f"{name}, captured", partial(build, captured=True))
+
+
 def races() -> Iterator[Deferred]:
-    """Each step as it is written, and with every contestant's replayed as a CUDA graph, which takes the host out."""
     for name, (config, batch) in WORKLOADS.items():
-        for captured in (False, True):
-            label = f"{name} step, {batch}x{config.context_length} tokens" + ", captured" * captured
-            yield Deferred(label, partial(race, config=config, batch=batch, captured=captured))
+        label = f"{name} step, {batch}x{config.context_length} tokens"
+        yield from in_each_mode(label, partial(race, config=config, batch=batch))

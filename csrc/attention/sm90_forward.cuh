@@ -2,7 +2,7 @@
 //
 // One thread draws tiles of queries and streams their blocks of keys. Each consumer warpgroup owns 64 queries. In a
 // step it starts S = Q K^T for a new block and O += P V for the one before, and takes the softmax of S while the second
-// product runs. The warpgroups run out of step, so one's softmax also hides under another's products.
+// product runs. The warpgroups take turns to start theirs, so one's softmax also hides under another's products.
 //
 // Steps run on across tiles: the last P V of a tile goes with the first Q K^T of the next. So there is one loop with no
 // prologue, in which only the very first P V and the very last Q K^T are idle. Bound by the tensor cores, with
@@ -13,12 +13,6 @@
 #include "attention/sm90.cuh"
 #include "attention/units.h"
 
-#ifndef DEV_PP
-#define DEV_PP 1
-#endif
-#ifndef DEV_ASYNC
-#define DEV_ASYNC 0
-#endif
 namespace fastops::attention {
 
 struct ForwardMaps {
@@ -31,8 +25,7 @@ struct Sm90Forward {
   static constexpr int kStages = kHead == 64 ? 3 : 2, kQueryBuffers = kHead == 256 ? 1 : kStages;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
-  static constexpr bool kTakesTurns = DEV_PP || kConsumers == 3;  // Two fall out of step by themselves.
-  static constexpr int kTiles = 8;                                // more than the producer can run ahead
+  static constexpr int kTiles = 8;  // more than the producer can run ahead
 
   // What the producer tells the consumers about the keys in a stage.
   struct alignas(8) Step {
@@ -51,37 +44,33 @@ struct Sm90Forward {
   static FASTOPS_DEVICE void produce(Shared& shared, const Params& p, const Tiling& tiling, const ForwardMaps& maps) {
     constexpr int kBlockBytes = sizeof(shared.k[0]);
     Cursor cursor;
-    int batch = -1, row = 0, head = 0;  // of the block before
+    struct Place {
+      int batch, row, head;
+    } before{-1};
     const auto send_values = [&]() FASTOPS_INLINE {
-      ptx::Mbarrier& full = shared.values.acquire(cursor, batch < 0 ? 0 : kBlockBytes);
-      if (batch >= 0) shared.v[cursor.stage].load(maps.v, batch, row, head, full);
+      ptx::Mbarrier& full = shared.values.acquire(cursor, before.batch < 0 ? 0 : kBlockBytes);
+      if (before.batch >= 0) shared.v[cursor.stage].load(maps.v, before.batch, before.row, before.head, full);
     };
-
-    uint32_t ticket = DEV_ASYNC ? atomicAdd(p.next_item, 1u) : 0;
     const auto draw = [&](unsigned count) FASTOPS_INLINE {
-      if (!DEV_ASYNC) return draw_tile<Side::queries, kQueries>(p, tiling, shared.tiles[count % kTiles]);
-      while (ticket < tiling.items) {
-        const bool found = tiling.locate<Side::queries, kQueries>(p.sequences, ticket, shared.tiles[count % kTiles]);
-        asm volatile("atom.global.add.u32 %0, [%1], 1;" : "=r"(ticket) : "l"(p.next_item));
-        if (found) return true;
-      }
-      return false;
+      return draw_tile<Side::queries, kQueries>(p, tiling, shared.tiles[count % kTiles]);
     };
 
     for (unsigned count = 0, more = draw(0); more; ++count) {
       const Tile& tile = shared.tiles[count % kTiles];
       const Mask& mask = tile.mask;
-      const int end = mask.key_end(tile.first, kQueries);
+      const int end = mask.key_end(tile.first, kQueries), kv_head = tile.head / p.group;
       // A tile that sees nothing still takes one block, all masked, and so gets its zeros.
       int key = mask.next_block(mask.key_begin(tile.first) / 16 * 16, kKeys, end);
       for (bool opens = true; opens || key < end; opens = false, cursor.advance()) {
         const int next = mask.next_block(key + kKeys, kKeys, end);
         const Step step{key, !mask.allows_all(tile.first, kQueries, key, kKeys), next >= end, false};
-        if (step.closes_tile) more = draw(count + 1);  // while there is nothing to do but wait
+        // All that can be done before the wait is, since after it the consumers are counting on the load.
+        if (step.closes_tile) more = draw(count + 1);
+        const Place place{tile.batch, tile.first_key + key, kv_head};
         shared.keys.await_free(cursor);
         shared.steps[cursor.stage] = step;
         ptx::Mbarrier& full = shared.keys.expect(cursor, kBlockBytes + (opens ? sizeof(shared.q[0]) : 0));
-        shared.k[cursor.stage].load(maps.k, tile.batch, tile.first_key + key, tile.head / p.group, full);
+        shared.k[cursor.stage].load(maps.k, place.batch, place.row, place.head, full);
         // With a buffer for each stage, a free stage implies a free buffer.
         const auto send_queries = [&] {
           shared.q[count % kQueryBuffers].load(maps.q, tile.batch, tile.first_query + tile.first, tile.head, full);
@@ -89,8 +78,7 @@ struct Sm90Forward {
         if (opens && kQueryBuffers == kStages) send_queries();
         send_values();
         if (opens && kQueryBuffers < kStages) shared.keys.drain(cursor), send_queries();
-        batch = tile.batch, row = tile.first_key + key, head = tile.head / p.group;
-        key = next;
+        before = place, key = next;
       }
     }
     shared.keys.await_free(cursor);
@@ -101,9 +89,7 @@ struct Sm90Forward {
 
   static FASTOPS_DEVICE void consume(Shared& shared, const Params& p, int warp) {
     const int consumer = warp / 4;
-    const auto pass_turn = [&] {
-      if (kTakesTurns) ptx::pass_barrier(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize);
-    };
+    const auto pass_turn = [&] { ptx::pass_barrier(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
     if (consumer == kConsumers - 1) pass_turn();
 
     float out[kHead / 2] = {};
@@ -114,7 +100,7 @@ struct Sm90Forward {
     shared.keys.await(cursor);
     for (bool opens = true;;) {
       float scores[kKeys / 2];
-      if (kTakesTurns) ptx::wait_at_barrier(1 + consumer, 2 * kWarpgroupSize);
+      ptx::wait_at_barrier(1 + consumer, 2 * kWarpgroupSize);
       start_product<T, kHead>(scores, shared.q[count % kQueryBuffers].along_rows(consumer),
                               shared.k[cursor.stage].along_rows());
       shared.values.await(cursor);
@@ -208,9 +194,7 @@ void launch_forward_sm90(const Gpu& gpu, const Params& p) {
   if (sm90_head_size(p) == 128) return run(Constant<128>{}, Constant<2>{});
   if constexpr (!kModified) {
     // A third warpgroup hides more of the exponentials, but its tiles waste more at the end and on the diagonal.
-    const char* dev = std::getenv("DEV_CONSUMERS");
-    if (dev ? dev[0] == '3' : p.sequences.queries / larger(p.sequences.packed - 1, 1) >= 2048)
-      return run(Constant<64>{}, Constant<3>{});
+    if (p.sequences.queries / larger(p.sequences.packed - 1, 1) >= 2048) return run(Constant<64>{}, Constant<3>{});
   }
   run(Constant<64>{}, Constant<2>{});
 }

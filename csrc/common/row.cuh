@@ -66,6 +66,15 @@ struct Row : Layout {
                         smaller(this->team.size(), kWarpSize));
   }
 
+  // Each block of a team takes its share of the row that lies `rows_ahead` further on.
+  template <typename T>
+  FASTOPS_DEVICE void prefetch_ahead(const T* row, const RowGrid& grid) const {
+    if (grid.rows_ahead == 0 || index + grid.rows_ahead >= grid.rows || threadIdx.x >= kWarpSize) return;
+    const int share = int(grid.cols) >> (__ffs(grid.team_blocks) - 1), block = blockIdx.x & (grid.team_blocks - 1);
+    ptx::prefetch_range(row + grid.rows_ahead * grid.cols + block * share, share * sizeof(T), threadIdx.x,
+                        smaller(blockDim.x, kWarpSize));
+  }
+
   // For side operands and outputs, whose dtype is known only at run time.
   static FASTOPS_DEVICE Values read(Buffer buffer, Slot s, int64_t row_start = 0) {
     return with_pointer<A>(buffer, [&](const auto* data) { return Layout::load(data + row_start, s); });

@@ -13,6 +13,17 @@ struct RowGrid {
   int64_t rows, cols;
   int team_blocks = 1;
   int staged_slots = 0;  // for each thread and operand
+  bool evicts_first = false;
+  int rows_ahead = 0;
+
+  // For a kernel that maps one tensor to another. A small input makes way in L2 for the output. A large one is asked
+  // for before its blocks start, which keeps memory busy while they reduce.
+  void pace_reads_of(DType dtype) {
+    constexpr int64_t kSmallBytes = 32 << 20, kBytesAhead = 3 << 20;
+    const int64_t row_bytes = cols * size_of(dtype);
+    evicts_first = rows * row_bytes <= kSmallBytes;
+    rows_ahead = evicts_first ? 0 : kBytesAhead / row_bytes;
+  }
 };
 
 // One vector of a row: a thread's `index`-th, which starts at column `col` and has `count` elements.
@@ -30,8 +41,10 @@ struct ResidentRow {
   static constexpr int kMaxThreads = kThreads;
   Team<A> team;
   unsigned cols;
+  bool evicts_first;
 
-  FASTOPS_DEVICE explicit ResidentRow(const RowGrid& grid) : team(kClustered ? grid.team_blocks : 1) {}
+  FASTOPS_DEVICE explicit ResidentRow(const RowGrid& grid)
+      : team(kClustered ? grid.team_blocks : 1), evicts_first(!kClustered && grid.evicts_first) {}
   FASTOPS_DEVICE void begin(int64_t length) { cols = length; }
   FASTOPS_DEVICE void align_to(const void*) {}
   FASTOPS_DEVICE unsigned column(int index) const { return (index * team.size() + team.member()) * kWidth; }
@@ -48,7 +61,11 @@ struct ResidentRow {
   template <typename T>
   FASTOPS_DEVICE auto fetch(const T* row, bool present = true) const {
     Packed<T, kWidth> packed[kSlots] = {};
-    if (present) each([&](Slot s) { packed[s.index] = load_aligned<kWidth>(row + s.col); });
+    if (present && evicts_first) {
+      each([&](Slot s) { packed[s.index] = ptx::load_evicting_first(reinterpret_cast<const Packed<T, kWidth>*>(row + s.col)); });
+    } else if (present) {
+      each([&](Slot s) { packed[s.index] = load_aligned<kWidth>(row + s.col); });
+    }
     return [=](Slot s) { return packed[s.index].unpack(); };
   }
 

@@ -20,6 +20,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, kVariant == Variant::general
   row.align_to(p.x.as<X>() + start);
 
   const auto x = row.fetch(p.x.as<X>() + start);
+  row.prefetch_ahead(p.x.as<X>() + start, grid);
   const auto residual = row.fetch(p.residual.as<Residual>() + start, bool(p.residual));
   // Rounded as it is stored, so that backward sees the values that were normalised.
   const auto h = row.keep([&](Slot s) { return p.residual ? pack<Summed>(x(s) + residual(s)).unpack() : x(s); });
@@ -45,6 +46,7 @@ void norm_forward(const Gpu& gpu, const NormParams& p) {
     with_row_layout<Accumulator<X>, kVectorWidth<X, Residual>, kForwardBudget>(
         gpu, {p.rows, p.cols, {p.x, p.residual}, {p.weight, p.bias}},
         [&]<typename Row>(Row*, LaunchShape shape, RowGrid grid) {
+          if (!p.residual) grid.pace_reads_of(p.x.dtype);
           with_variant<X, Residual>(is_plain(p), p.centered, [&](auto variant) {
             launch(norm_forward_kernel<X, Residual, Row, decltype(variant)::value>, gpu, shape, p, grid);
           });

@@ -19,6 +19,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, is_half<T> ? 2 : 1)
   row.align_to(p.x.as<T>() + start);
 
   const auto x = row.fetch(p.x.as<T>() + start);
+  row.prefetch_ahead(p.x.as<T>() + start, grid);
   const A largest = row.max(x);
   // The logarithm needs x again and softmax the powers, so either keeps a single copy of the row.
   if (p.log) {
@@ -54,6 +55,7 @@ void softmax_forward(const Gpu& gpu, const SoftmaxParams& p) {
   with_float_type(p.x.dtype, [&]<typename T>(T) {
     with_row_layout<Accumulator<T>, kVectorWidth<T>, kForwardBudget>(
         gpu, {p.rows, p.cols, {p.x}}, [&]<typename Row>(Row*, LaunchShape shape, RowGrid grid) {
+          grid.pace_reads_of(p.x.dtype);
           launch(softmax_forward_kernel<T, Row>, gpu, shape, p, grid);
         });
   });

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fastops
+from tests.cases.activation import hardsigmoid, hardswish
 from tests.patching.comparison import assert_same, ops_called, patched_copy, results_of
 
 FLOAT64_RELATIVE_ERROR = 1e-8
@@ -49,7 +50,9 @@ def assert_agree(model, stock, images):
         ("timm/resnet14t", {"channels": (8, 8, 16, 16), "act_layer": "silu"}),
     ],
 )
-def test_models_agree(name, options, device):
+def test_models_agree(name, options, device, monkeypatch):
+    for exact in (hardsigmoid, hardswish):
+        monkeypatch.setattr(nn.functional, exact.__name__, lambda x, inplace=False, exact=exact: exact(x))
     stock = make(name, **options).to(device, torch.float64)
     model = copy.deepcopy(stock)
     report = fastops.patch(model, strict=True)

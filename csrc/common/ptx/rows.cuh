@@ -1,4 +1,4 @@
-// What row kernels need: writes to the shared memory of another block in the cluster, and a prefetch of a whole row.
+// What row kernels need: writes to the shared memory of another block in the cluster, and hints to L2.
 #pragma once
 
 #include "common/ptx/scalar.cuh"
@@ -33,6 +33,12 @@ FASTOPS_DEVICE float pinned(float value) {
 }
 
 FASTOPS_DEVICE double pinned(double value) { return value; }
+
+template <typename Vector>
+FASTOPS_DEVICE Vector load_evicting_first(const Vector* address) {
+  using Bits = std::conditional_t<sizeof(Vector) == 16, uint4, uint2>;
+  return __builtin_bit_cast(Vector, __ldcs(reinterpret_cast<const Bits*>(address)));
+}
 
 // Asks L2 for a range of memory. Each of `threads` threads calls it with the same range.
 FASTOPS_DEVICE void prefetch_range(const void* start, int bytes, int thread, int threads) {

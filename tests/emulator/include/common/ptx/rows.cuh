@@ -18,4 +18,9 @@ A pinned(A value) {
 
 inline void prefetch_range(const void*, int, int, int) {}
 
+template <typename Vector>
+Vector load_evicting_first(const Vector* address) {
+  return *address;
+}
+
 }  // namespace fastops::ptx
