@@ -10,17 +10,6 @@
 
 namespace fastops::attention {
 
-template <typename T, int kHead>
-struct DecodeShared {
-  static constexpr int kWarps = kHead == 256 ? 2 : 4, kStages = 3, kKeys = kHead == 64 ? 32 : 16;
-  union OfWarp {
-    SharedTile<T, kKeys, kHead> ring[kStages][2];
-    struct {
-      float out[16][kHead + 8], lse[16];
-    } result;
-  } warps[kWarps];
-};
-
 // For each row of the output and each split: the lse, and the normalised out. Unused if there is one split.
 struct Partials {
   float *lse, *out;
@@ -52,6 +41,18 @@ struct DecodeWork : Sequence {
   FASTOPS_DEVICE T* row_in(const Heads& tensor, const Params& p, int row) const {
     return tensor.at<T>(batch, query_of(row), kv_head * p.group + (first_row + row) / mask.queries);
   }
+};
+
+template <typename T, int kHead>
+struct DecodeShared {
+  static constexpr int kWarps = kHead == 256 ? 2 : 4, kStages = 3, kKeys = kHead == 64 ? 32 : 16;
+  union OfWarp {
+    SharedTile<T, kKeys, kHead> ring[kStages][2];
+    struct {
+      float out[16][kHead + 8], lse[16];
+    } result;
+  } warps[kWarps];
+  DecodeWork work;  // Here it takes no registers.
 };
 
 template <typename T, int kHead>
@@ -87,7 +88,6 @@ FASTOPS_DEVICE void attend_to_share(typename DecodeShared<T, kHead>::OfWarp& min
       q[i / 2][0][i % 2 * 2 + half] = col < p.q.size ? load_aligned<2>(row + col).words[0] : 0;
     });
   });
-  const Vec<int, 2> queries{work.query_of(accumulator_row(0)), work.query_of(accumulator_row(2))};
   Strips<1, kHead> out;
   OnlineSoftmax<true> softmax;
   for (int key = first, stage = 0; (key = next_from(key)) < end; key += kStep, stage = (stage + 1) % kStages) {
@@ -95,7 +95,8 @@ FASTOPS_DEVICE void attend_to_share(typename DecodeShared<T, kHead>::OfWarp& min
     __syncwarp();
     Strips<1, kKeys> scores;
     scores.add_dots(q, mine.ring[stage][0]);
-    if (!mask.allows_all(0, mask.queries, key, kKeys)) hide_keys(scores.values[0], mask, queries, key);
+    if (!mask.allows_all(0, mask.queries, key, kKeys))
+      hide_keys(scores.values[0], mask, {work.query_of(accumulator_row(0)), work.query_of(accumulator_row(2))}, key);
     to_logits(scores.values[0], p);
     rescale(out.values[0], softmax.step(scores.values[0], p));
     out.add_weighted_rows(scores, mine.ring[stage][1]);
@@ -115,8 +116,10 @@ __global__ void __launch_bounds__(DecodeShared<T, kHead>::kWarps* kWarpSize, 2)
   if constexpr (ptx::kHasSm80 && is_half<T>) {
     using Shared = DecodeShared<T, kHead>;
     auto& warps = dynamic_shared<Shared>()->warps;
+    DecodeWork& work = dynamic_shared<Shared>()->work;
     ptx::await_previous_kernel();
-    const DecodeWork work(p, partials.splits);
+    if (threadIdx.x == 0) work = DecodeWork(p, partials.splits);
+    __syncthreads();
     attend_to_share<T, kHead>(warps[warp_index()], p, work, partials.splits);
     __syncthreads();
 
