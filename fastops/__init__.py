@@ -1,7 +1,8 @@
 """Hand-written CUDA kernels for training in PyTorch."""
 
-from fastops import checkpoint, data, functional, models, monitor, nn, optim, patching
+from fastops import checkpoint, data, functional, fusion, models, monitor, nn, optim, patching
 from fastops.capture import capture
+from fastops.fusion import fuse
 from fastops.monitor import profile
 from fastops.patching import patch, unpatch
 from fastops.toolchain import BuildError
@@ -12,6 +13,8 @@ __all__ = [
     "checkpoint",
     "data",
     "functional",
+    "fuse",
+    "fusion",
     "models",
     "monitor",
     "nn",

@@ -10,9 +10,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from fastops import fusion
 from fastops.toolchain import sources
 
 RECORD = Path(__file__).with_name("gpu-record.json")
+
+
+def digest(family):
+    if family == "fusion":  # Its kernels are generated, so the generator is their source.
+        folder = Path(fusion.__file__).parent
+        return sources.digest([*folder.glob("*.py"), *folder.glob("include/*.cuh")], [])
+    return sources.family_digest(family)
 
 
 class Recorder:
@@ -39,7 +47,7 @@ class Recorder:
         if self.is_whole_run and finished and self.card:
             record = {
                 family: {
-                    "sources": sources.family_digest(family),
+                    "sources": digest(family),
                     "card": self.card,
                     "torch": torch.__version__,
                     "passed": counts["passed"],
@@ -53,7 +61,7 @@ class Recorder:
 def unchecked_families():
     record = json.loads(RECORD.read_text()) if RECORD.exists() else {}
     passed = {(family, entry["sources"]) for family, entry in record.items() if not entry["failed"]}
-    return [family for family in sources.families() if (family, sources.family_digest(family)) not in passed]
+    return [family for family in [*sources.families(), "fusion"] if (family, digest(family)) not in passed]
 
 
 if __name__ == "__main__":

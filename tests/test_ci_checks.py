@@ -26,7 +26,7 @@ def test_gpu_record_lists_what_changed_or_failed(tmp_path, monkeypatch):
     del record["rope"]
     monkeypatch.setattr(gpu_record, "RECORD", tmp_path / "record.json")
     gpu_record.RECORD.write_text(json.dumps(record))
-    assert gpu_record.unchecked_families() == ["gemm", "norm", "rope"]
+    assert gpu_record.unchecked_families() == ["gemm", "norm", "rope", "fusion"]
 
 
 @pytest.mark.skipif(emulator.why_unavailable() is not None, reason=str(emulator.why_unavailable()))

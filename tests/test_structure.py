@@ -14,6 +14,7 @@ from fastops.toolchain.sources import CSRC, families
 PACKAGE = Path(fastops.__file__).parent
 LAYERS = {"toolchain": 0, "ops": 1, "functional": 2, "nn": 3, "optim": 3, "data": 3, "models": 4, "cli": 4}
 LAYERS |= {"checkpoint": 2, "monitor": 3, "patching": 4, "capture": 4}
+LAYERS |= {"fusion": 2}
 
 
 def imported_parts(path):
@@ -58,4 +59,5 @@ def test_the_api_page_names_everything_public():
     page = (PACKAGE.parent / "docs" / "api.md").read_text()
     modules = (fastops.functional, fastops.nn, fastops.optim, fastops.models, fastops.data, fastops.patching)
     modules += (fastops.monitor, fastops.checkpoint)
+    modules += (fastops.fusion,)
     assert [name for module in modules for name in module.__all__ if not re.search(rf"`{name}\b", page)] == []

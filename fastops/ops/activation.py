@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from fastops.ops.checks import check_broadcasts_to, check_choice, check_floats, check_mixable, complaint
 from fastops.ops.copy import convert, to_dtype
@@ -90,6 +91,8 @@ def _activate(
     threshold: float = 0.0,
     name: str | None = None,
 ) -> Tensor:
+    if isinstance(x, Proxy):  # as under fastops.fuse
+        return x.tracer.create_proxy("call_function", _activate, (name or op, x, bias, inplace, alpha), {})
     check_floats(op, input=x, bias=bias)
     curve = (name or op, alpha, threshold)
     if bias is None:
@@ -145,6 +148,8 @@ def mish(input: Tensor, inplace: bool = False, *, bias: Tensor | None = None) ->
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0, *, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.softplus`."""
+    if isinstance(input, Proxy):
+        return input.tracer.create_proxy("call_function", softplus, (input, beta, threshold), {"bias": bias})
     check_floats("softplus", input=input)
     if beta == 0:
         raise ValueError(complaint("softplus", "beta", beta, "any other number"))

@@ -25,7 +25,7 @@ def check_floats(op: str, **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is None and device is not None:
             continue
-        tensor = _check_dense(op, name, tensor, device)
+        tensor = check_dense(op, name, tensor, device)
         if tensor.dtype not in FLOAT_DTYPES:
             raise TypeError(complaint(op, f"the dtype of {name}", tensor.dtype, _FLOAT_NAMES))
         if device is None:
@@ -33,11 +33,11 @@ def check_floats(op: str, **tensors: Tensor | None) -> None:
 
 
 def check_indices(op: str, name: str, tensor: Tensor, device: torch.device) -> None:
-    if _check_dense(op, name, tensor, device).dtype not in (torch.int64, torch.int32):
+    if check_dense(op, name, tensor, device).dtype not in (torch.int64, torch.int32):
         raise TypeError(complaint(op, f"the dtype of {name}", tensor.dtype, "int64 or int32"))
 
 
-def _check_dense(op: str, name: str, tensor: Tensor | None, device: torch.device | None) -> Tensor:
+def check_dense(op: str, name: str, tensor: Tensor | None, device: torch.device | None) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(complaint(op, name, f"of type {type(tensor).__name__}", "a tensor"))
     if tensor.layout != torch.strided or tensor.is_nested:

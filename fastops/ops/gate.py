@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from fastops.ops.activation import gelu_name
 from fastops.ops.checks import check_dtype, check_floats, check_shape, shape_error
@@ -50,6 +51,8 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _gated(op: str, gate: Tensor, up: Tensor | None, name: str) -> Tensor:
+    if isinstance(gate, Proxy):  # as under fastops.fuse
+        return gate.tracer.create_proxy("call_function", _gated, (op, gate, up, name), {})
     check_floats(op, gate=gate, up=up)
     if up is not None:
         check_dtype(op, "up", up.dtype, gate.dtype)

@@ -20,13 +20,13 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "fastops"
 
 
-def get_or_make(entry: Path, make: Callable[[Path, Path], Path]) -> Path:
+def get_or_make(entry: Path, make: Callable[[Path, Path], Path], name: str = LIBRARY) -> Path:
     """Returns the entry's library, first calling `make(scratch folder, log)` for it if there is none.
 
     A hit writes nothing, so a cache may be read-only. The lock belongs to the operating system, which
     releases it when its holder dies, and it orders threads as well as processes.
     """
-    library = entry / LIBRARY
+    library = entry / name
     if library.is_file():
         return library
     try:
@@ -34,7 +34,7 @@ def get_or_make(entry: Path, make: Callable[[Path, Path], Path]) -> Path:
         with open(entry / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not library.is_file():
-                _make_and_publish(entry, make)
+                _make_and_publish(entry, make, name)
     except OSError as error:
         raise BuildError(
             f"cannot write to the build cache {entry.parent}: {error.strerror}. Set FASTOPS_CACHE to a writable folder."
@@ -42,10 +42,10 @@ def get_or_make(entry: Path, make: Callable[[Path, Path], Path]) -> Path:
     return library
 
 
-def _make_and_publish(entry: Path, make: Callable[[Path, Path], Path]) -> None:
+def _make_and_publish(entry: Path, make: Callable[[Path, Path], Path], name: str) -> None:
     for abandoned in entry.glob("scratch-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     # The compilers of a killed build may still be writing, so neither its folder nor its log is reused.
     (entry / LOG).unlink(missing_ok=True)
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=entry, ignore_cleanup_errors=True) as scratch:
-        os.replace(make(Path(scratch), entry / LOG), entry / LIBRARY)
+        os.replace(make(Path(scratch), entry / LOG), entry / name)

@@ -53,6 +53,7 @@ def first_calls(backend_name, device):
         fastops.optim.AdamW(parameters, amsgrad=True).step()
         images, labels = torch.randint(256, (3, 2, 4, 5), dtype=torch.uint8), torch.arange(3)
         next(iter(fastops.data.ImageBatches(images, labels, 2, crop_padding=1, flip=True, device=device)))
+        fastops.fuse(lambda x, y, scale: x * y * scale)(parameters[0], parameters[1][:, None], 0.5)
         with torch.no_grad():
             fastops.nn.KVCache(8).append(*torch.randn(2, 1, 3, 2, 8, device=device))
     return {"copy_into": (torch.zeros(3, 5, device=device), torch.randn(5, device=device)), **calls}
