@@ -41,7 +41,7 @@ class Deferred:
     """A race whose contestants are costly to build, and are built only if it is picked."""
 
     name: str
-    build: Callable[[str], Race]
+    build: Callable[[str], "Race | Result"]  # a result, from one that does its own timing
 
 
 @dataclass
@@ -158,7 +158,8 @@ def peak_mib(run: Runner) -> float:
 def run_race(race: Race | Deferred) -> Result:
     if isinstance(race, Deferred):
         gc.collect()  # A model of the race before may be in a cycle.
-        race = race.build(race.name)
+        built = race.build(race.name)
+        return built if isinstance(built, Result) else run_race(built)
     check(race)
     for run in race.runners.values():
         run(), run()

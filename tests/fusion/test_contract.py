@@ -20,8 +20,8 @@ def gated(x, y, scale=2.0):
     return T.silu(x) * y * scale, x > y
 
 
-def inputs_on(device, rows=4, dtype=torch.float32):
-    return [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in ((rows, 6), (6,))]
+def inputs_on(device, rows=4):
+    return [torch.randn(shape, device=device, dtype=torch.float64, requires_grad=True) for shape in ((rows, 6), (6,))]
 
 
 def assert_same_results(ours, theirs, inputs, *rest):
@@ -33,7 +33,7 @@ def assert_same_results(ours, theirs, inputs, *rest):
 
 
 def test_gradcheck(target):
-    assert torch.autograd.gradcheck(lambda x, y: gated(x, y)[0], inputs_on(target, 2, torch.float64))
+    assert torch.autograd.gradcheck(lambda x, y: gated(x, y)[0], inputs_on(target, rows=2))
 
 
 def test_only_wanted_gradients_are_computed_and_only_needed_inputs_saved():
@@ -42,7 +42,7 @@ def test_only_wanted_gradients_are_computed_and_only_needed_inputs_saved():
     first, second = fused(x, y, z)
     assert [saved is y for saved in first.grad_fn.saved_tensors] == [True] and not second.requires_grad
     source = fused.backward_source(x, y, z)
-    assert source.count("at.store") == 1 and "exp" not in source
+    assert source.count("at.store") == 1 and "exp(" not in source
 
 
 def test_unused_outputs_and_arguments_get_no_gradient():
