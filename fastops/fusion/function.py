@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from fastops.fusion import activations, listing, op  # noqa: F401 (importing activations adds their rules)
 from fastops.fusion.execution import common_shape
@@ -143,6 +144,8 @@ class FusedFunction:
         _functions[self._key] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if any([isinstance(value, Proxy) for value in (*args, *kwargs.values())]):
+            return self._function(*args, **kwargs)  # Inside another fused function, it joins that one's kernel.
         call = _Call(args, kwargs)
         is_single, shaped_by = _outline(self._key, call.signature)
         results: list[Any] = [None] * len(shaped_by)

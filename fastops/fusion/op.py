@@ -97,6 +97,9 @@ class FastopsFused(torch.autograd.Function):
         return None, None, None, *_gradients(ctx, grads)
 
 
+_operator._function = FastopsFused  # This tells `without_gradient` that there is a registered gradient to skip.
+
+
 def run(text: str, tensors: list[Tensor], integers: list[int], reals: list[float]) -> Sequence[Tensor]:
     if torch.compiler.is_compiling():
         return torch.ops.fastops.fused(text, tensors, integers, reals, [])

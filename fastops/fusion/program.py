@@ -52,8 +52,7 @@ class Program:
     def text(self) -> str:
         nodes = [[node.op, C_TYPES[node.dtype], node.operands, node.value] for node in self.nodes]
         outputs = [[node, C_TYPES[dtype]] for node, dtype in self.outputs]
-        # Without quotes, since torch's graph printers do not all escape them.
-        return json.dumps([nodes, outputs, self.slots], separators=(",", ":")).replace('"', "|")
+        return json.dumps([nodes, outputs, self.slots], separators=(",", ":"))
 
 
 def ancestors(nodes: Sequence[Node], roots: Iterable[int], for_gradient: bool = False) -> list[int]:
@@ -69,7 +68,7 @@ def ancestors(nodes: Sequence[Node], roots: Iterable[int], for_gradient: bool = 
 def parse(text: str) -> Program:
     """The text may come from a file. Only names from our tables, and numbers, get through."""
     try:
-        nodes, outputs, slots = json.loads(text.replace("|", '"'))
+        nodes, outputs, slots = json.loads(text)
         slots = tuple(_index(slot) for slot in slots)
         nodes = tuple(_parse_node(index, slots, *fields) for index, fields in enumerate(nodes))
         return Program(nodes, tuple(Output(_index(node, len(nodes)), _DTYPES[name]) for node, name in outputs), slots)

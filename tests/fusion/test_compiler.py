@@ -45,4 +45,4 @@ def test_a_cached_kernel_needs_no_nvrtc(nvrtc, monkeypatch):
 
 def test_a_failure_leads_with_the_compilers_message(nvrtc):
     with pytest.raises(BuildError, match=r'^kernel.cu\(1\): error: identifier "missing" is undefined'):
-        compiler.cubin("int x = missing;", 90)
+        compiler.cubin("__device__ int x = missing;", 90)

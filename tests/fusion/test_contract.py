@@ -69,6 +69,13 @@ def test_common_subexpressions_are_merged():
     assert source.source(torch.ones(1), torch.ones(1)).count("exp(") == 1
 
 
+def test_fused_functions_and_modules_nest():
+    def outer(inner):
+        return lambda x, y: (torch.nn.GELU()(inner(x, y=y)[0]),)
+
+    assert_same_results(fuse(outer(gated)), outer(gated.__wrapped__), inputs_on("cpu"))
+
+
 def test_flags_and_keywords_choose_a_trace_and_numbers_do_not():
     traces = []
 
@@ -94,6 +101,14 @@ def test_compile(device):
     assert_same_results(compiled, model(gated.__wrapped__), inputs_on(device))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_results(compiled, model(gated.__wrapped__), inputs_on(device, rows=9))
+
+
+def test_compile_with_two_functions_in_one_frame():
+    def model(first, second):
+        return lambda x, y: (second(first(x, y)[0].t()), second(y))
+
+    compiled = torch.compile(model(gated, fuse(torch.sin)), fullgraph=True, backend="aot_eager")
+    assert_same_results(compiled, model(gated.__wrapped__, torch.sin), inputs_on("cpu"))
 
 
 def test_compile_tells_functions_and_numbers_apart():
