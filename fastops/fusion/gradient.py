@@ -35,8 +35,8 @@ def differentiate(forward: Program, wanted: tuple[int, ...], incoming: tuple[int
 
     first_free = max(forward.slots) + 1
     for output in incoming:
-        node, dtype = forward.outputs[output]
-        accumulate(node, graph.add(Node("tensor", dtype, value=first_free + output)))
+        index, dtype = forward.outputs[output]
+        accumulate(index, graph.add(Node("tensor", dtype, value=first_free + output)))
 
     results: dict[int, tuple[Expr, torch.dtype]] = {}
     for index, node in reversed(list(enumerate(forward.nodes))):

@@ -133,7 +133,8 @@ def kernel_source(program: Program | None, form: Form) -> str:
         f"constexpr int {', '.join(f'{name} = {value}' for name, value in constants.items())};",
         "#include <elementwise.cuh>",
         "",
-        f'extern "C" __global__ void __launch_bounds__(kThreads) {KERNEL_NAME}(const __grid_constant__ Arguments args) {{',
+        'extern "C" __global__ void __launch_bounds__(kThreads)',
+        f"{KERNEL_NAME}(const __grid_constant__ Arguments args) {{",
         *_indented(["Cursor at(args);", "if (!at.exists) return;", *body]),
         "}",
     ]

@@ -21,7 +21,7 @@ class _Proxy(fx.Proxy):
     def _refuse_update(self, *_: Any) -> NoReturn:
         raise unsupported("an in-place update", "write `x = x + y` for `x += y`, and torch.where for `x[mask] = y`")
 
-    # Left alone, Python would turn these into their pure forms, and other names for the tensor would not see the change.
+    # Python would turn these into their pure forms, and other names for the tensor would not see the change.
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imod__ = _refuse_update
     __iand__ = __ior__ = __ixor__ = __setitem__ = _refuse_update
 
@@ -51,7 +51,7 @@ class _Tracer(GraphAppendingTracer):
 
 
 def trace(builder: Builder, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """Calls `function`, with a proxy for each Value among the arguments. Returns its result, with Values for proxies."""
+    """Calls `function`, with a proxy for each Value among the arguments. Its result has Values for proxies."""
     tracer = _Tracer(fx.Graph())
     values: dict[fx.Node, Any] = {}
 

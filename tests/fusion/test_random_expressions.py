@@ -15,7 +15,7 @@ from tests.ops.comparison import DTYPES, LAYOUTS, assert_matches_reference, leav
 UNARY = [torch.sin, torch.cos, torch.tanh, torch.sigmoid, torch.erf, torch.atan, torch.asinh, operator.neg, T.gelu]
 UNARY += [T.silu, T.softplus, T.mish, T.elu, lambda x: (x * x + 1).rsqrt(), lambda x: (-x * x).exp(), lambda x: 1.5 - x]
 BINARY = [operator.add, operator.sub, operator.mul, lambda x, y: x / (y * y + 1), lambda x, y: (x.cos() + 2) ** y.sin()]
-# Where rounding can choose the other side of a kink, results differ by much more than rounding. These see only arguments.
+# Rounding could put a computed value on the other side of a kink, so these see only the arguments.
 KINKED = [
     torch.maximum,
     torch.minimum,
