@@ -43,12 +43,26 @@ def side_by_side(table, arity):
     return lambda *xs: tuple(f(*xs[arity * i : arity * (i + 1)]) for i, f in enumerate(table))
 
 
+def fused_by_rows(table, arity):
+    """The same as one kernel, in which each row picks an entry. Many operands would take long to compile."""
+
+    @fuse
+    def pick(row, *xs):
+        result = table[0](*xs)
+        for index, entry in enumerate(table[1:], 1):
+            result = entry(*xs).where(row == index, result)
+        return result
+
+    rows = torch.arange(len(table)).view(-1, 1)
+    return lambda *xs: pick(rows.to(xs[0].device), *(torch.stack(xs[i::arity]) for i in range(arity))).unbind()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=dtype_name)
 @pytest.mark.parametrize(("table", "arity"), [(UNARY, 1), (BINARY, 2)], ids=["unary", "binary"])
 def test_values_and_gradients(target, table, arity, dtype):
     inputs = [torch.rand(37, dtype=dtype, device=target) * 0.8 + 0.1 for _ in range(arity * len(table))]
-    function = side_by_side(table, arity)
-    assert_matches_reference(fuse(function), function, [x.requires_grad_() for x in inputs])
+    inputs = [x.requires_grad_() for x in inputs]
+    assert_matches_reference(fused_by_rows(table, arity), side_by_side(table, arity), inputs)
 
 
 def test_values_at_the_edges(target):

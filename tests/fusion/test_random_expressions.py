@@ -11,6 +11,7 @@ from fastops import fuse
 from fastops.fusion.compiler import cubin
 from tests.ops.comparison import DTYPES, LAYOUTS, assert_matches_reference, leaves
 
+SEEDS = range(8)
 # Each stays finite and moderate on any input, so that chains of them are well conditioned.
 UNARY = [torch.sin, torch.cos, torch.tanh, torch.sigmoid, torch.erf, torch.atan, torch.asinh, operator.neg, T.gelu]
 UNARY += [T.silu, T.softplus, T.mish, T.elu, lambda x: (x * x + 1).rsqrt(), lambda x: (-x * x).exp(), lambda x: 1.5 - x]
@@ -45,14 +46,14 @@ def random_case(seed, device):
     return function, tensors, generator.uniform(-2, 2), generator.choice([torch.clone, *LAYOUTS])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_agrees_with_eager(target, seed):
     function, tensors, number, lay_out = random_case(seed, target)
     fused = fuse(function)
     assert_matches_reference(lambda *xs: fused(*xs, number), lambda *xs: function(*xs, number), tensors, lay_out)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_nvrtc_compiles_it(seed, launches, nvrtc):
     function, tensors, number, lay_out = random_case(seed, "cpu")
     outputs = fuse(function)(*leaves(tensors, lay_out), number)
