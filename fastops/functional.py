@@ -32,6 +32,7 @@ from fastops.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fastops.ops.pointwise_loss import binary_cross_entropy_with_logits, l1_loss, mse_loss, smooth_l1_loss
 from fastops.ops.pool import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from fastops.ops.reduce import amax, mean, sum
+from fastops.ops.render import volume_render
 from fastops.ops.rope import rope
 from fastops.ops.softmax import log_softmax, softmax
 
@@ -86,4 +87,5 @@ __all__ = [
     "sum",
     "swiglu",
     "tanh",
+    "volume_render",
 ]

@@ -13,6 +13,7 @@ from tests.cases import (
     pointwise_loss,
     pool,
     reduce,
+    render,
     rows,
 )
 
@@ -30,4 +31,5 @@ CASES = [
     *loss.CASES,
     *linear_loss.CASES,
     *pointwise_loss.CASES,
+    *render.CASES,
 ]
