@@ -1,5 +1,6 @@
 """Checks a result, then times it beside its peers, in turns, so that they share the card's temperature."""
 
+import gc
 import math
 import statistics
 import time
@@ -11,6 +12,8 @@ import torch
 import torch._dynamo.config
 import torch._functorch.config
 from torch import Tensor
+
+from fastops.monitor.recording import recorded_work
 
 OURS = "fastops"
 Runner = Callable[[], Any]
@@ -34,6 +37,14 @@ class Race:
 
 
 @dataclass
+class Deferred:
+    """A race whose contestants are costly to build, and are built only if it is picked."""
+
+    name: str
+    build: Callable[[str], Race]
+
+
+@dataclass
 class Result:
     name: str
     group: str
@@ -50,24 +61,35 @@ def random(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0)
     return torch.randn(shape, device="cuda", dtype=dtype).mul_(scale).requires_grad_()
 
 
+def work_of(run: Runner, unit: str) -> int:
+    """The "flops" or "bytes" of one run, as the ops that it calls state them."""
+    with recorded_work() as calls:
+        run()
+    return sum(getattr(work, unit) for of_op in calls.values() for work in of_op)
+
+
 def forward_and_backward(
     name: str,
     functions: dict[str, Callable[..., Tensor]],
     inputs: Sequence[Tensor],
-    work: tuple[float, float],
+    work: tuple[float, float] | None = None,
     unit: str = "flops",
     group: str = "",
 ) -> Iterator[Race]:
-    """A race for forward, and one for all the gradients. `work` has an amount for each."""
-    forward = {who: (lambda function=function: function(*inputs)) for who, function in functions.items()}
-    yield Race(f"{name} forward", forward, group and f"{group} forward", **{unit: work[0]})
-    outputs = {who: run() for who, run in forward.items()}
-    grad = torch.randn_like(outputs[OURS])
-    backward = {
-        who: (lambda output=output: torch.autograd.grad(output, inputs, grad, retain_graph=True))
-        for who, output in outputs.items()
-    }
-    yield Race(f"{name} backward", backward, group and f"{group} backward", **{unit: work[1]})
+    """A race for forward, and one for all the gradients. `work` replaces the ops' own figure for each."""
+    # Backward is timed many times over one graph, so a compiled one must not reuse what it saved.
+    with torch._functorch.config.patch(donated_buffer=False):
+        forward = {who: (lambda function=function: function(*inputs)) for who, function in functions.items()}
+        amount = work[0] if work else work_of(forward[OURS], unit)
+        yield Race(f"{name} forward", forward, group and f"{group} forward", **{unit: amount})
+        outputs = {who: run() for who, run in forward.items()}
+        grad = torch.randn_like(outputs[OURS])
+        backward = {
+            who: (lambda output=output: torch.autograd.grad(output, inputs, grad, retain_graph=True))
+            for who, output in outputs.items()
+        }
+        amount = work[1] if work else work_of(backward[OURS], unit)
+        yield Race(f"{name} backward", backward, group and f"{group} backward", **{unit: amount})
 
 
 def with_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor | None = None) -> Runner:
@@ -80,7 +102,6 @@ def with_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], gr
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Specialised to one shape, which is its fastest form."""
-    torch._functorch.config.donated_buffer = False  # Backward is timed many times over one graph.
     torch._dynamo.config.recompile_limit = 64
     return torch.compile(function, dynamic=False)
 
@@ -94,14 +115,16 @@ def check(race: Race) -> None:
             raise AssertionError(f"{race.name}: our result differs from the peer's by {error:.2g} of its norm")
 
 
-def time_on_gpu(runners: dict[str, Runner], repeats: int = 15) -> dict[str, float]:
+def time_on_gpu(
+    runners: dict[str, Runner], repeats: int = 15, head_start: int = _HEAD_START_CLOCKS
+) -> dict[str, float]:
     """The median milliseconds of single calls, each on a flushed L2."""
     flush = torch.zeros(_FLUSH_BYTES // 4, device="cuda")
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {who: [] for who in runners}
     for _ in range(repeats):
         for who, run in runners.items():
             start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            torch.cuda._sleep(_HEAD_START_CLOCKS)
+            torch.cuda._sleep(head_start)
             flush.sum()
             start.record()
             run()
@@ -132,7 +155,10 @@ def peak_mib(run: Runner) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def run_race(race: Race) -> Result:
+def run_race(race: Race | Deferred) -> Result:
+    if isinstance(race, Deferred):
+        gc.collect()  # A model of the race before may be in a cycle.
+        race = race.build(race.name)
     check(race)
     for run in race.runners.values():
         run(), run()

@@ -1,6 +1,23 @@
 """Hand-written CUDA kernels for training in PyTorch."""
 
-from fastops import data, functional, models, nn, optim
+from fastops import checkpoint, data, functional, models, monitor, nn, optim, patching
+from fastops.capture import capture
+from fastops.monitor import profile
+from fastops.patching import patch, unpatch
 from fastops.toolchain import BuildError
 
-__all__ = ["BuildError", "data", "functional", "models", "nn", "optim"]
+__all__ = [
+    "BuildError",
+    "capture",
+    "checkpoint",
+    "data",
+    "functional",
+    "models",
+    "monitor",
+    "nn",
+    "optim",
+    "patch",
+    "patching",
+    "profile",
+    "unpatch",
+]

@@ -21,6 +21,7 @@ import torch
 from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 
 from fastops import toolchain
+from fastops.ops.cost import Cost
 
 Body = Callable[..., Any]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
@@ -38,6 +39,7 @@ class Operator:
         self.name = body.__name__
         self.family = family
         self.body = body
+        self.cost = Cost()
         self._function: Any = None
         self._allocate: Body | None = None
         _library.define(self.name + signature, tags=(torch.Tag.pt2_compliant_tag,))
