@@ -27,6 +27,7 @@ from fastops.ops.linear import linear
 from fastops.ops.linear_cross_entropy import linear_cross_entropy
 from fastops.ops.matmul import matmul
 from fastops.ops.mlp import gated_mlp, mlp
+from fastops.ops.narrow_mlp import narrow_mlp
 from fastops.ops.nll_loss import nll_loss
 from fastops.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fastops.ops.pointwise_loss import binary_cross_entropy_with_logits, l1_loss, mse_loss, smooth_l1_loss
@@ -35,6 +36,7 @@ from fastops.ops.reduce import amax, mean, sum
 from fastops.ops.render import volume_render
 from fastops.ops.rope import rope
 from fastops.ops.softmax import log_softmax, softmax
+from fastops.ops.sparse import sparse_mm
 
 __all__ = [
     "adaptive_avg_pool2d",
@@ -72,6 +74,7 @@ __all__ = [
     "mlp",
     "mse_loss",
     "mul",
+    "narrow_mlp",
     "nll_loss",
     "packed_flash_attention",
     "relu",
@@ -84,6 +87,7 @@ __all__ = [
     "smooth_l1_loss",
     "softmax",
     "softplus",
+    "sparse_mm",
     "sum",
     "swiglu",
     "tanh",

@@ -35,6 +35,7 @@ from fastops.nn.drop_in import (
 from fastops.nn.feed_forward import MLP, GatedMLP, SwiGLU
 from fastops.nn.kv_cache import KVCache
 from fastops.nn.loss import LinearCrossEntropy
+from fastops.nn.narrow_mlp import NarrowMLP
 from fastops.nn.pool import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from fastops.nn.rotary import RotaryEmbedding
 from fastops.nn.transformer import TransformerBlock
@@ -70,6 +71,7 @@ __all__ = [
     "MaxPool2d",
     "Mish",
     "NLLLoss",
+    "NarrowMLP",
     "RMSNorm",
     "ReLU",
     "ReLU6",

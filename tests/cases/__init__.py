@@ -10,11 +10,13 @@ from tests.cases import (
     linear_loss,
     loss,
     matrix,
+    narrow_mlp,
     pointwise_loss,
     pool,
     reduce,
     render,
     rows,
+    sparse,
 )
 
 CASES = [
@@ -31,5 +33,7 @@ CASES = [
     *loss.CASES,
     *linear_loss.CASES,
     *pointwise_loss.CASES,
+    *narrow_mlp.CASES,
     *render.CASES,
+    *sparse.CASES,
 ]

@@ -26,6 +26,15 @@ def labels(x):
     return torch.full(x.shape[:1], 7, device="cuda")
 
 
+def render(x):
+    return F.volume_render(x, x[..., None], x)[3]
+
+
+def sparse_identity(x):
+    offsets = torch.arange(len(x) + 1, device="cuda")
+    return F.sparse_mm((offsets, offsets[:-1], x.new_ones(len(x))), x)
+
+
 def row_wise_ops():
     weight = small(COLS, COLS)
     return {
@@ -47,6 +56,9 @@ def row_wise_ops():
         "avg_pool2d": lambda x: F.avg_pool2d(x.view(-1, 8, 8, 16).movedim(3, 1), 3, 1, 1),
         "rope": rotate,
         "linear": lambda x: F.linear(x, weight),
+        "narrow_mlp": lambda x: F.narrow_mlp(x.view(-1, 64), *[weight[:64, :64], None] * 2).view(x.shape),
+        "volume_render": render,
+        "sparse_mm": sparse_identity,
         "flash_attention": attend,
         "cross_entropy": lambda x: F.cross_entropy(x, labels(x), reduction="none"),
         "embedding": lambda x: F.embedding(torch.arange(len(x), device="cuda"), x),

@@ -1,0 +1,112 @@
+// 16 rows of activations, in one warp's registers.
+//
+// Of each 32 columns, a lane holds 8 neighbours, in two rows. That is not how mma.sync numbers its columns, but the
+// weights are packed to make up for it. So a strip moves to and from memory in 16-byte vectors, serves as the A operand
+// as it is, and a product comes out in the same form: from layer to layer, no value changes lanes.
+#pragma once
+
+#include "common/activation.cuh"
+#include "common/ptx/vector_store.cuh"
+#include "common/shared_tile.cuh"
+#include "narrow_mlp/paths.h"
+
+namespace fastops::narrow_mlp::sm80 {
+
+template <typename T, int kWidth>
+struct Strip {
+  using Piece = Packed<T, 8>;
+  using Values = Vec<float, 8>;
+  static constexpr int kChunks = kWidth / kChunk, kPieces = 2 * kChunks;
+  Piece pieces[kPieces];
+
+  static FASTOPS_DEVICE int row_of(int piece) { return threadIdx.x % kWarpSize / 4 + piece % 2 * 8; }
+  static FASTOPS_DEVICE int col_of(int piece) { return threadIdx.x % 4 * 8 + piece / 2 * kChunk; }
+
+  template <typename Visit>
+  static FASTOPS_DEVICE void each(Visit&& visit) {
+    FASTOPS_UNROLL
+    for (int piece = 0; piece < kPieces; ++piece) visit(piece);
+  }
+
+  // From row `first` on of a [rows, cols] matrix, with zeros beyond it.
+  FASTOPS_DEVICE void load(Buffer matrix, int64_t first, int64_t rows, int cols) {
+    each_place(matrix, first, rows, cols, [&](int i, T* place) { pieces[i] = load_aligned<8>(place); },
+               [&](int i, T* place, int count) { pieces[i] = load_packed<8>(place, count); });
+  }
+
+  FASTOPS_DEVICE void store(Buffer matrix, int64_t first, int64_t rows, int cols) const {
+    each_place(matrix, first, rows, cols, [&](int i, T* place) { ptx::store_vector(place, pieces[i].words); },
+               [&](int i, T* place, int count) { store_packed(place, pieces[i], count); });
+  }
+
+  // this * matrix^T + bias, for a packed matrix. Every warp reads the same few kilobytes, which stay in L1.
+  FASTOPS_DEVICE Strip times(const T* matrix, const T* bias = nullptr) const {
+    const T* of_lane = matrix + threadIdx.x % kWarpSize * 8;
+    Strip result;
+    FASTOPS_UNROLL
+    for (int to = 0; to < kChunks; ++to) {
+      const Values start = bias ? load_aligned<8>(bias + col_of(2 * to)).unpack() : Values{};
+      float sums[4][4];
+      FASTOPS_UNROLL
+      for (int i = 0; i < 16; ++i) sums[i / 4][i % 4] = start[i / 4 * 2 + i % 2];
+      FASTOPS_UNROLL
+      for (int from = 0; from < kChunks; ++from) {
+        const auto &upper = pieces[2 * from].words, &lower = pieces[2 * from + 1].words;
+        FASTOPS_UNROLL
+        for (int word = 0; word < 4; ++word) {
+          const Piece b = load_aligned<8>(of_lane + ((from * kChunks + to) * 4 + word) * kWarpSize * 8);
+          ptx::mma<T>(sums[word], {upper[0], lower[0], upper[1], lower[1]}, b.words[0], b.words[1]);
+          ptx::mma<T>(sums[word], {upper[2], lower[2], upper[3], lower[3]}, b.words[2], b.words[3]);
+        }
+      }
+      FASTOPS_UNROLL
+      for (int word = 0; word < 4; ++word) {
+        result.pieces[2 * to].words[word] = ptx::narrow_pair<T>(sums[word][0], sums[word][1]);
+        result.pieces[2 * to + 1].words[word] = ptx::narrow_pair<T>(sums[word][2], sums[word][3]);
+      }
+    }
+    return result;
+  }
+
+  FASTOPS_DEVICE Strip through_layer(const Params& p, int depth) const {
+    const T* layer = p.packed.as<T>() + depth * p.plan.packed_per_layer();
+    return times(layer, layer + 2 * kWidth * kWidth);
+  }
+
+  FASTOPS_DEVICE Strip back_through_layer(const Params& p, int depth) const {
+    return times(p.packed.as<T>() + depth * p.plan.packed_per_layer() + kWidth * kWidth);
+  }
+
+  FASTOPS_DEVICE void activate(Activation activation) {
+    with_activation(activation, [&]<typename Function>(Function) FASTOPS_INLINE {
+      each([&](int i) FASTOPS_INLINE { pieces[i] = pack<T>(pieces[i].unpack().map([](float z) { return Function::template at<T>(z).value; })); });
+    });
+  }
+
+ private:
+  template <typename Whole, typename Ragged>
+  static FASTOPS_DEVICE void each_place(Buffer matrix, int64_t first, int64_t rows, int cols, Whole&& whole, Ragged&& ragged) {
+    T* corner = matrix.as<T>() + first * cols;
+    if (rows - first >= 16 && cols == kWidth && is_aligned_for<8>(corner)) {
+      return each([&](int i) { whole(i, corner + row_of(i) * kWidth + col_of(i)); });
+    }
+    // The shuffle keeps the compiler from working out every offset ahead of the caller's loop, and spilling them.
+    cols = __shfl_sync(kAllLanes, cols, 0);
+    each([&](int i) {
+      const int count = row_of(i) < rows - first ? cols - col_of(i) : 0;
+      ragged(i, corner + row_of(i) * cols + col_of(i), count);
+    });
+  }
+};
+
+// Calls visit(T{}, Constant<width>{}).
+template <typename Visit>
+void with_strip_type(const Params& p, Visit&& visit) {
+  with_half_type(p.x.dtype, [&](auto half) {
+    if (p.plan.width == 32) return visit(half, Constant<32>{});
+    if (p.plan.width == 64) return visit(half, Constant<64>{});
+    visit(half, Constant<kMaxWidth>{});
+  });
+}
+
+}  // namespace fastops::narrow_mlp::sm80

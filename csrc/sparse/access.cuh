@@ -1,0 +1,31 @@
+// 16-byte accesses at scattered places.
+#pragma once
+
+#include <bit>
+
+#include "common/memory.cuh"
+#include "common/ptx/vector_store.cuh"
+#include "sparse/sparse.h"
+
+namespace fastops::sparse {
+
+// A test of alignment at each load would keep the loads from being issued together, so the host makes it once.
+template <bool kAligned, typename T>
+FASTOPS_DEVICE Packed<T, kVectorWidth<T>> load_vector(const T* address, int count) {
+  if constexpr (kAligned) {
+    return load_aligned<kVectorWidth<T>>(address);
+  } else {
+    return load_packed<kVectorWidth<T>>(address, count);
+  }
+}
+
+template <typename Value>
+FASTOPS_DEVICE void store_whole(void* address, const Value& value) {
+  ptx::store_vector(address, std::bit_cast<Packed<uint32_t, 4>>(value).words);
+}
+
+inline bool has_aligned_rows(Buffer matrix, int64_t width) {
+  return (reinterpret_cast<uintptr_t>(matrix.data) | width * size_of(matrix.dtype)) % 16 == 0;
+}
+
+}  // namespace fastops::sparse
