@@ -13,6 +13,7 @@ from benchmarks.harness import group_rows, run_race, table_row
 
 SUITES = ("gemm", "mlp", "attention", "ragged", "memory_bound", "loss", "optimizers", "steps", "conv", "cnn")
 SUITES += ("patched", "captured")
+SUITES += ("specialised",)
 
 
 def main() -> None:
