@@ -4,7 +4,7 @@ from fastops import checkpoint, data, functional, models, monitor, nn, optim, pa
 from fastops.capture import capture
 from fastops.monitor import profile
 from fastops.patching import patch, unpatch
-from fastops.toolchain import BuildError
+from fastops.toolchain import BuildError, include_dir
 
 __all__ = [
     "BuildError",
@@ -12,6 +12,7 @@ __all__ = [
     "checkpoint",
     "data",
     "functional",
+    "include_dir",
     "models",
     "monitor",
     "nn",

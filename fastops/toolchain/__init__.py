@@ -3,6 +3,6 @@
 from fastops.toolchain.cache import cache_root
 from fastops.toolchain.errors import BuildError
 from fastops.toolchain.loader import build, load
-from fastops.toolchain.sources import families
+from fastops.toolchain.sources import families, include_dir
 
-__all__ = ["BuildError", "build", "cache_root", "families", "load"]
+__all__ = ["BuildError", "build", "cache_root", "families", "include_dir", "load"]

@@ -12,6 +12,11 @@ CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / 
 _LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
 
+def include_dir() -> str:
+    """The folder of the C++ headers, for building an op of your own on them."""
+    return str(CSRC)
+
+
 def families() -> list[str]:
     """The names that `build` and `load` accept."""
     return sorted(binding.parent.name for binding in CSRC.glob("*/binding.cpp"))
