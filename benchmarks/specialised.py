@@ -52,7 +52,9 @@ def graph_product(skew: int, index: torch.dtype) -> Contest:
     places = (rows * NODES + columns).unique()
     offsets = pad((places // NODES).bincount(minlength=NODES).cumsum(0), (1, 0))
     values = torch.randn(len(places), device=dense.device)
-    matrix = torch.sparse_csr_tensor(offsets.to(index), (places % NODES).to(index), values, (NODES, NODES))
+    matrix = torch.sparse_csr_tensor(
+        offsets.to(index), (places % NODES).to(index), values, (NODES, NODES), check_invariants=True
+    )
     functions = {OURS: F.sparse_mm, "torch.sparse": torch.sparse.mm}
     return {who: lambda dense, mm=mm: [mm(matrix, dense)] for who, mm in functions.items()}, [dense]
 

@@ -17,8 +17,9 @@ def test_the_radiance_field_learns_the_scene(device, tmp_path, monkeypatch, caps
 
 
 def test_the_embedding_finds_held_out_links(device, monkeypatch, capsys):
-    run_example(monkeypatch, graph_embedding, "--nodes", 800, "--steps", 30, "--device", device)
-    assert float(re.search(r"after training.* (\S+)%", capsys.readouterr().out)[1]) > 85
+    run_example(monkeypatch, graph_embedding, "--nodes", 5000, "--steps", 30, "--device", device)
+    before, after = map(float, re.findall(r"(\S+)%", capsys.readouterr().out))
+    assert before < 85 and after > 90  # Averaging over neighbours does some of the work untrained.
 
 
 @pytest.mark.parametrize(

@@ -67,9 +67,12 @@ def test_a_huge_last_step_spoils_no_other_sample(backend):
     """NeRF ends each ray with a step of 1e10."""
     (density, color, step, distance), _ = render.sample(4, 70, distance=True).make(torch.float32, backend.device)
     step = step.detach().index_fill(1, torch.tensor([69], device=step.device), 1e10)
-    ours, peer = (partial(op, step=step, distance=distance.detach()) for op in (F.volume_render, render.reference))
+
+    def render_with(op, density, color):
+        return op(density, color, step.to(density), distance=distance.detach().to(density))
+
     assert_matches_reference(
-        ours, lambda d, c: peer(d, c, step=step.to(d), distance=distance.detach().to(d)), [density, color]
+        partial(render_with, F.volume_render), partial(render_with, render.reference), [density, color]
     )
 
 
