@@ -5,7 +5,7 @@ from fastops.capture import capture
 from fastops.fusion import fuse
 from fastops.monitor import profile
 from fastops.patching import patch, unpatch
-from fastops.toolchain import BuildError
+from fastops.toolchain import BuildError, include_dir
 
 __all__ = [
     "BuildError",
@@ -15,6 +15,7 @@ __all__ = [
     "functional",
     "fuse",
     "fusion",
+    "include_dir",
     "models",
     "monitor",
     "nn",
