@@ -31,11 +31,16 @@ def tiny_gpt(name: str) -> Race:
     config, batch = WORKLOADS["tiny GPT"]
     model = GPT(config).cuda()
     data = torch.randint(config.vocab_size, (2, batch, config.context_length), device="cuda")
-    graphed = torch.compile(PlainGPT(model), mode="reduce-overhead", dynamic=False)
+    graphed = training_step(
+        torch.compile(PlainGPT(model), mode="reduce-overhead", dynamic=False), torch.optim.AdamW, *data
+    )
+    # Inductor frees cuBLAS's workspaces as it records, so it must be done before any other graph holds one.
+    for _ in range(4):
+        graphed()
     runners = {
         OURS: captured_step(model, fastops.optim.AdamW, *data),
         "eager": training_step(PlainGPT(model), torch.optim.AdamW, *data),
-        "compile with graphs": training_step(graphed, torch.optim.AdamW, *data),
+        "compile with graphs": graphed,
         # This one separates what the graph gains from what the kernels gain.
         "captured eager": captured_step(PlainGPT(model), torch.optim.AdamW, *data),
     }

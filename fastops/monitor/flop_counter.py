@@ -1,9 +1,6 @@
 """Gives the ops' FLOPs to torch's FlopCounterMode."""
 
-import importlib.util
-import sys
 from functools import partial
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -11,9 +8,8 @@ import torch
 from torch import Tensor
 
 import fastops.functional  # noqa: F401  (defines the ops)
+from fastops.ops.import_hook import after_import
 from fastops.ops.registry import OPERATORS, Operator
-
-_MODULE = "torch.utils.flop_counter"
 
 
 def _without_data(value: Any) -> Any:
@@ -41,33 +37,6 @@ def _register(module: ModuleType) -> None:
             module.register_flop_formula(operator.op.overloadpacket, get_raw=True)(partial(_flops, module, operator))
 
 
-class _RegisteringFinder:
-    """Finds the module in the usual way, and registers the formulas once it has run."""
-
-    is_searching = False
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != _MODULE or self.is_searching:
-            return None
-        self.is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self.is_searching = False
-        assert spec and spec.loader
-        execute = spec.loader.exec_module
-
-        def execute_and_register(module: ModuleType) -> None:
-            execute(module)
-            _register(module)
-
-        spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
-        return spec
-
-
 def register_on_import() -> None:
     """Importing torch's module here would import Triton, and more than double the time that fastops adds to torch's."""
-    if _MODULE in sys.modules:
-        _register(sys.modules[_MODULE])
-    else:
-        sys.meta_path.insert(0, _RegisteringFinder())
+    after_import("torch.utils.flop_counter", _register)
