@@ -30,7 +30,7 @@ def liger_kernels() -> dict[str, Callable[..., Tensor]]:
 
 def copy_of(size: int) -> Runner:
     """Moves `size` bytes, so that the ratio to it is the share of copy bandwidth."""
-    source = torch.randn(size // 8, device="cuda")
+    source = torch.randn(size // 2**21 * 2**18, device="cuda")  # Whole MiB, since a ragged size slows the copy.
     return partial(torch.empty_like(source).copy_, source)
 
 

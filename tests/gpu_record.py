@@ -65,4 +65,4 @@ def unchecked_families():
 
 
 if __name__ == "__main__":
-    print("Families that have changed since they passed on a GPU:", ", ".join(unchecked_families()) or "none")
+    print("Families whose present sources have no clean run on a GPU:", ", ".join(unchecked_families()) or "none")

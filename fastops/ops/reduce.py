@@ -74,11 +74,6 @@ def sum_to(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return (sum_over(x, dims, 1, dtype) if dims else to_dtype(x, dtype)).reshape(shape)
 
 
-def sum_middle(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """[outer, rows, cols] -> [outer, cols]"""
-    return sum_over(x, 0b010, 1, dtype).squeeze(1)
-
-
 @composite("(Tensor x, SymInt[] shape) -> Tensor")
 def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
     """`x.expand(shape)` as a copy, whose gradient is our sum rather than torch's."""
