@@ -1,12 +1,10 @@
 """Dependencies point one way, and the public surface is what it claims to be."""
 
 import ast
-import inspect
 import re
 from pathlib import Path
 
 import pytest
-import torch
 
 import fastops
 from fastops.toolchain.sources import CSRC, families
@@ -44,15 +42,6 @@ def test_kernel_sources_keep_to_their_layer(folder):
         assert "torch" not in included or folder == "binding", path
         assert path.parent.name == "ptx" or not re.search(r"\basm\b|__CUDA_ARCH", text), path
         assert "<<<" not in text, path
-
-
-@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "softmax", "log_softmax", "embedding", "cross_entropy"])
-def test_signatures_match_torch(name):
-    def positional(module):
-        parameters = inspect.signature(getattr(module, name)).parameters.values()
-        return [(p.name, p.default) for p in parameters if p.kind != p.KEYWORD_ONLY]
-
-    assert positional(fastops.functional) == positional(torch.nn.functional)
 
 
 def test_the_api_page_names_everything_public():

@@ -24,7 +24,9 @@ def random(*shape, device, dtype=torch.float32):
 
 @pytest.mark.parametrize("name", [name for name in NAMESAKES if inspect.isfunction(getattr(T, name))])
 def test_positional_arguments_are_those_of_torch(name):
-    ours, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (F, T))
+    # torch's max_pool2d only dispatches, and takes *args.
+    functions = getattr(F, name), T.max_pool2d_with_indices if name == "max_pool2d" else getattr(T, name)
+    ours, theirs = (inspect.signature(function).parameters.values() for function in functions)
     expected = [(p.name, p.default) for p in theirs if p.kind != p.KEYWORD_ONLY]
     assert [(p.name, p.default) for p in ours if p.kind != p.KEYWORD_ONLY] == expected
 
