@@ -1,30 +1,14 @@
 """A step that is bound by its launches, replayed as a CUDA graph."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import torch
-from torch import Tensor
 
 import fastops
-from benchmarks.harness import OURS, Deferred, Race, Runner
+from benchmarks.harness import OURS, Deferred, Race
 from benchmarks.steps import WORKLOADS, training_step
 from benchmarks.twin import PlainGPT
 from fastops.models import GPT
-
-
-def captured_step(model: torch.nn.Module, optimizer_class: type[torch.optim.AdamW], *data: Tensor) -> Runner:
-    optimizer = optimizer_class(model.parameters(), lr=3e-4, fused=True, capturable=True)
-
-    def step(tokens: Tensor, targets: Tensor) -> Tensor:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(tokens, targets)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss
-
-    return partial(fastops.capture(step, *data, state=[model, optimizer]), *data)
 
 
 def tiny_gpt(name: str) -> Race:
@@ -38,11 +22,11 @@ def tiny_gpt(name: str) -> Race:
     for _ in range(4):
         graphed()
     runners = {
-        OURS: captured_step(model, fastops.optim.AdamW, *data),
+        OURS: training_step(model, fastops.optim.AdamW, *data, captured=True),
         "eager": training_step(PlainGPT(model), torch.optim.AdamW, *data),
         "compile with graphs": graphed,
         # This one separates what the graph gains from what the kernels gain.
-        "captured eager": captured_step(PlainGPT(model), torch.optim.AdamW, *data),
+        "captured eager": training_step(PlainGPT(model), torch.optim.AdamW, *data, captured=True),
     }
     # The check then compares losses that three updates have led to.
     for step in 3 * list(runners.values()):

@@ -28,7 +28,7 @@ def training_step(
 ) -> Runner:
     optimizer = optimizer_class(model.parameters(), lr=3e-4, fused=True, capturable=captured)
 
-    def step() -> Tensor:
+    def step(tokens: Tensor, targets: Tensor) -> Tensor:
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(tokens, targets)
         loss.backward()
@@ -36,7 +36,8 @@ def training_step(
         optimizer.zero_grad()
         return loss.detach()
 
-    return fastops.capture(step, state=[model, optimizer]) if captured else step
+    run = fastops.capture(step, tokens, targets, state=[model, optimizer]) if captured else step
+    return partial(run, tokens, targets)
 
 
 def race(name: str, config: GPTConfig, batch: int, captured: bool) -> Race:
