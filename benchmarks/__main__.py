@@ -12,7 +12,7 @@ import torch
 from benchmarks.harness import group_rows, run_race, table_row
 
 SUITES = ("gemm", "mlp", "attention", "ragged", "memory_bound", "loss", "optimizers", "steps", "conv", "cnn")
-SUITES += ("patched", "captured", "fusion", "specialised")
+SUITES += ("patched", "captured", "scaling", "fusion", "specialised")
 
 
 def main() -> None:

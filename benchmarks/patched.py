@@ -109,6 +109,7 @@ def resnet_race(name: str, batch: int = 256, side: int = 224) -> Race:
     runners = {
         OURS: cnn.training_step(patched(model), fastops.optim, torch.nn.functional, *data),
         "eager": cnn.training_step(model, torch.optim, torch.nn.functional, *data),
+        "compile": cnn.training_step(compiled(copy.deepcopy(model)), torch.optim, torch.nn.functional, *data),
     }
     runners[OURS](), runners["eager"]()
     return Race(name, runners, whole_step=True)

@@ -1,0 +1,58 @@
+"""Runs every kernel under each tool of compute-sanitizer. The status is 1 if any reports a fault."""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+TOOLS = ("racecheck", "initcheck", "memcheck", "synccheck")
+
+
+def work(share, shares, only):
+    import torch
+
+    from tests.sanitize.workload import calls
+
+    torch.set_num_threads(1)
+    for name, call in [pair for pair in calls() if re.search(only, pair[0])][share::shares]:
+        print(name, flush=True)  # A report follows the name of its call.
+        torch.manual_seed(0)
+        call("cuda")
+        torch.cuda.synchronize()
+
+
+def sanitize(tool, share, arguments):
+    log = arguments.logs / f"{tool}-{share}.log"
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--show-backtrace", "device"]
+    command += [sys.executable, "-m", "tests.sanitize", f"--share={share}", f"--shares={arguments.shares}"]
+    # With the allocator's cache, a stray access would land in another tensor, and fresh memory would count as written.
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    with log.open("w") as output:
+        status = subprocess.call([*command, f"--only={arguments.only}"], stdout=output, stderr=output, env=environment)
+    print(f"{tool}, share {share}: {f'see {log}' if status else 'clean'}", flush=True)
+    return status
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.sanitize", description=__doc__)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--only", default="", metavar="PATTERN", help="make only the calls whose name matches")
+    parser.add_argument("--shares", type=int, default=3, help="processes for each tool (default: %(default)s)")
+    parser.add_argument("--logs", type=Path, default=Path("build/sanitize"))
+    parser.add_argument("--share", type=int, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.share is not None:
+        return work(arguments.share, arguments.shares, arguments.only)
+    if not shutil.which("compute-sanitizer"):
+        return "compute-sanitizer is not on PATH; it comes with the CUDA toolkit"
+    arguments.logs.mkdir(parents=True, exist_ok=True)
+    jobs = [(tool, share) for tool in arguments.tools for share in range(arguments.shares)]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return int(any(list(pool.map(lambda job: sanitize(*job, arguments), jobs))))
+
+
+sys.exit(main())

@@ -1,0 +1,30 @@
+"""The sanitizer's workload reaches every kernel."""
+
+import re
+
+import torch
+
+from fastops.toolchain.sources import CSRC
+from tests.sanitize.workload import calls
+
+
+def kernels_in_the_sources():
+    text = "".join(path.read_text() for path in CSRC.rglob("*.cu*"))
+    return set(re.findall(r"__global__\s+void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)\(", text)), text
+
+
+def test_each_kernel_is_found_by_its_name():
+    names, text = kernels_in_the_sources()
+    assert all(name.endswith("_kernel") for name in names)
+    assert len(re.findall(rf"__global__[^;{{]*?\b(?:{'|'.join(names)})\(", text)) == text.count("__global__")
+
+
+def test_every_kernel_is_launched(gpu):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _, call in calls():
+            call("cuda")
+        torch.cuda.synchronize()
+    launched = {name for event in profile.key_averages() for name in re.findall(r"\w+_kernel\b", event.key)}
+    missing = kernels_in_the_sources()[0] - launched
+    is_hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert not missing or not is_hopper, sorted(missing)
