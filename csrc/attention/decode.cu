@@ -89,7 +89,7 @@ FASTOPS_DEVICE void attend_to_share(typename DecodeShared<T, kHead>::OfWarp& min
     });
   });
   Strips<1, kHead> out;
-  OnlineSoftmax<true> softmax;
+  OnlineSoftmax<T, true> softmax;
   for (int key = first, stage = 0; (key = next_from(key)) < end; key += kStep, stage = (stage + 1) % kStages) {
     ptx::await_copies<kStages - 1>();
     __syncwarp();

@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   ptx::await_previous_kernel();
   if (p.next_item && blockIdx.x + threadIdx.x == 0) *p.next_item = 0;
   Tile tile;
-  if (!tiling.locate<Side::queries, kQueryPadding>(p.sequences, blockIdx.x, tile)) return;
+  // Last to first, so that the sums which are needed first stay in L2.
+  if (!tiling.locate<Side::queries, kQueryPadding>(p.sequences, tiling.items - 1 - blockIdx.x, tile)) return;
   const int row = threadIdx.x / kLanesPerQuery, lane = threadIdx.x % kLanesPerQuery;
   const int rows = tile.mask.queries - tile.first;
   const int64_t padded = p.padded_offset(tile, tile.head) + tile.first;

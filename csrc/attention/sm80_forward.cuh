@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 
     fetch_queries(shared.q, p.q, tile, tile.head, tile.first);
     Strips<kStrips, kHead> out;
-    OnlineSoftmax<kModified> softmax[kStrips];
+    OnlineSoftmax<T, kModified> softmax[kStrips];
     stream_keys<Shared::kQueries>(
         shared.keys, p, tile, first, [&](int key, const auto& k, const auto& v) FASTOPS_INLINE {
           const auto strip = [&](int s) { return Strip<false>{tile, tile.head, first + 16 * s, key}; };

@@ -94,12 +94,13 @@ struct Sm90Forward {
 
     float out[kHead / 2] = {};
     uint32_t weights[kKeys / 4] = {};
-    OnlineSoftmax<kModified> softmax;
+    OnlineSoftmax<T, kModified> softmax;
     Cursor cursor;
     unsigned count = 0;
     shared.keys.await(cursor);
     for (bool opens = true;;) {
       float scores[kKeys / 2];
+      const Step step = shared.steps[cursor.stage];
       ptx::wait_at_barrier(1 + consumer, 2 * kWarpgroupSize);
       start_product<T, kHead>(scores, shared.q[count % kQueryBuffers].along_rows(consumer),
                               shared.k[cursor.stage].along_rows());
@@ -110,7 +111,6 @@ struct Sm90Forward {
       ptx::wgmma_commit();
       pass_turn();
 
-      const Step step = shared.steps[cursor.stage];
       const Tile &tile = shared.tiles[count % kTiles], &closed = shared.tiles[(count - 1) % kTiles];
       Vec<float, 2> factors;
       if (opens && count > 0) {

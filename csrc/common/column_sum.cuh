@@ -14,6 +14,7 @@ struct ColumnSum {
   Buffer in, out;
   int64_t outer = 1, rows, cols;
   int64_t slices = 1;
+  Buffer second_out;  // Optional: takes the second of two outers.
 };
 
 constexpr int kColumnSumThreads = 256;
@@ -45,7 +46,8 @@ __global__ void __launch_bounds__(kColumnSumThreads) column_sum_kernel(ColumnSum
   total = sum_thread_column<kColumnSumThreads>(total);
   if (threadIdx.y > 0) return;
   const auto rounded = Vec<A, kWidth>::from([&](int j) { return A(total[j]); });
-  with_pointer<A>(p.out, [&](auto* out) { store(out + outer_and_slice * p.cols + col, rounded, count); });
+  const bool is_second = p.second_out && outer_and_slice == 1;
+  with_pointer<A>(is_second ? p.second_out : p.out, [&](auto* out) { store(out + (is_second ? 0 : outer_and_slice * p.cols) + col, rounded, count); });
 }
 
 template <typename T>

@@ -76,6 +76,7 @@ __global__ void __launch_bounds__(kMapThreads, kOutputs > 1 ? 2 : 0)
   using Last = typename Types::Last;
   constexpr int kWidth = Types::kWidth, kLast = kOutputs + kInputs - 1;
 
+  ptx::await_previous_kernel();
   MapPlace<kOutputs + kInputs> places[kMapVectorsPerThread];
   Packed<In, kWidth> inputs[kMapVectorsPerThread][2];
   Packed<Last, kWidth> last_inputs[kMapVectorsPerThread];
@@ -128,7 +129,7 @@ void launch_map(const Gpu& gpu, const Shape& shape, Function function, const Ope
   const IndexSpace<kOperands> space(shape, {&operands...});
   const int64_t vectors = count_vectors(space, Types::kWidth);
   launch(map_kernel<Types, kOutputs, kOperands - kOutputs, Function>, gpu,
-         {.blocks = ceil_div(vectors, kMapThreads * kMapVectorsPerThread), .threads = kMapThreads}, space,
+         {.blocks = ceil_div(vectors, kMapThreads * kMapVectorsPerThread), .threads = kMapThreads, .starts_early = true}, space,
          vectors, function);
 }
 

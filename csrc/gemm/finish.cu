@@ -1,22 +1,42 @@
-// The second kernel of a deferred plan: adds the splits of k, in a fixed order, and runs the epilogue.
+// The second kernel of a plan: adds the splits of k and runs the epilogue, and adds the shares of the row sums. The order
+// of both is fixed.
 //
-// A thread takes four adjacent outputs. Bound by L2, where the partial products still lie.
-#include "common/column_sum.cuh"
+// A thread takes four adjacent outputs, and a warp four row sums. Bound by L2, where the partial results still lie.
+#include "common/reduce.cuh"
+#include "common/memory.cuh"
+#include "common/runtime/launch.cuh"
 #include "gemm/fusion.cuh"
 #include "gemm/kernels.h"
 
 namespace fastops::gemm {
 
-constexpr int kFinishThreads = 256;
+constexpr int kFinishThreads = 256, kRowSumsPerBlock = 4 * kFinishThreads / kWarpSize;
+
+template <typename A>
+FASTOPS_DEVICE void add_row_sums(const Problem& p, const Partials& partials) {
+  const int64_t row = int64_t{blockIdx.x} * kRowSumsPerBlock + threadIdx.x / kWarpSize * 4;
+  const int lane = threadIdx.x % kWarpSize, count = smaller(p.m - row, 4);
+  // As doubles, so that a sum which cancels is still right to its last place.
+  Vec<double, 4> total = {};
+  for (int64_t share = lane; share < partials.shares; share += kWarpSize) {
+    const auto part = load<4>(static_cast<const A*>(partials.row_sums) + share * p.m + row, count);
+    total += Vec<double, 4>::from([&](int i) { return part[i]; });
+  }
+  const auto rounded = Vec<A, 4>::from([&](int i) { return A(reduce_lanes<Sum>(total[i])); });
+  if (lane == 0) with_pointer<A>(p.row_sums, [&](auto* out) { store(out + row, rounded, count); });
+}
 
 template <typename A, typename Function>
 __global__ void __launch_bounds__(kFinishThreads)
-    finish_kernel(const __grid_constant__ Problem p, const A* partial, int splits) {
+    finish_kernel(const __grid_constant__ Problem p, Partials partials, unsigned row_sum_blocks) {
   using Values = Vec<A, 4>;
   const Epilogue& e = p.epilogue;
-  const uint64_t vectors = ceil_div(p.n, 4), thread = uint64_t{blockIdx.x} * kFinishThreads + threadIdx.x;
+  const A* partial = static_cast<const A*>(partials.products);
+  const int splits = partials.splits;
+  const uint64_t vectors = ceil_div(p.n, 4), thread = uint64_t{blockIdx.x - row_sum_blocks} * kFinishThreads + threadIdx.x;
   const int64_t rows = p.matrices() * p.m, row = thread / vectors, col = (thread - row * vectors) * 4;
   ptx::await_previous_kernel();
+  if (blockIdx.x < row_sum_blocks) return add_row_sums<A>(p, partials);
   if (row >= rows) return;
   const int count = smaller(p.n - col, 4);
 
@@ -55,19 +75,13 @@ __global__ void __launch_bounds__(kFinishThreads)
   }
 }
 
-void launch_finish(const Gpu& gpu, const Problem& p, const void* partial, int splits) {
-  const LaunchShape shape{.blocks = ceil_div(p.matrices() * p.m * ceil_div(p.n, 4), kFinishThreads), .threads = kFinishThreads, .starts_early = true};
+void launch_finish(const Gpu& gpu, const Problem& p, const Partials& partials) {
+  const int64_t row_sum_blocks = partials.shares ? ceil_div(p.m, kRowSumsPerBlock) : 0;
+  const int64_t vectors = partials.splits ? p.matrices() * p.m * ceil_div(p.n, 4) : 0;
+  const LaunchShape shape{.blocks = row_sum_blocks + ceil_div(vectors, kFinishThreads), .threads = kFinishThreads, .starts_early = true};
   with_fusion<true>(p.epilogue, [&]<typename Function>(Function) {
-    if (p.dtype == DType::f64) {
-      launch(finish_kernel<double, Function>, gpu, shape, p, static_cast<const double*>(partial), splits);
-    } else {
-      launch(finish_kernel<float, Function>, gpu, shape, p, static_cast<const float*>(partial), splits);
-    }
+    launch(p.dtype == DType::f64 ? finish_kernel<double, Function> : finish_kernel<float, Function>, gpu, shape, p, partials, row_sum_blocks);
   });
-}
-
-void launch_row_sum_finish(const Gpu& gpu, Buffer partial, Buffer out, int64_t shares, int64_t m) {
-  (partial.dtype == DType::f64 ? launch_column_sum<double> : launch_column_sum<float>)(gpu, {partial, out, 1, shares, m});
 }
 
 }  // namespace fastops::gemm

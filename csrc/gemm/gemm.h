@@ -1,6 +1,8 @@
 // outputs = epilogue(A * B + bias), for a batch of matrices.
 #pragma once
 
+#include <optional>
+
 #include "common/activation.h"
 #include "common/dtype.h"
 #include "common/gpu.h"
@@ -32,9 +34,17 @@ struct Epilogue {
   Activation activation = Activation::relu;
   Buffer bias;
   const void* inputs[2] = {};
-  void* outputs[3] = {};  // A null output is not written.
+  void* outputs[3] = {};  // Those after the first may be null, all together.
   DType dtype;            // the operands', or their accumulator's
   int64_t stride;
+
+  // Whether every row of every input and output starts on a multiple of 16 bytes.
+  bool has_aligned_rows() const {
+    uintptr_t bits = stride * size_of(dtype);
+    for (const void* input : inputs) bits |= reinterpret_cast<uintptr_t>(input);
+    for (const void* output : outputs) bits |= reinterpret_cast<uintptr_t>(output);
+    return bits % 16 == 0;
+  }
 };
 
 struct Problem {
@@ -57,6 +67,9 @@ struct Plan {
   int cluster = 1;
   // The kernel leaves raw accumulators in a workspace, and a second one adds the splits and runs the epilogue.
   bool deferred = false;
+  // The product neither reads nor writes what the kernel before it writes, and that kernel is one of ours. On Hopper it
+  // then takes each multiprocessor as soon as that is free.
+  bool is_independent = false;
 };
 
 inline Path path_for(const Gpu& gpu, const Problem& p, bool allow_tf32) {
@@ -68,9 +81,14 @@ inline Path path_for(const Gpu& gpu, const Problem& p, bool allow_tf32) {
 
 Plan make_plan(const Gpu& gpu, const Problem& p, Path path);
 
+// One plan for two products that then share the GPU in a single wave, if that is quicker than a plan for each.
+std::optional<Plan> make_shared_plan(const Gpu& gpu, const Problem& first, const Problem& second, Path path);
+
 // In elements of the accumulator type.
 int64_t workspace_size(const Problem& p, const Plan& plan);
 
-void run(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace);
+// A product takes both steps, in this order. The second adds up what the first leaves in the workspace, if anything.
+void multiply(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace);
+void finish(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace);
 
 }  // namespace fastops::gemm

@@ -14,10 +14,15 @@ void launch_sm80(const Gpu& gpu, const Job& job);
 template <typename T, TileName kName>
 void launch_sm90(const Gpu& gpu, const Job& job);
 
-// Runs the problem's epilogue on `partial`: [1, or 2 if gated][splits][batch][m][n].
-void launch_finish(const Gpu& gpu, const Problem& p, const void* partial, int splits);
+// What tiles leave in the workspace. Either count may be 0.
+struct Partials {
+  const void* products;  // [1, or 2 if gated][splits][batch][m][n]
+  const void* row_sums;  // [shares][m]
+  int splits;
+  int64_t shares;
+};
 
-// out[m] = sum of partial[shares][m]
-void launch_row_sum_finish(const Gpu& gpu, Buffer partial, Buffer out, int64_t shares, int64_t m);
+// Adds them up, and runs the problem's epilogue on the products.
+void launch_finish(const Gpu& gpu, const Problem& p, const Partials& partials);
 
 }  // namespace fastops::gemm

@@ -25,9 +25,11 @@ struct CopyPort {
   bool aligned;
   int next_set = 0;
 
+  // With kAligned, the plan has made sure of whole, aligned vectors.
+  template <bool kAligned>
   FASTOPS_DEVICE void fetch(StagingPanel& panel, const void* matrix, const StripWindow& w, int col) const {
     const f16* source = static_cast<const f16*>(matrix) + w.offset + col;
-    if (aligned) return panel.fill_async<kWarpSize>(source, w.stride, w.rows, w.cols - col);
+    if (kAligned || aligned) return panel.fill_async<kWarpSize>(source, w.stride, w.rows, w.cols - col);
     each_element(w, col, [&](int r, int c) { *panel.at(r, c) = source[r * w.stride + c]; });
   }
 
@@ -39,14 +41,15 @@ struct CopyPort {
 
   static FASTOPS_DEVICE void publish() { __syncwarp(); }
 
-  template <bool kFullWidth>
-  FASTOPS_DEVICE void flush(const StagingPanel& panel, const Epilogue& e, int output, const StripWindow& w, int col) const {
-    f16* destination = static_cast<f16*>(e.outputs[output]) + w.offset + col;
-    if (aligned && (w.cols - col >= 64 || w.cols % 8 == 0)) return panel.drain<kWarpSize>(destination, w.stride, w.rows, w.cols - col);
-    flush_elements(panel, destination, w, col);
+  // The first kOutputs outputs, from a panel each. Only a single one may be unaligned.
+  template <int kOutputs, bool kAligned, bool kFullWidth>
+  FASTOPS_DEVICE void flush(const StagingPanel* panels, const Epilogue& e, const StripWindow& w, int col) const {
+    if (!kAligned && (!aligned || (w.cols - col < 64 && w.cols % 8 != 0))) return flush_elements(*panels, e, w, col);
+    FASTOPS_UNROLL
+    for (int i = 0; i < kOutputs; ++i) panels[i].drain<kWarpSize>(static_cast<f16*>(e.outputs[i]) + w.offset + col, w.stride, w.rows, w.cols - col);
   }
 
-  static FASTOPS_DEVICE void commit() {}
+static FASTOPS_DEVICE void commit() {}
 
   // Returns once all but the last kPending sets of panels may be written again.
   template <int kPending>
@@ -55,11 +58,12 @@ struct CopyPort {
   }
 
  protected:
-  static FASTOPS_DEVICE void flush_elements(const StagingPanel& panel, f16* destination, const StripWindow& w, int col) {
+  static FASTOPS_DEVICE void flush_elements(const StagingPanel& panel, const Epilogue& e, const StripWindow& w, int col) {
+    f16* destination = static_cast<f16*>(e.outputs[0]) + w.offset + col;
     each_element(w, col, [&](int r, int c) { destination[r * w.stride + c] = *panel.at(r, c); });
   }
 
-  template <typename Visit>
+template <typename Visit>
   static FASTOPS_DEVICE void each_element(const StripWindow& w, int col, Visit&& visit) {
 #pragma unroll 1
     for (int c = threadIdx.x % kWarpSize; c < smaller(w.cols - col, 64); c += kWarpSize) {
@@ -86,18 +90,15 @@ struct TmaPort : CopyPort<kPanels> {
   }
 
   // TMA clips a box at the matrix's edge, but not at the edge of a gated tile, whose last panel is half full.
-  template <bool kFullWidth>
-  FASTOPS_DEVICE void flush(const StagingPanel& panel, const Epilogue& e, int output, const StripWindow& w, int col) const {
-    if constexpr (!kFullWidth) {
-      CopyPort<kPanels>::template flush<false>(panel, e, output, w, col);
-    } else if (!this->aligned) {
-      this->flush_elements(panel, static_cast<f16*>(e.outputs[output]) + w.offset + col, w, col);
-    } else if (ptx::elect_one()) {
-      ptx::tma_store(maps[output], {int(w.col + col), int(w.row), int(w.matrix), 0}, &panel);
-    }
+  template <int kOutputs, bool kAligned, bool kFullWidth>
+  FASTOPS_DEVICE void flush(const StagingPanel* panels, const Epilogue& e, const StripWindow& w, int col) const {
+    if (!kFullWidth) return CopyPort<kPanels>::template flush<kOutputs, kAligned, false>(panels, e, w, col);
+    if (!kAligned && !this->aligned) return this->flush_elements(*panels, e, w, col);
+    FASTOPS_UNROLL
+    for (int i = 0; i < kOutputs; ++i) ptx::tma_store_once(maps[i], {int(w.col + col), int(w.row), int(w.matrix), 0}, panels + i);
   }
 
-  static FASTOPS_DEVICE void commit() { ptx::commit_stores(); }
+static FASTOPS_DEVICE void commit() { ptx::commit_stores(); }
 
   template <int kPending>
   static FASTOPS_DEVICE void reclaim() {

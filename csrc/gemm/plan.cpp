@@ -1,4 +1,5 @@
 // Chooses the tile, the split of k and the cluster: the candidate with the fewest estimated clocks.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -37,7 +38,8 @@ constexpr int kFewestStagesPerSplit = 4, kMostSplitWaves = 4;
 bool can_fuse(const Problem& p, const TileShape& tile) {
   const Epilogue& e = p.epilogue;
   if (e.fusion == Fusion::none || e.fusion == Fusion::residual) return true;
-  return tile.fuses_all && e.dtype == p.dtype;
+  // The long fusions have no code for ragged rows, which would stand between their panels and cost cache misses.
+  return tile.fuses_all && e.dtype == p.dtype && e.stride == p.n && e.has_aligned_rows();
 }
 
 bool suits_skinny(const Problem& p) {
@@ -57,9 +59,9 @@ Plan exact_vector_plan(const Problem& p) {
 }
 
 double estimate(const Gpu& gpu, const Problem& p, const Plan& plan, const TileCost& cost) {
-  const Schedule schedule(p, plan);
-  const double waves = ceil_div(schedule.items(), cost.resident * gpu.multiprocessors / plan.cluster);
-  double mainloop = ceil_div(schedule.k_stages, plan.splits) * cost.per_stage;
+  const Tiling tiling(p, plan);
+  const double waves = ceil_div(tiling.items(), cost.resident * gpu.multiprocessors / plan.cluster);
+  double mainloop = ceil_div(tiling.k_stages, plan.splits) * cost.per_stage;
   if (plan.cluster > 1) mainloop = mainloop * kClusterStageFactor + kClusterTileClocks;
   const bool moves_more = plan.deferred || p.epilogue.dtype != p.dtype || p.epilogue.fusion != Fusion::none;
   const double epilogue = cost.epilogue * (moves_more ? 2 : 1);
@@ -114,13 +116,36 @@ Plan make_plan(const Gpu& gpu, const Problem& p, Path path) {
       const Plan unsplit = candidate(p, cost.name, 1, cluster);
       consider(unsplit, cost);
       // The only splits worth a look are those that fill a whole number of waves.
-      const Schedule schedule(p, unsplit);
+      const Tiling tiling(p, unsplit);
       const int64_t per_wave = cost.resident * gpu.multiprocessors / cluster;
       for (int waves = 1; waves <= kMostSplitWaves; ++waves) {
-        const int splits = smaller(waves * per_wave / schedule.items(), schedule.k_stages / kFewestStagesPerSplit);
+        const int splits = smaller(waves * per_wave / tiling.items(), tiling.k_stages / kFewestStagesPerSplit);
         if (splits > 1) consider(candidate(p, cost.name, splits, cluster), cost);
       }
     }
+  }
+  return best;
+}
+
+std::optional<Plan> make_shared_plan(const Gpu& gpu, const Problem& first, const Problem& second, Path path) {
+  std::optional<Plan> best;
+  if (path != Path::sm90) return best;
+  double fewest = 0;
+  for (const Problem* p : {&first, &second}) {
+    const Plan alone = make_plan(gpu, *p, path);
+    const auto cost = std::ranges::find(kSm90Costs, alone.tile, &TileCost::name);
+    if (cost == std::end(kSm90Costs)) return best;
+    fewest += estimate(gpu, *p, alone, *cost);
+  }
+  for (const TileCost& cost : kSm90Costs) {
+    const int cluster = shape_of(cost.name).consumers > 1 ? 2 : 1;
+    const Tiling one(first, {cost.name, 1, cluster}), other(second, {cost.name, 1, cluster});
+    const int splits = smaller(gpu.multiprocessors / cluster / (one.items() + other.items()),
+                               smaller(one.k_stages, other.k_stages) / kFewestStagesPerSplit);
+    if (splits < 1) continue;
+    const Plan plan = candidate(first, cost.name, splits, cluster);
+    const double clocks = larger(estimate(gpu, first, plan, cost), estimate(gpu, second, plan, cost)) + kFinishLaunchClocks;
+    if (clocks < fewest) best = plan, fewest = clocks;
   }
   return best;
 }

@@ -125,15 +125,27 @@ class Product {
     }
   }
 
+    bool is_empty() const { return p.matrices() * p.m * p.n == 0; }
+
+  Plan plan() const { return make_plan(call_.gpu(), p, path_); }
+
   void run(const std::optional<Matrix>& b_up = {}) {
-    if (p.matrices() * p.m * p.n == 0) return;
+    if (is_empty()) return;
     set_operands(b_up);
-    const Plan plan = make_plan(call_.gpu(), p, path_);
-    const int64_t size = workspace_size(p, plan);
-    gemm::run(call_.gpu(), p, plan, size ? call_.workspace(size, accumulator_of(p.dtype)).data : nullptr);
+    multiply(plan());
+    finish();
   }
 
-  // A as run() used it. Another product that takes it from here spares a second padded copy.
+  // The two steps of run(), for a caller that has set the operands, and orders the launches of several products.
+  void multiply(const Plan& plan) {
+    plan_ = plan;
+    if (const int64_t size = workspace_size(p, plan)) workspace_ = call_.workspace(size, accumulator_of(p.dtype)).data;
+    gemm::multiply(call_.gpu(), p, plan, workspace_);
+  }
+
+  void finish() const { gemm::finish(call_.gpu(), p, plan_, workspace_); }
+
+// A as set_operands() left it. Another product that takes it from here spares a second padded copy.
   const Matrix& a() const { return a_; }
 
   Path path() const { return path_; }
@@ -159,6 +171,8 @@ class Product {
   Call& call_;
   Matrix a_, b_;
   Path path_;
+  Plan plan_{};
+  void* workspace_ = nullptr;
 };
 
 inline Shape with_last_size(const Tensor& tensor, int64_t size) {

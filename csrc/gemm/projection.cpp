@@ -58,49 +58,78 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> project_gated(Tensor x, Tenso
   return {y, gate.rounded, up.rounded, gate_slope, up_slope};
 }
 
-// The gradient of x, if there is a weight: times each slope, or plus the addend.
-std::pair<Tensor, Tensor> input_gradient(Call& call, Matrix& grad_rows, const Tensor& grad, const MaybeTensor& weight,
-                                         const MaybeTensor& slope, const MaybeTensor& second_slope,
-                                         const MaybeTensor& addend, bool allow_tf32) {
-  if (!weight) return {call.empty({0}, dtype_of(grad)), call.empty({0}, dtype_of(grad))};
-  Product product(call, grad_rows, Matrix::batched(call, *weight), allow_tf32);
-  call.require(slope ? !addend : !second_slope, "slopes or an addend, not both");
-  if (addend) product.fuse(Fusion::residual, addend);
-  if (slope) product.fuse(second_slope ? Fusion::chain_gate : Fusion::chain, slope, second_slope);
-  const Shape shape = with_last_size(grad, product.p.n);
-  std::pair results{product.new_output(0, shape), product.new_output(1, shape, second_slope.has_value())};
-  product.run();
-  grad_rows = product.a();
-  return results;
+// The gradients of a layer's parameters, each asked for by its dtype. The weight's needs x.
+struct ParameterGradients {
+  Tensor weight, bias;
+  std::optional<Product> product;  // with its operands set, if there is anything to compute
+
+  ParameterGradients(Call& call, const Matrix& grad, const MaybeTensor& x, MaybeDType weight_dtype, MaybeDType bias_dtype, bool allow_tf32)
+      : weight(call.optional_output(weight_dtype, {grad.cols(), x ? x->size(-1) : 0}, accumulator_of(dtype_of(grad.tensor)))),
+        bias(call.optional_output(bias_dtype, {grad.cols()}, accumulator_of(dtype_of(grad.tensor)))) {
+    call.require(x.has_value() == weight_dtype.has_value(), "x and weight_dtype together");
+    const bool has_weight = weight.numel() > 0;
+    if (!has_weight && bias.numel() == 0) return;
+    // The bias's gradient is a by-product of the weight's. Alone, it rides on a product of one column.
+    Matrix right = has_weight ? Matrix::flattened(call, *x) : grad;
+    if (!has_weight) right.sizes[Matrix::kCols] = 1;
+    Problem& p = product.emplace(call, grad.t(), right, allow_tf32).p;
+    const Buffer out = has_weight ? call.buffer(weight) : call.workspace(p.m, accumulator_of(p.dtype));
+    product->set_output_dtype(out.dtype);
+    p.epilogue.outputs[0] = out.data;
+    p.row_sums = call.buffer(bias);
+    product->set_operands();
+  }
+};
+
+// For two products that do not depend on each other, and whose operands are set. Either may be absent.
+void run_both(const Gpu& gpu, std::optional<Product>& first, std::optional<Product>& second, bool may_share = false) {
+  std::optional<Plan> shared;
+  if (first && second && may_share) shared = make_shared_plan(gpu, first->p, second->p, smaller(first->path(), second->path()));
+  if (first) first->multiply(shared ? *shared : first->plan());
+  if (second) {
+    Plan plan = shared ? *shared : second->plan();
+    plan.is_independent = first.has_value();
+    second->multiply(plan);
+  }
+  if (first) first->finish();
+  if (second) second->finish();
 }
 
-// Each optional dtype asks for a parameter's gradient. The weight's needs x.
+// The gradient of x needs the weight, and is multiplied by each slope, or added to the addend.
 std::tuple<Tensor, Tensor, Tensor, Tensor> project_backward(Tensor grad, MaybeTensor x, MaybeTensor weight,
                                                             MaybeDType weight_dtype, MaybeDType bias_dtype,
                                                             MaybeTensor slope, MaybeTensor second_slope,
                                                             MaybeTensor addend, bool allow_tf32) {
   Call call("project_backward", grad);
-  call.require(x.has_value() == weight_dtype.has_value(), "x and weight_dtype together");
+  call.require(!weight || weight->dim() == 2, "a 2-D weight");
+  call.require(slope ? !addend : !second_slope, "slopes or an addend, not both");
   Matrix grad_rows = Matrix::flattened(call, grad);
-  const auto [grad_x, second_grad_x] =
-      input_gradient(call, grad_rows, grad, weight, slope, second_slope, addend, allow_tf32);
-
-  const DType accumulator = accumulator_of(dtype_of(grad));
-  Tensor grad_weight = call.optional_output(weight_dtype, {grad_rows.cols(), x ? x->size(-1) : 0}, accumulator);
-  Tensor grad_bias = call.optional_output(bias_dtype, {grad_rows.cols()}, accumulator);
-  const bool has_weight = grad_weight.numel() > 0;
-  if (has_weight || grad_bias.numel() > 0) {
-    // The bias's gradient is a by-product of the weight's. Alone, it rides on a product of one column.
-    Matrix right = has_weight ? Matrix::flattened(call, *x) : grad_rows;
-    if (!has_weight) right.sizes[Matrix::kCols] = 1;
-    Product product(call, grad_rows.t(), right, allow_tf32);
-    const Buffer out = has_weight ? call.buffer(grad_weight) : call.workspace(product.p.m, accumulator);
-    product.set_output_dtype(out.dtype);
-    product.p.epilogue.outputs[0] = out.data;
-    product.p.row_sums = call.buffer(grad_bias);
-    product.run();
+  const Shape shape = with_last_size(grad, weight ? weight->size(-1) : 0);
+  Tensor grad_x = call.empty_if(weight.has_value(), shape, dtype_of(grad));
+  Tensor second_grad_x = call.empty_if(weight && second_slope, shape, dtype_of(grad));
+  std::optional<Product> of_x;
+  if (grad_x.numel() > 0) {
+    of_x.emplace(call, grad_rows, Matrix::batched(call, *weight), allow_tf32);
+    if (addend) of_x->fuse(Fusion::residual, addend);
+    if (slope) of_x->fuse(second_slope ? Fusion::chain_gate : Fusion::chain, slope, second_slope);
+    of_x->p.epilogue.outputs[0] = call.buffer(grad_x).data, of_x->p.epilogue.outputs[1] = call.buffer(second_grad_x).data;
+    of_x->set_operands();
+    grad_rows = of_x->a();
   }
-  return {grad_x, second_grad_x, grad_weight, grad_bias};
+  ParameterGradients of_parameters(call, grad_rows, x, weight_dtype, bias_dtype, allow_tf32);
+  run_both(call.gpu(), of_x, of_parameters.product);
+  return {grad_x, second_grad_x, of_parameters.weight, of_parameters.bias};
+}
+
+// Of two layers at once. A weight has few tiles, and two fill the GPU better than one.
+std::tuple<Tensor, Tensor, Tensor, Tensor> parameter_gradients(Tensor grad, Tensor x, Tensor other_grad, Tensor other_x,
+                                                               ScalarType weight_dtype, MaybeDType bias_dtype,
+                                                               bool allow_tf32) {
+  Call call("parameter_gradients", grad);
+  ParameterGradients one(call, Matrix::flattened(call, grad), x, weight_dtype, bias_dtype, allow_tf32);
+  ParameterGradients other(call, Matrix::flattened(call, other_grad), other_x, weight_dtype, bias_dtype, allow_tf32);
+  run_both(call.gpu(), one.product, other.product, true);
+  return {one.weight, one.bias, other.weight, other.bias};
 }
 
 }  // namespace
@@ -110,6 +139,7 @@ FASTOPS_KERNELS(library) {
   library.impl("project_activated", TORCH_BOX(&project_activated));
   library.impl("project_gated", TORCH_BOX(&project_gated));
   library.impl("project_backward", TORCH_BOX(&project_backward));
+  library.impl("parameter_gradients", TORCH_BOX(&parameter_gradients));
 }
 
 }  // namespace fastops::gemm

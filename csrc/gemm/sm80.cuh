@@ -145,6 +145,7 @@ __global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid
     const int warp = warp_index();
     const Strips strips{work.matrix, work.m + warp / 2 * 64, work.n + warp % 2 * job.schedule.tile_n / 2, 16};
     CopyPort<kBuffers> port{dynamic_shared<StagingPanel>() + warp * kBuffers, job.has_aligned_rows};
+    BiasShare<64>(job.p, strips.col).add_to(accumulators, job.p);
     finish_strips<T, true>(accumulators, job.p, strips, port);
   }
 }

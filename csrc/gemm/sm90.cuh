@@ -45,7 +45,7 @@ struct Sm90 {
   template <typename Visit>
   static FASTOPS_DEVICE void each_work(const Schedule& schedule, Visit&& visit) {
     const int shift = schedule.cluster - 1;
-    for (uint32_t item = blockIdx.x >> shift; item < schedule.items(); item += gridDim.x >> shift) {
+    for (uint32_t item = blockIdx.x >> shift; item < schedule.count; item += gridDim.x >> shift) {
       visit(schedule.work(item, blockIdx.x & shift));
     }
   }
@@ -153,17 +153,20 @@ struct Sm90 {
       if (kPingPong && tile % 2 != consumer) return cursor.skip(work.k_end - work.k_begin);
       const Strips strips{work.matrix, work.m + 16 * (kPingPong ? warp % 4 : warp), work.n, 64};
       prefetch_inputs<kStrips, kN>(job.p, strips);
+      const BiasShare<kN> bias(job.p, work.n);
       if (kPingPong && tile > 0) shared.turn[consumer].wait((tile - 1) / 2 % 2);
       Accumulators accumulators;
       with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
         multiply<transpose_a.value, transpose_b.value>(accumulators, shared, cursor, job, work, consumer);
       });
+      bias.add_to(accumulators, job.p);
       finish(accumulators, strips, port);
     });
     port.template reclaim<0>();  // Shared memory must outlive the stores that read it.
   }
 
-  // The whole kernel. Each consumer warp calls finish(accumulators, strips, port) on its part of every tile.
+  // The whole kernel. Each consumer warp adds the bias to its part of every tile, and calls
+  // finish(accumulators, strips, port).
   template <typename Finish>
   static FASTOPS_DEVICE void run(const Job& job, const TensorMaps& maps, Finish finish) {
     auto& shared = *dynamic_shared<Shared>();
@@ -178,12 +181,14 @@ struct Sm90 {
     if (threadIdx.x == kWarpSize && job.has_aligned_rows) ptx::prefetch(maps.outputs[0]);
     __syncthreads();
     if (job.schedule.cluster > 1) ptx::sync_cluster();
-    ptx::await_previous_kernel();
+    job.is_independent ? ptx::admit_next_kernel() : ptx::await_previous_kernel();
 
     if (warp >= 4 * kConsumers) {
       if constexpr (kConsumers > 1) ptx::shrink_registers<kProducerRegisters>();
       if (warp % 4 == 0) {
         if (ptx::elect_one()) produce(shared, job, maps);
+        // The next kernel waits only for this one, which therefore must not end before the previous one.
+        if (job.is_independent) ptx::await_previous_kernel();
       } else if (warp % 4 <= summing_warps) {
         sum_rows(shared, job, warp % 4 - 1);
       }

@@ -31,25 +31,41 @@ FASTOPS_DEVICE void prefetch_inputs(const Problem& p, const Strips& at) {
   }
 }
 
-// A lane reads two columns in each 64, and shuffles hand them to the threads that need them.
-template <int kStrips, int kValues>
-FASTOPS_DEVICE void add_bias(float (&accumulators)[kStrips][kValues], const Problem& p, int64_t col) {
-  const int lane = threadIdx.x % kWarpSize;
-  Vec<float, 2> mine[kValues / 32];
-  with_pointer<float>(p.epilogue.bias, [&](const auto* bias) {
-  FASTOPS_UNROLL
-    for (int i = 0; i < kValues / 16; ++i) mine[i / 2][i % 2] = widen(bias[smaller(col + i / 2 * 64 + 2 * lane + i % 2, p.n - 1)]);
-  });
-  FASTOPS_UNROLL
-  for (int i = 0; i < kValues; i += 4) {
-    FASTOPS_UNROLL
-    for (int odd = 0; odd < 2; ++odd) {
-      const float bias = __shfl_sync(kAllLanes, mine[i / 32][odd], i % 32 + lane % 4);
+// A lane reads two columns in each 64, and shuffles hand them to the threads that need them. They stay as they were
+// loaded until then, so that a mainloop can hide the wait.
+template <int kCols>
+struct BiasShare {
+  uint32_t bits[kCols / 32] = {};
+
+  FASTOPS_DEVICE BiasShare(const Problem& p, int64_t col) {
+    const Buffer bias = p.epilogue.bias;
+    if (!bias || col >= p.n) return;
+    const auto fetch = [&](const auto* first) {
+      const int lane = threadIdx.x % kWarpSize, last = smaller(p.n - col, kCols) - 1;
       FASTOPS_UNROLL
-      for (int s = 0; s < kStrips; ++s) accumulators[s][i + odd] += bias, accumulators[s][i + 2 + odd] += bias;
+      for (int i = 0; i < kCols / 32; ++i) bits[i] = first[smaller(i / 2 * 64 + 2 * lane + i % 2, last)];
+    };
+    bias.dtype == DType::f32 ? fetch(bias.as<uint32_t>() + col) : fetch(bias.as<uint16_t>() + col);
+  }
+
+  template <int kStrips>
+  FASTOPS_DEVICE void add_to(float (&accumulators)[kStrips][kCols / 2], const Problem& p) const {
+    if (!p.epilogue.bias) return;
+    const DType dtype = p.epilogue.bias.dtype;
+    const auto mine = Vec<float, kCols / 32>::from([&](int i) {
+      return dtype == DType::f16 ? widen(f16{uint16_t(bits[i])}) : __uint_as_float(bits[i] << (dtype == DType::bf16 ? 16 : 0));
+    });
+    FASTOPS_UNROLL
+    for (int i = 0; i < kCols / 2; i += 4) {
+      FASTOPS_UNROLL
+      for (int odd = 0; odd < 2; ++odd) {
+        const float bias = __shfl_sync(kAllLanes, mine[i / 32 * 2 + odd], i % 32 + threadIdx.x % 4);
+        FASTOPS_UNROLL
+        for (int s = 0; s < kStrips; ++s) accumulators[s][i + odd] += bias, accumulators[s][i + 2 + odd] += bias;
+      }
     }
   }
-}
+};
 
 // Runs the fusion on 16 columns, from `col` of the panels and `first` of the accumulators. Output i overwrites input i.
 template <typename Out, typename Function, typename Port, int kValues>
@@ -70,6 +86,8 @@ FASTOPS_DEVICE void finish_columns(const float (&accumulators)[kValues], int fir
       }
     }
   }
+
+  if (Function::kInputs > 0) __syncwarp();
 
   Vec<float, 8> outputs[Function::kOutputs];
   FASTOPS_UNROLL
@@ -99,6 +117,7 @@ FASTOPS_DEVICE void finish_strip(const float (&accumulators)[kValues], const Pro
   constexpr int kUnits = sizeof(Out) / 2, kPanelCols = 64 / kUnits, kPanels = ceil_div(kCols, kPanelCols);
   // A set is the panels of all the outputs. One set drains while the others are filled.
   constexpr int kSets = Port::kBuffers / Function::kOutputs, kDraining = kSets > 2 ? 1 : 0;
+  constexpr bool kAligned = !std::is_same_v<Function, Plain> && !std::is_same_v<Function, AddResidual>;
   const Epilogue& e = p.epilogue;
   const StripWindow window{.matrix = matrix, .row = row, .col = col * kUnits,
                            .offset = ((matrix * p.m + row) * e.stride + col) * kUnits,
@@ -111,7 +130,7 @@ FASTOPS_DEVICE void finish_strip(const float (&accumulators)[kValues], const Pro
   const auto fetch = [&](int panel) FASTOPS_INLINE {
     FASTOPS_UNROLL
     for (int i = 0; i < Function::kInputs; ++i) {
-      if (panel < kPanels) port.fetch(set_of(panel)[i], e.inputs[i], window, 64 * panel);
+      if (panel < kPanels) port.template fetch<kAligned>(set_of(panel)[i], e.inputs[i], window, 64 * panel);
     }
     ptx::commit_copies();
   };
@@ -131,18 +150,18 @@ FASTOPS_DEVICE void finish_strip(const float (&accumulators)[kValues], const Pro
     FASTOPS_UNROLL
     for (int c = 0; c < kWidth; c += 16) finish_columns<Out, Function, Port>(accumulators, (panel * kPanelCols + c) / 2, set_of(panel), c);
     port.publish();
-    FASTOPS_UNROLL
-    for (int i = 0; i < Function::kOutputs; ++i) {
-      if (i == 0 || e.outputs[i]) port.template flush<kWidth == kPanelCols>(set_of(panel)[i], e, i, window, 64 * panel);
+    if (Function::kOutputs == 1 || e.outputs[1]) {
+      port.template flush<Function::kOutputs, kAligned, kWidth == kPanelCols>(set_of(panel), e, window, 64 * panel);
+    } else {
+      port.template flush<1, kAligned, kWidth == kPanelCols>(set_of(panel), e, window, 64 * panel);
     }
-    port.commit();
+port.commit();
   });
 }
 
 template <typename T, bool kFusesAll, typename Port, int kStrips, int kValues>
 FASTOPS_DEVICE void finish_strips(float (&accumulators)[kStrips][kValues], const Problem& p, const Strips& at, Port& port) {
   if (at.col >= p.n) return;
-  if (p.epilogue.bias) add_bias(accumulators, p, at.col);
   // The loop stays rolled, and moves each strip to the front, because the fusions are long.
 #pragma unroll 1
   for (int s = 0; s < kStrips && at.row + s * at.row_step < p.m; ++s) {

@@ -89,7 +89,7 @@ FASTOPS_DEVICE void exponentiate_strip(float (&z)[kValues], const ExponentialPar
       Port::put(staging, pack<bf16>(slopes).words, c);
     }
     port.publish();
-    if (block.slopes && ptx::elect_one()) ptx::tma_store(*port.maps, {col + panel * kPanelCols, row, 0, 0}, &staging);
+    if (block.slopes) ptx::tma_store_once(*port.maps, {col + panel * kPanelCols, row, 0, 0}, &staging);
     port.commit();
   });
   FASTOPS_UNROLL
@@ -111,7 +111,6 @@ __global__ void __launch_bounds__(Mainloop::kThreads, 1)
     }
     Mainloop::run(job, maps, [&](auto& strips, const gemm::Strips& at, Port& port) FASTOPS_INLINE {
       const TokenTerms terms = fetch_terms(p, at);
-      if (job.p.epilogue.bias) gemm::add_bias(strips, job.p, at.col);
       static_for<Mainloop::kStrips>([&](auto strip) FASTOPS_INLINE {
         const int row = at.row + strip * at.row_step;
         if (row < job.p.m) exponentiate_strip<kCapped>(strips[strip], p, terms, 16 * strip, port, row, at.col);
@@ -124,7 +123,6 @@ void exponentiate_product(const Gpu& gpu, const Block& block, const gemm::Proble
                           const int* only_if) {
   const gemm::Plan plan{.tile = kTile, .cluster = block.tokens > Mainloop::kM ? 2 : 1};
   gemm::Job job{product, gemm::Schedule(product, plan), bool(block.slopes)};
-  if (job.schedule.items() > INT32_MAX) throw std::length_error("fastops: the product has over 2^31 tiles");
   job.p.epilogue.outputs[0] = block.slopes.data;
   job.p.epilogue.stride = block.stride;
   launch(block.options.softcap > 0 ? exponentials_kernel<true> : exponentials_kernel<false>, gpu,

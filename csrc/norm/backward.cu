@@ -16,14 +16,16 @@ constexpr RowBudget kBackwardBudget{
 template <typename Grad, typename H, typename Row, Variant kVariant>
 __global__ void __launch_bounds__(Row::kMaxThreads, 1) norm_backward_kernel(NormBackwardParams p, RowGrid grid) {
   using A = typename Row::Scalar;
-  assume_variant<kVariant, H>(p);
+  assume_variant<kVariant, Grad>(p);
   Row row(grid);
   row.begin(p.cols);
+  ptx::await_previous_kernel();
   typename Row::ColumnTotals grad_weight(row, p.partial_weight.as<A>()), grad_bias(row, p.partial_bias.as<A>());
 
   const A per_col = A(1) / p.cols;
   const int64_t step = int64_t{row.team.clusters()} * blockDim.y;
-  for (int64_t index = row.index; index - threadIdx.y < p.rows; index += step) {
+  // Last to first, like forward.
+  for (int64_t index = row.index + (p.rows - 1 - (row.index - threadIdx.y)) / step * step; index >= 0 && p.rows > 0; index -= step) {
     row.move_to(grid, index);
     const int64_t start = index * p.cols;
     const auto grad_y = row.fetch(p.grad_y.as<Grad>() + start);
@@ -32,9 +34,9 @@ __global__ void __launch_bounds__(Row::kMaxThreads, 1) norm_backward_kernel(Norm
     const A mean = p.centered ? statistics[0] : 0, scale = statistics[1];
 
     // Registers leave room for few rows in flight, so the next one waits in L2.
-    if (row.prefetches() && index + step < p.rows) {
-      const int64_t next = start + step * p.cols;
-      ptx::prefetch_to_l2(statistics + 2 * step);
+    if (row.prefetches() && index >= step) {
+      const int64_t next = start - step * p.cols;
+      ptx::prefetch_to_l2(p.statistics.as<A>() + 2 * (index - step));
       row.prefetch(p.grad_y.as<Grad>() + next);
       row.prefetch(p.h.as<H>() + next);
       if (p.grad_summed) row.prefetch(p.grad_summed.as<H>() + next);
@@ -45,6 +47,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, 1) norm_backward_kernel(Norm
       grad_weight.add(s, grad_y(s) * normed(s));
       grad_bias.add(s, grad_y(s));
     });
+    if (p.y) row.each([&](Slot s) { row.write(p.y, start, s, with_parameters<kVariant, Row, H>(p, s, normed(s))); });
     if (!p.grad_h) continue;
 
     const auto g = row.keep([&](Slot s) { return times_weight<kVariant, Row>(p, s, grad_y(s)); });
@@ -68,11 +71,12 @@ template <typename Visit>
 static void with_kernel(const Gpu& gpu, const NormBackwardParams& p, Visit&& visit) {
   with_mixed_types(p.grad_y.dtype, p.h.dtype, [&]<typename Grad, typename H>(Grad, H) {
     with_row_layout<Accumulator<H>, kVectorWidth<Grad, H>, kBackwardBudget>(
-        gpu, {p.rows, p.cols, {p.grad_y, p.h, p.grad_summed}, {p.weight}},
+        gpu, {p.rows, p.cols, {p.grad_y, p.h, p.grad_summed}, {p.weight, p.bias}},
         [&]<typename Row>(Row*, LaunchShape shape, RowGrid grid) {
           const int resident = kBackwardBudget.max_threads / (shape.threads * shape.thread_rows);
           shape.blocks = smaller(shape.blocks, resident * gpu.multiprocessors / shape.cluster * shape.cluster);
-          with_variant<Grad, H>(is_plain(p), p.centered, [&](auto variant) {
+          shape.starts_early = true;
+          with_variant<Grad, H>(variant_for(p), [&](auto variant) {
             visit(norm_backward_kernel<Grad, H, Row, decltype(variant)::value>, shape, grid,
                   Row::ColumnTotals::rows(shape));
           });
@@ -90,8 +94,11 @@ void norm_backward(const Gpu& gpu, const NormBackwardParams& p) {
   with_kernel(gpu, p, [&](auto kernel, LaunchShape shape, RowGrid grid, int64_t partial_rows) {
     launch(kernel, gpu, shape, p, grid);
     const auto add_up = p.h.dtype == DType::f64 ? launch_column_sum<double> : launch_column_sum<float>;
-    if (p.grad_weight) add_up(gpu, {p.partial_weight, p.grad_weight, 1, partial_rows, p.cols});
-    if (p.grad_bias) add_up(gpu, {p.partial_bias, p.grad_bias, 1, partial_rows, p.cols});
+    if (p.grad_weight) {
+      add_up(gpu, {p.partial_weight, p.grad_weight, p.grad_bias ? 2 : 1, partial_rows, p.cols, 1, p.grad_bias});
+    } else if (p.grad_bias) {
+      add_up(gpu, {p.partial_bias, p.grad_bias, 1, partial_rows, p.cols});
+    }
   });
 }
 

@@ -37,11 +37,11 @@ std::tuple<Tensor, Tensor, Tensor> normalize(Tensor x, MaybeTensor residual, May
 }
 
 // Each optional dtype asks for one more result.
-std::tuple<Tensor, Tensor, Tensor, Tensor> normalize_backward(Tensor grad_y, MaybeTensor grad_summed, Tensor h,
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> normalize_backward(Tensor grad_y, MaybeTensor grad_summed, Tensor h,
                                                               Tensor statistics, MaybeTensor weight, bool centered,
                                                               std::string casting, bool needs_input,
                                                               MaybeDType copy_dtype, MaybeDType weight_dtype,
-                                                              MaybeDType bias_dtype) {
+                                                              MaybeDType bias_dtype, MaybeTensor bias, MaybeDType y_dtype) {
   Call call("normalize_backward", h);
   const auto [rows, cols] = call.as_rows(h);
   const DType accumulator = accumulator_of(dtype_of(h));
@@ -49,13 +49,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> normalize_backward(Tensor grad_y, May
   Tensor grad_h_copy = call.optional_output(copy_dtype, shape_of(h), accumulator);
   Tensor grad_weight = call.optional_output(weight_dtype, {cols}, accumulator);
   Tensor grad_bias = call.optional_output(bias_dtype, {cols}, accumulator);
-  if (cols == 0) return {grad_h, grad_h_copy, grad_weight, grad_bias};
+  Tensor y = call.optional_output(y_dtype, shape_of(h), accumulator);
+  if (cols == 0) return {grad_h, grad_h_copy, grad_weight, grad_bias, y};
 
   NormBackwardParams p{.grad_y = call.contiguous(grad_y, rows * cols),
                        .h = call.contiguous(h, rows * cols),
                        .grad_summed = call.contiguous(grad_summed, rows * cols, dtype_of(h)),
                        .statistics = call.contiguous(statistics, 2 * rows, accumulator),
                        .weight = call.side_operand(weight, cols, accumulator),
+                       .bias = call.side_operand(bias, cols, accumulator),
+ .y = call.buffer(y),
                        .grad_h = call.buffer(grad_h),
                        .grad_h_copy = call.buffer(grad_h_copy),
                        .grad_weight = call.buffer(grad_weight),
@@ -65,10 +68,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> normalize_backward(Tensor grad_y, May
                        .centered = centered,
                        .casting = casting_named(call, casting)};
   const int64_t partial_size = norm_partial_rows(call.gpu(), p) * cols;
-  if (weight_dtype) p.partial_weight = call.workspace(partial_size, accumulator);
-  if (bias_dtype) p.partial_bias = call.workspace(partial_size, accumulator);
+  const Buffer partial = call.workspace((bool(weight_dtype) + bool(bias_dtype)) * partial_size, accumulator);
+  if (weight_dtype) p.partial_weight = partial;
+  if (bias_dtype) p.partial_bias = {partial.as<char>() + (weight_dtype ? partial_size * size_of(accumulator) : 0), accumulator};
   norm_backward(call.gpu(), p);
-  return {grad_h, grad_h_copy, grad_weight, grad_bias};
+  return {grad_h, grad_h_copy, grad_weight, grad_bias, y};
 }
 
 }  // namespace

@@ -10,13 +10,16 @@ namespace fastops {
 constexpr RowBudget kForwardBudget{.elements_per_thread = 32, .max_threads = 512, .usual_threads = 128};
 
 template <typename X, typename Residual, typename Row, Variant kVariant>
-__global__ void __launch_bounds__(Row::kMaxThreads, kVariant == Variant::general ? 1 : 2)
+__global__ void __launch_bounds__(Row::kMaxThreads, is_plain(kVariant) ? 2 : 1)
     norm_forward_kernel(NormParams p, RowGrid grid) {
   using A = typename Row::Scalar;
   using Summed = std::conditional_t<(sizeof(X) > sizeof(Residual)), X, Residual>;
   assume_variant<kVariant, X>(p);
   Row row(grid);
+  // The product before a residual norm has left its last rows in L2, and the one after it begins with the first.
+  if (p.residual && row.index < p.rows) row.index = p.rows - 1 - row.index;
   const int64_t start = row.index * p.cols;
+  ptx::await_previous_kernel();
   row.align_to(p.x.as<X>() + start);
 
   const auto x = row.fetch(p.x.as<X>() + start);
@@ -32,13 +35,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, kVariant == Variant::general
   const A scale = rsqrt(variance + A(p.eps));
   if (row.leads(grid)) store(p.statistics.as<A>() + 2 * row.index, Vec<A, 2>{mean, scale}, 2);
 
-  row.each([&](Slot s) {
-    auto y = deviation(s) * scale;
-    if (p.casting == Casting::llama) y = pack<Summed>(y).unpack();
-    y = times_weight<kVariant, Row>(p, s, y);
-    if (p.bias) y += row.read(p.bias, s);
-    row.write(p.y, start, s, y);
-  });
+  row.each([&](Slot s) { row.write(p.y, start, s, with_parameters<kVariant, Row, Summed>(p, s, deviation(s) * scale)); });
 }
 
 void norm_forward(const Gpu& gpu, const NormParams& p) {
@@ -47,7 +44,8 @@ void norm_forward(const Gpu& gpu, const NormParams& p) {
         gpu, {p.rows, p.cols, {p.x, p.residual}, {p.weight, p.bias}},
         [&]<typename Row>(Row*, LaunchShape shape, RowGrid grid) {
           if (!p.residual) grid.pace_reads_of(p.x.dtype);
-          with_variant<X, Residual>(is_plain(p), p.centered, [&](auto variant) {
+          shape.starts_early = true;
+          with_variant<X, Residual>(variant_for(p), [&](auto variant) {
             launch(norm_forward_kernel<X, Residual, Row, decltype(variant)::value>, gpu, shape, p, grid);
           });
         });

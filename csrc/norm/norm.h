@@ -26,10 +26,11 @@ void norm_forward(const Gpu& gpu, const NormParams& p);
 struct NormBackwardParams {
   Buffer grad_y;
   Buffer h, grad_summed;  // h is what was normalised: `summed`, or x
-  Buffer statistics, weight;
+  Buffer statistics, weight, bias;
+  Buffer y;  // Optional: forward's result again, for a caller that has not kept it. Only this needs the bias.
   Buffer grad_h, grad_h_copy;  // the same values in two dtypes, for an x and a residual that differ
   Buffer grad_weight, grad_bias;
-  Buffer partial_weight, partial_bias;  // [norm_partial_rows(), cols]
+  Buffer partial_weight, partial_bias;  // [norm_partial_rows(), cols] each; adjacent if both are wanted
   int64_t rows, cols;
   bool centered;
   Casting casting;

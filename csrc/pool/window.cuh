@@ -3,8 +3,7 @@
 // Both directions gather, so there are no atomics. Neighbouring windows overlap in L1 and L2.
 #pragma once
 
-#include <utility>
-
+#include "common/divider.h"
 #include "common/memory.cuh"
 #include "common/runtime/launch.cuh"
 #include "pool/pool.h"
@@ -12,30 +11,6 @@
 namespace fastops {
 
 constexpr int kPoolThreads = 256;
-
-// Divides by multiplying, where the dividend allows. A thread's few loads would otherwise wait on its divisions.
-class Divider {
- public:
-  explicit Divider(int64_t divisor) : divisor_(larger(divisor, 1)) {
-    while (int64_t{1} << (shift_ - 31) < divisor_ && shift_ < 62) ++shift_;
-    multiplier_ = ceil_div(uint64_t{1} << shift_, divisor_);
-  }
-
-  FASTOPS_DEVICE uint32_t quotient_of_small(uint32_t below_2_to_31) const {
-    return uint64_t{below_2_to_31} * multiplier_ >> shift_;
-  }
-
-  // Leaves the quotient in `value`, and returns the remainder.
-  FASTOPS_DEVICE int split(int64_t& value) const {
-    const int64_t quotient = value >> 31 ? value / divisor_ : quotient_of_small(value);
-    return std::exchange(value, quotient) - quotient * divisor_;
-  }
-
- private:
-  int64_t divisor_;
-  int shift_ = 31;
-  uint32_t multiplier_;
-};
 
 // begin, begin + step, ... below end
 struct Range {

@@ -25,6 +25,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeParams p) {
 
   const unsigned per_head = threads_per_head<kWidth>(p), per_token = per_head * p.heads;
   const uint64_t thread = uint64_t{blockIdx.x} * kThreads + threadIdx.x, token = thread / per_token;
+  ptx::await_previous_kernel();
   if (token >= p.batch * p.length) return;
   const unsigned in_token = thread - token * per_token;
   const int head = in_token / per_head, pair = in_token % per_head * kWidth;
@@ -72,7 +73,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeParams p) {
 void rope(const Gpu& gpu, const RopeParams& p) {
   with_float_type(p.x.dtype, [&]<typename T>(T) {
     const int64_t threads = p.batch * p.length * p.heads * threads_per_head<kVectorWidth<T>>(p);
-    launch(rope_kernel<T>, gpu, {.blocks = ceil_div(threads, kThreads), .threads = kThreads}, p);
+    launch(rope_kernel<T>, gpu, {.blocks = ceil_div(threads, kThreads), .threads = kThreads, .starts_early = true}, p);
   });
 }
 

@@ -2,6 +2,7 @@
 and timm. They see the layers that layers.py has replaced, and call any other as a module.
 """
 
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -58,23 +59,30 @@ def _residual_block(self: Any, x: Any, *, forked: bool = False) -> Tensor | Pair
 
 
 def _takes_forks(module: Any) -> bool:
+    """A residual block, or a stage of them."""
+    if only_runs(module, _sequence):
+        return len(module) > 0 and _takes_forks(module[0]) and _takes_forks(module[-1])
     return only_runs(module, _residual_block) and _units(module) is not None
 
 
-def _sequence(self: Any, input: Any) -> Any:
-    layers: list[Any] = [*self._modules.values(), None, None]
+def _run(modules: Iterable[Any], x: Any, forked: bool = False) -> Any:
+    layers: list[Any] = [*modules, None, None]
+    takes_forks = [*map(_takes_forks, layers[:-2]), forked]
     index = 0
     while index < len(layers) - 2:
         first, second, third = layers[index : index + 3]
         if _is_conv_norm(first, second):
             activation = None if third is None else fusable_activation(third)
-            input = conv_norm(first, second, input, activation)
+            x = conv_norm(first, second, x, activation)
             index += 3 if activation else 2
         else:
-            passes_fork = second is not None and _takes_forks(first) and _takes_forks(second)
-            input = first(input, forked=True) if passes_fork else first(input)
+            x = first(x, forked=True) if takes_forks[index] and takes_forks[index + 1] else first(x)
             index += 1
-    return input
+    return x
+
+
+def _sequence(self: Any, input: Any, *, forked: bool = False) -> Any:
+    return _run(self._modules.values(), input, forked)
 
 
 def _has_run_to_fuse(sequence: nn.Sequential) -> bool:
@@ -90,7 +98,7 @@ def _torchvision_resnet(self: Any, x: Tensor) -> Tensor:
     if activation is None:
         return stock_class(self).forward(self, x)
     x = self.maxpool(conv_norm(self.conv1, self.bn1, x, activation))
-    x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+    x = _run([self.layer1, self.layer2, self.layer3, self.layer4], x)
     return self.fc(self.avgpool(x).flatten(1))
 
 

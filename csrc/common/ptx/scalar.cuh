@@ -66,4 +66,11 @@ FASTOPS_DEVICE void await_previous_kernel() {
 #endif
 }
 
+// The second half of that alone, for a kernel that needs nothing of the previous one.
+FASTOPS_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 }  // namespace fastops::ptx

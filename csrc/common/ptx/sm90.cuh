@@ -109,6 +109,15 @@ FASTOPS_DEVICE void tma_store(const TensorMap& map, Coordinates at, const void* 
                : "memory");
 }
 
+// The same, called by a whole warp and done by one of its lanes. A branch around the store would wait for it to issue.
+FASTOPS_DEVICE void tma_store_once(const TensorMap& map, Coordinates at, const void* source) {
+  asm volatile(
+      "{ .reg .pred elected; elect.sync _|elected, 0xffffffff;"
+      "@elected cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1]; }" ::"l"(&map),
+      "r"(shared_address(source)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
+      : "memory");
+}
+
 // Adds a range of shared memory to global memory, atomically for each float. It counts as a store.
 FASTOPS_DEVICE void bulk_add(float* destination, const float* source, int bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(destination),

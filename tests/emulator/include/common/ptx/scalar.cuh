@@ -24,5 +24,6 @@ inline float reciprocal_approx(float x) { return 1 / x; }
 inline float tanh_approx(float x) { return tanhf(x); }
 inline void prefetch_to_l2(const void*) {}
 inline void await_previous_kernel() {}
+inline void admit_next_kernel() {}
 
 }  // namespace fastops::ptx

@@ -125,6 +125,10 @@ inline void tma_store(const TensorMap& map, Coordinates at, const void* source) 
   });
 }
 
+inline void tma_store_once(const TensorMap& map, Coordinates at, const void* source) {
+  if (elect_one()) tma_store(map, at, source);
+}
+
 inline void bulk_add(float* destination, const float* source, int bytes) {
   check_range(destination, source, bytes);
   emulator::current->queues->stores.add([=] {
