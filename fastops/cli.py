@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastops import monitor, toolchain
-from fastops.toolchain import doctor, sources
+from fastops.toolchain import doctor
 
 __all__ = ["main"]
 
@@ -65,10 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _serve_dashboard(arguments)
     try:
         families = arguments.families or toolchain.families()
-        for family in families:
-            sources.translation_units(family)  # A mistyped name should fail before any long build.
-        for family in families:
-            print(toolchain.build(family, arguments.arch))
+        recipes = [toolchain.Recipe.for_architectures(family, arguments.arch) for family in families]
+        print(*toolchain.build_all(recipes), sep="\n")
     except (toolchain.BuildError, ValueError) as error:
         print(f"fastops: {error}", file=sys.stderr)
         return 1

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastops import functional as F
-from fastops import nn
+from fastops import nn, toolchain
 from fastops.models.sampling import sample_next
 from fastops.nn.transformer import NORMS, add_and_norm
 from fastops.ops.checks import check_choice, complaint, shape_error
@@ -72,6 +72,8 @@ class GPT(torch.nn.Module):
         self.positions: Tensor
         self.register_buffer("positions", torch.arange(config.context_length), persistent=False)
         self._initialise()
+        toolchain.expect("embedding", "norm", "gemm", "attention", "linear_loss", "loss", "copy")
+        toolchain.expect(*(["rope"] if rotary else ["elementwise", "reduce"]), *(["dropout"] if config.dropout else []))
 
     def _initialise(self) -> None:
         """GPT-2's scheme: layers that write to the residual stream start smaller, the more there are."""

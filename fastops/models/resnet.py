@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops import nn
+from fastops import nn, toolchain
 from fastops.nn.conv_norm import conv_norm, has_hooks
 from fastops.ops.checks import shape_error
 from fastops.ops.fork import Pair, fork
+
+CNN_FAMILIES = ("conv", "batch_norm", "pool", "reduce", "gemm", "elementwise", "loss", "copy")
 
 
 class Block(torch.nn.Module):
@@ -91,6 +93,7 @@ class ResNet(torch.nn.Module):
             if isinstance(module, nn.Conv2d):
                 torch.nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        toolchain.expect(*CNN_FAMILIES)
 
     def forward(self, images: Tensor) -> Tensor:
         if isinstance(images, Tensor) and images.dim() != 4:

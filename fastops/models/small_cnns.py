@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from fastops import functional as F
-from fastops import nn
-from fastops.models.resnet import Block, basic_layers
+from fastops import nn, toolchain
+from fastops.models.resnet import CNN_FAMILIES, Block, basic_layers
 from fastops.ops.checks import shape_error
 from fastops.ops.copy import merge_dims
 
@@ -23,6 +23,7 @@ class _Classifier(torch.nn.Module):
         self.features = torch.nn.Sequential(*features)
         self.head = head
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        toolchain.expect(*CNN_FAMILIES)
 
     def forward(self, images: Tensor) -> Tensor:
         if isinstance(images, Tensor) and images.shape[1:] != self.image_shape:

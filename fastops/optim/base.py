@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastops import toolchain
 from fastops.ops.checks import complaint
 from fastops.ops.dtypes import HALF_DTYPES
 from fastops.ops.multi_tensor import mark_modified, optimizer_step
@@ -56,6 +57,7 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
         self, *args: Any, master_weights: bool = False, max_grad_norm: float | None = None, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
+        toolchain.expect("optim")
         extras = {"master_weights": master_weights, "max_grad_norm": max_grad_norm}
         self.defaults.update(extras)
         for group in self.param_groups:

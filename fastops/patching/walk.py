@@ -8,6 +8,7 @@ from torch import nn
 from fastops.ops.checks import check_choice, complaint
 from fastops.patching import swap
 from fastops.patching.catalog import rule_for, why_no_rule
+from fastops.patching.kernels import expect_kernels
 from fastops.patching.report import PatchError, Report
 from fastops.patching.rule import FAMILIES, Rule, unusual_weights
 
@@ -68,6 +69,7 @@ def patch(model: nn.Module, *, skip: Collection[str] = (), strict: bool = False)
         raise PatchError("\n".join(["fastops.patch: strict is set, and these would be left:", *report._rows(unwanted)]))
     for module, rule in changes:
         swap.install(module, rule, model)
+        expect_kernels(module, rule)
     return report
 
 

@@ -1,11 +1,13 @@
 """The build cache: one folder per library, which appears whole or not at all."""
 
+import contextlib
 import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from fastops.toolchain.errors import BuildError
 
@@ -20,32 +22,52 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "fastops"
 
 
-def get_or_make(entry: Path, make: Callable[[Path, Path], Path], name: str = LIBRARY) -> Path:
-    """Returns the entry's library, first calling `make(scratch folder, log)` for it if there is none.
+class Draft(NamedTuple):
+    """The sole right to make an entry's library."""
+
+    scratch: Path
+    log: Path
+    library: Path
+
+    def publish(self, finished: Path) -> None:
+        os.replace(finished, self.library)
+
+
+@contextlib.contextmanager
+def claim(entry: Path, name: str = LIBRARY) -> Iterator[Draft | None]:
+    """Waits for whoever is making the entry's library, and gives None if it then exists.
 
     A hit writes nothing, so a cache may be read-only. The lock belongs to the operating system, which
     releases it when its holder dies, and it orders threads as well as processes.
     """
     library = entry / name
-    if library.is_file():
-        return library
     try:
-        entry.mkdir(parents=True, exist_ok=True)
-        with open(entry / "lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not library.is_file():
-                _make_and_publish(entry, make, name)
+        if not library.is_file():
+            entry.mkdir(parents=True, exist_ok=True)
+            with open(entry / "lock", "w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not library.is_file():
+                    with _fresh_scratch(entry) as scratch:
+                        yield Draft(Path(scratch), entry / LOG, library)
+                    return
     except OSError as error:
         raise BuildError(
             f"cannot write to the build cache {entry.parent}: {error.strerror}. Set FASTOPS_CACHE to a writable folder."
         ) from error
-    return library
+    yield None
 
 
-def _make_and_publish(entry: Path, make: Callable[[Path, Path], Path], name: str) -> None:
+def get_or_make(entry: Path, make: Callable[[Path, Path], Path], name: str = LIBRARY) -> Path:
+    """Returns the entry's library, first calling `make(scratch folder, log)` for it if there is none."""
+    with claim(entry, name) as draft:
+        if draft:
+            draft.publish(make(draft.scratch, draft.log))
+    return entry / name
+
+
+def _fresh_scratch(entry: Path) -> "tempfile.TemporaryDirectory[str]":
+    # The compilers of a killed build may still be writing, so neither its folder nor its log is reused.
     for abandoned in entry.glob("scratch-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    # The compilers of a killed build may still be writing, so neither its folder nor its log is reused.
     (entry / LOG).unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory(prefix="scratch-", dir=entry, ignore_cleanup_errors=True) as scratch:
-        os.replace(make(Path(scratch), entry / LOG), entry / name)
+    return tempfile.TemporaryDirectory(prefix="scratch-", dir=entry, ignore_cleanup_errors=True)

@@ -1,42 +1,63 @@
 """From a family's name to its kernels, registered with torch."""
 
-import sys
+import contextlib
 import threading
-import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
 
 from fastops.toolchain import cache
-from fastops.toolchain.compiler import compile_library
+from fastops.toolchain.compiler import compile_libraries
 from fastops.toolchain.errors import BuildError
 from fastops.toolchain.recipe import Recipe
 
+_expected: set[str] = set()
 _loaded: set[str] = set()
 _loading = threading.Lock()
+# One queue at a time, so that threads share the bound on jobs.
+_building = threading.Lock()
+
+
+def expect(*families: str) -> None:
+    """Names families that will be needed. The next `load` that has to build builds them too, which fills the cores."""
+    _expected.update(families)
 
 
 def build(family: str, architectures: Iterable[str] | None = None) -> Path:
     """Returns a family's library, compiling it unless it is cached. The default is for the visible GPUs."""
-    recipe = Recipe.for_architectures(family, architectures)
+    return build_all([Recipe.for_architectures(family, architectures)])[0]
 
-    def make(scratch: Path, log: Path) -> Path:
-        targets = ", ".join("sm_" + target for target in recipe.targets)
-        print(f"fastops: building the {family} kernels for {targets} (once) ...", file=sys.stderr, flush=True)
-        start = time.monotonic()
-        library = compile_library(recipe, scratch, log)
-        print(f"fastops: built {family} in {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
-        return library
 
-    return cache.get_or_make(recipe.entry, make)
+def build_all(recipes: Sequence[Recipe], also: Iterable[Recipe] = ()) -> list[Path]:
+    """Returns the recipes' libraries, compiling the missing ones together, and with them those of `also`.
+
+    A failure among `also` is not raised: it comes up again if that library is asked for.
+    """
+    libraries = [recipe.entry / cache.LIBRARY for recipe in recipes]
+    if not all(library.is_file() for library in libraries):
+        failures = _build_missing({*recipes, *also})
+        for recipe in recipes:
+            if recipe in failures:
+                raise failures[recipe]
+    return libraries
+
+
+def _build_missing(recipes: Iterable[Recipe]) -> dict[Recipe, BuildError]:
+    entries = {recipe.entry: recipe for recipe in recipes}
+    with _building, contextlib.ExitStack() as claims:
+        # Every process locks in the same order, so none can deadlock, and the first of several ranks builds for all.
+        claimed = {entries[entry]: claims.enter_context(cache.claim(entry)) for entry in sorted(entries)}
+        drafts = {recipe: draft for recipe, draft in claimed.items() if draft}
+        return compile_libraries(drafts) if drafts else {}
 
 
 def load(family: str) -> None:
     """Registers a family's CUDA kernels, building them first if need be."""
     if family in _loaded:
         return
-    library = build(family)
+    recipe = Recipe.for_architectures(family, None)
+    (library,) = build_all([recipe], also=[Recipe(other, recipe.capabilities) for other in list(_expected)])
     with _loading:
         if family not in _loaded:
             try:

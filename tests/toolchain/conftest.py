@@ -1,7 +1,9 @@
+import os
+
 import pytest
 import torch
 
-from fastops.toolchain import sources
+from fastops.toolchain import BuildError, sources, toolkit
 
 BINDING = """
 #include "toy/answer.h"
@@ -22,3 +24,11 @@ def toy_sources(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "CSRC", family.parent)
     monkeypatch.setenv("FASTOPS_CACHE", str(tmp_path / "cache"))
     return family
+
+
+@pytest.fixture
+def nvcc():
+    try:
+        toolkit.find_toolkit()
+    except BuildError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))

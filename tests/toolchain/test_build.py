@@ -1,5 +1,4 @@
 import ctypes
-import os
 import re
 import subprocess
 import sys
@@ -9,16 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import cold_start
 from fastops import cli, toolchain
 from fastops.toolchain import BuildError, compiler, sources, toolkit
-
-
-@pytest.fixture
-def nvcc():
-    try:
-        toolkit.find_toolkit()
-    except BuildError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
 @pytest.fixture
@@ -42,6 +34,8 @@ def test_builds_with_no_gpu_and_then_needs_no_compiler(nvcc, toy_sources, monkey
     first = capsys.readouterr()
     assert "building the toy kernels for sm_90a" in first.err
     assert ctypes.CDLL(first.out.strip()).answer() == 42
+    timed = set(cold_start.seconds_by_unit(toolchain.cache_root()))
+    assert timed == {"toy: binding.cpp", "toy: kernel.cu", "toy: the link"}
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert cli.main(["build", "--arch", "sm_90a"]) == 0
     assert capsys.readouterr() == (first.out, "")
@@ -53,7 +47,7 @@ def test_a_failed_build_leads_with_its_cause_and_its_log(nvcc, toy_sources):
         toolchain.build("toy", ["8.0"])
     cause, whereabouts = str(failure.value).splitlines()
     assert "no_such_header.h: No such file" in cause
-    assert "ninja" in Path(whereabouts.split("Full log: ")[1]).read_text()
+    assert "-gencode=arch=compute_80" in Path(whereabouts.split("Full log: ")[1]).read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,83 @@
+"""A model announces every family that its step runs, so that a cold cache builds once."""
+
+import json
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+import fastops
+from benchmarks import cold_start
+from fastops import functional as F
+from fastops.models import GPT, CifarResNet, GPTConfig, ResNet
+from fastops.ops.registry import Operator
+from fastops.toolchain import families, loader
+
+pytestmark = pytest.mark.cpu
+HEAVY = {"gemm", "attention", "conv"}
+TOKENS = torch.arange(32).view(2, 16)
+
+
+def gpt(**options):
+    model = GPT(GPTConfig(64, 16, 1, 32, 2, **options))
+    return model, lambda: model(TOKENS, TOKENS)
+
+
+def cnn(make):
+    model = make()
+    return model, lambda: F.cross_entropy(model(torch.randn(2, 3, 32, 32)), TOKENS[0, :2])
+
+
+def patched_resnet():
+    model = pytest.importorskip("torchvision").models.resnet18()
+    fastops.patch(model)
+    return model, lambda: model(torch.randn(2, 3, 32, 32)).sum()
+
+
+def patched_llama():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1, use_cache=False))
+    fastops.patch(model)
+    return model, lambda: model(input_ids=TOKENS, labels=TOKENS).loss
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        gpt,
+        partial(gpt, style="llama", dropout=0.1),
+        partial(cnn, partial(ResNet, (1, 1, 1, 1), bottleneck=True, width=8)),
+        partial(cnn, partial(CifarResNet, width=8)),
+        patched_resnet,
+        patched_llama,
+    ],
+    ids=["gpt2", "llama", "resnet", "cifar", "patched resnet", "patched llama"],
+)
+def test_a_step_runs_what_was_expected(monkeypatch, make):
+    used, dispatch = set(), Operator.without_gradient
+    monkeypatch.setattr(loader, "_expected", set())
+    monkeypatch.setattr(Operator, "without_gradient", lambda op, *args: (used.add(op.family), dispatch(op, *args))[1])
+    model, forward = make()
+    optimizer = fastops.optim.AdamW(model.parameters())
+    expected = set(loader._expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = forward()
+    loss.backward()
+    optimizer.step()
+    assert used - {None} <= expected <= set(families())
+    assert used & HEAVY == expected & HEAVY
+
+
+def test_a_lone_layer_expects_nothing(monkeypatch):
+    monkeypatch.setattr(loader, "_expected", set())
+    fastops.nn.RMSNorm(8)(torch.randn(2, 8))
+    assert not loader._expected
+
+
+def test_the_cold_start_benchmark_has_a_dry_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["cold_start", "--device", "cpu", "--out", str(tmp_path)])
+    cold_start.main()
+    report = json.loads((tmp_path / "cold_start.json").read_text())
+    assert report["first_step_seconds"] < report["process_seconds"] and report["longest_units"] == {}
