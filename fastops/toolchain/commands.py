@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fastops.toolchain import sources
 from fastops.toolchain.recipe import Recipe
-from fastops.toolchain.toolkit import find_host_compiler, find_ninja, find_toolkit, torch_cuda_major
+from fastops.toolchain.toolkit import find_host_compiler, find_ninja, find_runtime, find_toolkit, torch_cuda_major
 
 # cpp_extension reads the toolkit's place once, at import, so it runs in a child. There, ninja does nothing: `load`
 # writes build.ninja, and then finds no library to load.
@@ -52,23 +52,25 @@ def commands_for(scratches: Mapping[Recipe, Path]) -> dict[Recipe, Commands]:
     idle_ninja.parent.mkdir()
     idle_ninja.write_text("#!/bin/sh\n")
     idle_ninja.chmod(0o755)
+    runtime = find_runtime(toolkit)
     # NVIDIA's wheels ship only the versioned name of the runtime, which -lcudart does not find.
-    for runtime in toolkit.home.glob(f"lib/libcudart.so.{torch_cuda_major()}"):
+    for library in runtime.glob(f"lib/libcudart.so.{torch_cuda_major()}"):
         for scratch in scratches.values():
-            (scratch / "libcudart.so").symlink_to(runtime)
+            (scratch / "libcudart.so").symlink_to(library)
 
-    arguments = json.dumps([_arguments(recipe, scratch) for recipe, scratch in scratches.items()])
+    includes = [sources.CSRC] if runtime == toolkit.home else [sources.CSRC, runtime / "include"]
+    arguments = json.dumps([_arguments(recipe, scratch, includes) for recipe, scratch in scratches.items()])
     subprocess.run(
         [sys.executable, "-c", _CHILD], input=arguments, env=environment, capture_output=True, text=True, check=True
     )
     return {recipe: _read(ninja, scratch) for recipe, scratch in scratches.items()}
 
 
-def _arguments(recipe: Recipe, scratch: Path) -> dict[str, object]:
+def _arguments(recipe: Recipe, scratch: Path, includes: list[Path]) -> dict[str, object]:
     return {
         "name": "fastops_" + recipe.family,
         "sources": [str(unit) for unit in sources.translation_units(recipe.family)],
-        "extra_include_paths": [str(sources.CSRC)],
+        "extra_include_paths": [str(folder) for folder in includes],
         "extra_cflags": recipe.host_flags,
         "extra_cuda_cflags": recipe.device_flags,
         "extra_ldflags": ["-L.", "-s"],

@@ -14,6 +14,7 @@ import torch
 from fastops.toolchain.errors import BuildError
 
 _USUAL_HOME = Path("/usr/local/cuda")
+_MAJOR_OF_THE_EXTRA = 13
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,25 @@ def find_toolkit() -> Toolkit:
         if toolkit and int(toolkit.version.split(".")[0]) == major:
             return toolkit
         findings.append(f"{place}: " + (f"CUDA {toolkit.version}" if toolkit else "no nvcc"))
+    extra = ', or run pip install ".[nvcc]" in the checkout of fastops' if major == _MAJOR_OF_THE_EXTRA else ""
     raise BuildError(
         f"no nvcc for CUDA {major} was found, and torch was built with CUDA {torch.version.cuda}. "
-        f"Looked in {'; '.join(findings)}. Install a CUDA {major} toolkit and set CUDA_HOME to it."
+        f"Looked in {'; '.join(findings)}. Install a CUDA {major} toolkit and set CUDA_HOME to it{extra}."
     )
+
+
+def find_runtime(toolkit: Toolkit) -> Path:
+    """The folder of the runtime's include/ and lib/.
+
+    The nvcc from PyPI uses torch's, which lies elsewhere if a venv takes torch from the system's packages.
+    """
+    from_pip = _from_pip(torch_cuda_major())
+    homes = [toolkit.home, *from_pip] if toolkit.home in from_pip else []
+    return next((home for home in homes if (home / "include" / "cuda_runtime.h").is_file()), toolkit.home)
+
+
+def _from_pip(major: int) -> list[Path]:
+    return [Path(folder, "nvidia", f"cu{major}").resolve() for folder in sys.path]
 
 
 def _candidates(major: int) -> Iterator[tuple[str, Path | None]]:
@@ -52,7 +68,7 @@ def _candidates(major: int) -> Iterator[tuple[str, Path | None]]:
         yield f"{variable} ({home or 'unset'})", Path(home, "bin", "nvcc") if home else None
     on_path = shutil.which("nvcc")
     yield "PATH", Path(on_path) if on_path else None
-    from_pip = (Path(folder, "nvidia", f"cu{major}", "bin", "nvcc") for folder in sys.path)
+    from_pip = (home / "bin" / "nvcc" for home in _from_pip(major))
     yield "Python's packages", next((nvcc for nvcc in from_pip if nvcc.is_file()), None)
     yield str(_USUAL_HOME), _USUAL_HOME / "bin" / "nvcc"
 

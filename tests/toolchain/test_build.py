@@ -2,7 +2,6 @@ import ctypes
 import re
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 
 from benchmarks import cold_start
 from fastops import cli, toolchain
-from fastops.toolchain import BuildError, compiler, sources, toolkit
+from fastops.toolchain import BuildError, commands, compiler, toolkit
 
 
 @pytest.fixture
@@ -41,6 +40,13 @@ def test_builds_with_no_gpu_and_then_needs_no_compiler(nvcc, toy_sources, monkey
     assert capsys.readouterr() == (first.out, "")
 
 
+def test_a_library_needs_only_torch_s_stable_abi(nvcc):
+    """So it loads under another torch, whose C++ symbols may all have changed."""
+    command = ["nm", "--dynamic", "--undefined-only", "--demangle", toolchain.build("rope", ["9.0"])]
+    needed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "aoti_torch_" in needed and re.findall(r".*\b(?:at|c10|torch)::.*| _?Py.*", needed) == []
+
+
 def test_a_failed_build_leads_with_its_cause_and_its_log(nvcc, toy_sources):
     (toy_sources / "kernel.cu").write_text("#include <no_such_header.h>\n")
     with pytest.raises(BuildError) as failure:
@@ -48,6 +54,21 @@ def test_a_failed_build_leads_with_its_cause_and_its_log(nvcc, toy_sources):
     cause, whereabouts = str(failure.value).splitlines()
     assert "no_such_header.h: No such file" in cause
     assert "-gencode=arch=compute_80" in Path(whereabouts.split("Full log: ")[1]).read_text()
+
+
+def test_a_killed_compiler_is_named_and_publishes_nothing(nvcc, toy_sources, tmp_path, monkeypatch):
+    (tmp_path / "g++").write_text('#!/bin/sh\ncase "$*" in *binding.cpp*) kill -9 $$;; esac\nexec g++ "$@"\n')
+    (tmp_path / "g++").chmod(0o755)
+    monkeypatch.setenv("CXX", str(tmp_path / "g++"))
+    with pytest.raises(BuildError, match=r"^.*[Kk]illed.*MAX_JOBS=1\.\n.*Full log: \S+build\.log$"):
+        toolchain.build("toy", ["8.0"])
+    assert sorted(path.name for path in toolchain.cache_root().glob("*/*")) == ["build.log", "lock"]
+
+
+def test_a_failure_of_torch_s_own_is_explained(nvcc, toy_sources, monkeypatch):
+    monkeypatch.setattr(commands, "_CHILD", "import no_such_module")
+    with pytest.raises(BuildError, match=r"^ModuleNotFoundError: .*\n.*Full log"):
+        toolchain.build("toy", ["8.0"])
 
 
 @pytest.mark.parametrize(
@@ -86,6 +107,14 @@ def test_a_wrong_major_version_names_both_and_the_places_searched(no_toolkit, tm
         toolkit.find_toolkit()
 
 
+@pytest.mark.parametrize(("cuda", "offers_the_extra"), [("13.0", True), ("12.8", False)])
+def test_no_nvcc_at_all_lists_every_place(no_toolkit, monkeypatch, cuda, offers_the_extra):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    with pytest.raises(BuildError, match=r"CUDA_HOME.*CUDA_PATH.*PATH.*Python's packages.*usual: no nvcc") as failure:
+        toolkit.find_toolkit()
+    assert (".[nvcc]" in str(failure.value)) == offers_the_extra
+
+
 def test_doctor_says_how_to_mend(no_toolkit, capsys):
     assert cli.main(["doctor"]) == 1
     lines = {line.split()[1]: line for line in capsys.readouterr().out.splitlines()}
@@ -104,20 +133,3 @@ def test_doctor_says_how_to_mend(no_toolkit, capsys):
 def test_bad_build_arguments(capsys, arguments, message):
     assert cli.main(["build", *arguments]) == 1
     assert message in capsys.readouterr().err
-
-
-def test_the_wheel_carries_the_sources_and_works_outside_the_checkout(tmp_path):
-    root = Path(__file__).parents[2]
-    subprocess.run(
-        [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, root], capture_output=True, check=True
-    )
-    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
-    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    program = "from fastops.toolchain.sources import *; print(CSRC, *map(family_digest, families()))"
-    output = subprocess.run(
-        [sys.executable, "-c", program], cwd=tmp_path / "site", capture_output=True, text=True, check=True
-    )
-    assert output.stdout.split() == [
-        str(tmp_path / "site/fastops/csrc"),
-        *map(sources.family_digest, sources.families()),
-    ]

@@ -1,5 +1,6 @@
 """Several families build from one queue. Shell commands stand in for the compilers."""
 
+import multiprocessing
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -97,6 +98,19 @@ def test_threads_share_the_builds_and_the_bound(workshop, monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(toolchain.load, 3 * sources.families()))
     assert len(workshop.started()) == 9 and len(workshop.loaded) == 3 and workshop.most_at_once() == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_ranks_that_ask_in_different_orders_share_one_queue(workshop):
+    toolchain.expect(*sources.families())
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=toolchain.load, args=[family], daemon=True) for family in 3 * sources.families()]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(60)
+    assert [rank.exitcode for rank in ranks] == [0] * 9
+    assert len(workshop.started()) == 9 and workshop.most_at_once() <= 4
 
 
 def test_an_interrupt_empties_the_queue(workshop, monkeypatch):
