@@ -3,6 +3,7 @@
 ptxas reports both a register spill and a serialised wgmma as mere information.
 """
 
+import argparse
 import re
 import subprocess
 import sys
@@ -10,7 +11,8 @@ import sys
 from fastops import toolchain
 from fastops.toolchain.cache import LOG
 
-ARCHITECTURES = ("9.0", "8.0")
+TUNED = ("9.0", "8.0")
+OTHERS = ("7.5", "8.6", "8.9", "10.0", "12.0")
 
 
 def problems_in(log):
@@ -21,12 +23,21 @@ def problems_in(log):
     return problems + re.findall(r"Potential Performance Loss: (.*)", log)
 
 
-def main():
-    problems = []
-    for architecture in ARCHITECTURES:
-        for family in toolchain.families():
-            log = toolchain.build(family, [architecture]).with_name(LOG).read_text()
-            assert "bytes spill stores" in log, f"the log of {family} has no report from ptxas"
+def main(argv=None):
+    parser = argparse.ArgumentParser(prog="python -m tests.kernel_report", description=__doc__)
+    parser.add_argument("--all-architectures", action="store_true", help=f"also compile for {', '.join(OTHERS)}")
+    arguments, problems = parser.parse_args(argv), []
+    for architecture in TUNED + OTHERS * arguments.all_architectures:
+        recipes = [toolchain.Recipe.for_architectures(family, [architecture]) for family in toolchain.families()]
+        try:
+            libraries = toolchain.build_all(recipes)
+        except toolchain.BuildError as error:
+            problems.append(f"{architecture}: {error}")
+            continue
+        print(f"Every family compiles for {architecture}.", flush=True)
+        for library in libraries if architecture in TUNED else []:
+            log = library.with_name(LOG).read_text()
+            assert "bytes spill stores" in log, f"the log of {library.parent.name} has no report from ptxas"
             problems += [f"{architecture}: {problem}" for problem in problems_in(log)]
     print("\n".join(problems) or "No spill in a tuned kernel, and no serialised wgmma.")
     return bool(problems)

@@ -2,10 +2,12 @@
 
 import ctypes
 import json
+import re
 from pathlib import Path
 
 import pytest
 
+from fastops import toolchain
 from fastops.toolchain import sources
 from tests import emulator, gpu_record, kernel_report
 
@@ -18,6 +20,20 @@ def test_kernel_report_finds_spills_and_serialised_wgmma():
     assert kernel_report.problems_in(ptxas_log("_Z1kIfEvv", 0) + ptxas_log("_Z1kIdEvv", 16)) == []
     assert kernel_report.problems_in(ptxas_log("_Z1kIfEvv", 40)) == ["40 bytes spilled in void k<float>()"]
     assert kernel_report.problems_in("ptxas info    : (C7510) Potential Performance Loss: serialized") == ["serialized"]
+
+
+def test_kernel_report_compiles_for_all_architectures_and_reads_spills_for_two(tmp_path, monkeypatch, capsys):
+    def build_all(recipes):
+        if recipes[0].targets == ["89"]:
+            raise toolchain.BuildError("no such instruction")
+        return [tmp_path / "library.so"]
+
+    (tmp_path / "build.log").write_text(ptxas_log("_Z1kIfEvv", 40))
+    monkeypatch.setattr(toolchain, "build_all", build_all)
+    assert kernel_report.main(["--all-architectures"])
+    report = capsys.readouterr().out
+    assert re.findall(r"compiles for (\S+)\.", report) == ["9.0", "8.0", "7.5", "8.6", "10.0", "12.0"]
+    assert re.findall(r"(\S+): 40 bytes", report) == ["9.0", "8.0"] and "8.9: no such instruction" in report
 
 
 def test_gpu_record_lists_what_changed_or_failed(tmp_path, monkeypatch):
