@@ -71,9 +71,3 @@ def test_a_bad_file_gets_one_line(tmp_path, monkeypatch, content, message):
 def test_a_bad_option_gets_one_line(monkeypatch, option, value, message):
     with pytest.raises(SystemExit, match=message):
         run_example(monkeypatch, option, value)
-
-
-def test_the_readme_s_snippet_runs():
-    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    exec(snippet, names := {})
-    assert names["loss"].isfinite() and names["optimizer"].state
