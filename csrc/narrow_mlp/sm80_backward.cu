@@ -4,6 +4,7 @@
 // A block takes tiles of 128 rows in turn. Each warp runs forward again on its 16 rows and stashes every z, and then
 // carries grad back in its registers. For the weight gradient the warps pool grad and h in shared memory, and each adds
 // whole patches to the block's own sums, which stay in L2. Only x, its gradient and y's cross memory. Bound by L1.
+#include "common/ptx/atomic.cuh"
 #include "common/runtime/launch.cuh"
 #include "narrow_mlp/strip.cuh"
 
@@ -21,18 +22,17 @@ struct Pool {
     store_aligned(tile.at(16 * warp + shuffled, Strip<T, kWidth>::col_of(piece)), values);
   }
 
-  // Adds to one patch of the weight's sums. The patches at the left edge also add to the bias's.
+  // Adds to one patch of the weight's sums. The patches at the left edge also add to the bias's. Each sum has
+  // one thread, so the order is fixed: the adds are atomic only to keep them out of L1.
   FASTOPS_DEVICE void add_patch(float* sums, int output, int first_input, bool with_bias) const {
     constexpr uint32_t kOnes = std::is_same_v<T, f16> ? 0x3c003c00 : 0x3f803f80;
     float* of_lane = sums + sum_index(kWidth, output, first_input) + threadIdx.x % kWarpSize * 4;
-    Vec<float, 4> earlier[4], own[4] = {}, of_bias = {};
-    FASTOPS_UNROLL
-    for (int i = 0; i < 4; ++i) earlier[i] = load_aligned<4>(of_lane + i * kWarpSize * 4).unpack();
+    Vec<float, 4> own[4] = {}, of_bias = {};
 #pragma unroll 2
     for (int row = 0; row < kTileRows; row += 16) {
       uint32_t a[4], b[4];
       grad.template load_a<true>(a, output, row);
-      FASTOPS_UNROLL
+    FASTOPS_UNROLL
       for (int i = 0; i < 4; i += 2) {
         input.template load_b<true>(b, first_input + 8 * i, row);
         ptx::mma<T>(own[i].values, a, b[0], b[1]);
@@ -41,10 +41,10 @@ struct Pool {
       if (with_bias) ptx::mma<T>(of_bias.values, a, kOnes, kOnes);
     }
     FASTOPS_UNROLL
-    for (int i = 0; i < 4; ++i) store_aligned(of_lane + i * kWarpSize * 4, pack<float>(earlier[i] + own[i]));
+    for (int i = 0; i < 16; i += ptx::kAtomicFloats) ptx::add_floats(of_lane + i / 4 * kWarpSize * 4 + i % 4, &own[i / 4][i % 4]);
     if (with_bias && threadIdx.x % 4 < 2) {
       const bool is_lower = threadIdx.x % 2;
-      sums[kWidth * kWidth + output + accumulator_row(2 * is_lower)] += is_lower ? of_bias[2] : of_bias[0];
+      atomicAdd(sums + kWidth * kWidth + output + accumulator_row(2 * is_lower), is_lower ? of_bias[2] : of_bias[0]);
     }
   }
 
@@ -74,6 +74,11 @@ __global__ void __launch_bounds__(kThreads, kWidth < kMaxWidth ? kBlocksPerMulti
       Rows hidden, grad;
       hidden.load(p.x, first, p.rows, inputs);
       grad.load(p.y, first, p.rows, network.layers[last].outputs);
+      if (const int64_t next = first + int64_t{gridDim.x} * kTileRows; next + 16 <= p.rows) {
+        const int lane = threadIdx.x % kWarpSize, outputs = network.layers[last].outputs;
+        ptx::prefetch_range(p.x.as<T>() + next * inputs, 16 * inputs * sizeof(T), lane, kWarpSize);
+        ptx::prefetch_range(p.y.as<T>() + next * outputs, 16 * outputs * sizeof(T), lane, kWarpSize);
+      }
       for (int depth = 0; depth < last; ++depth) {
         if (depth > 0) hidden.activate(network.activation);
         hidden = hidden.through_layer(p, depth);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/activation.cuh"
+#include "common/ptx/rows.cuh"
 #include "common/ptx/vector_store.cuh"
 #include "common/shared_tile.cuh"
 #include "narrow_mlp/paths.h"
@@ -28,9 +29,9 @@ struct Strip {
     for (int piece = 0; piece < kPieces; ++piece) visit(piece);
   }
 
-  // From row `first` on of a [rows, cols] matrix, with zeros beyond it.
+  // From row `first` on of a [rows, cols] matrix, with zeros beyond it. L1 is left to the weights.
   FASTOPS_DEVICE void load(Buffer matrix, int64_t first, int64_t rows, int cols) {
-    each_place(matrix, first, rows, cols, [&](int i, T* place) { pieces[i] = load_aligned<8>(place); },
+    each_place(matrix, first, rows, cols, [&](int i, T* place) { pieces[i] = ptx::load_evicting_first(reinterpret_cast<const Piece*>(place)); },
                [&](int i, T* place, int count) { pieces[i] = load_packed<8>(place, count); });
   }
 
@@ -39,45 +40,57 @@ struct Strip {
                [&](int i, T* place, int count) { store_packed(place, pieces[i], count); });
   }
 
-  // this * matrix^T + bias, for a packed matrix. Every warp reads the same few kilobytes, which stay in L1.
-  FASTOPS_DEVICE Strip times(const T* matrix, const T* bias = nullptr) const {
+  // strip = strip * matrix^T + bias, for a packed matrix. Every warp reads the same few kilobytes, which stay in L1.
+  template <int kCount>
+  static FASTOPS_DEVICE void multiply(Strip (&strips)[kCount], const T* matrix, const T* bias = nullptr) {
     const T* of_lane = matrix + threadIdx.x % kWarpSize * 8;
-    Strip result;
+    Strip results[kCount];
     FASTOPS_UNROLL
     for (int to = 0; to < kChunks; ++to) {
       const Values start = bias ? load_aligned<8>(bias + col_of(2 * to)).unpack() : Values{};
-      float sums[4][4];
+      float sums[kCount][4][4];
       FASTOPS_UNROLL
-      for (int i = 0; i < 16; ++i) sums[i / 4][i % 4] = start[i / 4 * 2 + i % 2];
+      for (int i = 0; i < 16 * kCount; ++i) sums[i / 16][i / 4 % 4][i % 4] = start[i / 4 % 4 * 2 + i % 2];
       FASTOPS_UNROLL
-      for (int from = 0; from < kChunks; ++from) {
-        const auto &upper = pieces[2 * from].words, &lower = pieces[2 * from + 1].words;
+      for (int step = 0; step < 4 * kChunks; ++step) {
+        const int from = step / 4, word = step % 4;
+        const Piece b = load_aligned<8>(of_lane + ((from * kChunks + to) * 4 + word) * kWarpSize * 8);
         FASTOPS_UNROLL
-        for (int word = 0; word < 4; ++word) {
-          const Piece b = load_aligned<8>(of_lane + ((from * kChunks + to) * 4 + word) * kWarpSize * 8);
-          ptx::mma<T>(sums[word], {upper[0], lower[0], upper[1], lower[1]}, b.words[0], b.words[1]);
-          ptx::mma<T>(sums[word], {upper[2], lower[2], upper[3], lower[3]}, b.words[2], b.words[3]);
+        for (int s = 0; s < kCount; ++s) {
+          const auto &upper = strips[s].pieces[2 * from].words, &lower = strips[s].pieces[2 * from + 1].words;
+          ptx::mma<T>(sums[s][word], {upper[0], lower[0], upper[1], lower[1]}, b.words[0], b.words[1]);
+          ptx::mma<T>(sums[s][word], {upper[2], lower[2], upper[3], lower[3]}, b.words[2], b.words[3]);
         }
       }
       FASTOPS_UNROLL
-      for (int word = 0; word < 4; ++word) {
-        result.pieces[2 * to].words[word] = ptx::narrow_pair<T>(sums[word][0], sums[word][1]);
-        result.pieces[2 * to + 1].words[word] = ptx::narrow_pair<T>(sums[word][2], sums[word][3]);
+      for (int i = 0; i < 8 * kCount; ++i) {
+        const int s = i / 8, half = i / 4 % 2, word = i % 4;
+        results[s].pieces[2 * to + half].words[word] = ptx::narrow_pair<T>(sums[s][word][2 * half], sums[s][word][2 * half + 1]);
       }
     }
-    return result;
+    FASTOPS_UNROLL
+    for (int s = 0; s < kCount; ++s) strips[s] = results[s];
+  }
+
+  template <int kCount>
+  static FASTOPS_DEVICE void pass_layer(Strip (&strips)[kCount], const Params& p, int depth) {
+    const T* layer = p.packed.as<T>() + depth * p.plan.packed_per_layer();
+    multiply(strips, layer, layer + 2 * kWidth * kWidth);
   }
 
   FASTOPS_DEVICE Strip through_layer(const Params& p, int depth) const {
-    const T* layer = p.packed.as<T>() + depth * p.plan.packed_per_layer();
-    return times(layer, layer + 2 * kWidth * kWidth);
+    Strip alone[] = {*this};
+    pass_layer(alone, p, depth);
+    return alone[0];
   }
 
   FASTOPS_DEVICE Strip back_through_layer(const Params& p, int depth) const {
-    return times(p.packed.as<T>() + depth * p.plan.packed_per_layer() + kWidth * kWidth);
+    Strip alone[] = {*this};
+    multiply(alone, p.packed.as<T>() + depth * p.plan.packed_per_layer() + kWidth * kWidth);
+    return alone[0];
   }
 
-  FASTOPS_DEVICE void activate(Activation activation) {
+FASTOPS_DEVICE void activate(Activation activation) {
     with_activation(activation, [&]<typename Function>(Function) FASTOPS_INLINE {
       each([&](int i) FASTOPS_INLINE { pieces[i] = pack<T>(pieces[i].unpack().map([](float z) { return Function::template at<T>(z).value; })); });
     });

@@ -12,13 +12,16 @@ Tensor rotate(Tensor x, Tensor cos, Tensor sin, int64_t rotated_heads, bool inte
                "tables that fit the input");
   call.require(x.size(2) * x.size(3) <= INT32_MAX, "fewer than 2^31 elements per token");
   const DType accumulator = accumulator_of(dtype_of(x));
+  call.require(shape_of(sin) == shape_of(cos), "two tables of one shape");
+  if (cos.stride(2) != 1 || strides_of(sin) != strides_of(cos)) cos = call.copy_of(cos), sin = call.copy_of(sin);
+  for (const Tensor* table : {&cos, &sin}) call.require_accumulates_in(dtype_of(*table), accumulator);
   Tensor y = call.empty(shape_of(x), dtype_of(x));
   rope(call.gpu(), {.x = call.buffer(x),
                     .y = call.buffer(y),
                     .x_strides = {x.stride(0), x.stride(1), x.stride(2), x.stride(3)},
-                    .cos = call.side_operand(cos, cos.numel(), accumulator),
-                    .sin = call.side_operand(sin, cos.numel(), accumulator),
-                    .table_batch_stride = cos.size(0) == 1 ? 0 : length * pairs,
+                    .cos = call.buffer(cos),
+                    .sin = call.buffer(sin),
+                    .table_strides = {cos.size(0) == 1 ? 0 : cos.stride(0), cos.stride(1)},
                     .batch = x.size(0),
                     .length = length,
                     .heads = static_cast<int>(x.size(2)),

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeParams p) {
   }
 
   const auto from_table = [&](Buffer table) {
-    const int64_t offset = sample * p.table_batch_stride + position * p.pairs + pair;
+    const int64_t offset = sample * p.table_strides[0] + position * p.table_strides[1] + pair;
     return with_pointer<A>(table, [&](const auto* data) { return load<kWidth>(data + offset, p.pairs - pair); });
   };
   const Values cos = from_table(p.cos), sin = from_table(p.sin) * (p.inverse ? -1 : 1);

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fastops import nn, toolchain
-from fastops.nn.conv_norm import conv_norm, has_hooks
+from fastops.nn.conv_norm import conv_norms
+from fastops.nn.fusable import has_hooks
 from fastops.ops.checks import shape_error
 from fastops.ops.fork import Pair, fork
 
@@ -40,10 +41,8 @@ class Block(torch.nn.Module):
 
     def forward(self, x: Tensor | Pair, *, forked: bool = False) -> Any:
         x, shortcut = fork(x) if isinstance(x, Tensor) else x
-        *inner, last = self.layers()
-        for conv, norm in inner:
-            x = conv_norm(conv, norm, x, "relu")
-        return conv_norm(*last, x, "relu", shortcut if self.downsample is None else self.downsample(shortcut), forked)
+        units = [(conv, norm, "relu") for conv, norm in self.layers()]
+        return conv_norms(units, x, shortcut if self.downsample is None else self.downsample(shortcut), forked)
 
 
 def _chain(modules: Sequence[Any], x: Tensor | Pair, forked: bool) -> Any:
@@ -98,7 +97,7 @@ class ResNet(torch.nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if isinstance(images, Tensor) and images.dim() != 4:
             raise shape_error("models.ResNet", "images", images, "[batch, channels, height, width]")
-        x = self.maxpool(conv_norm(self.conv1, self.bn1, images, "relu"))
+        x = self.maxpool(conv_norms([(self.conv1, self.bn1, "relu")], images))
         x = _chain([self.layer1, self.layer2, self.layer3, self.layer4], x, forked=False)
         return self.fc(self.avgpool(x).flatten(1))
 

@@ -1,5 +1,6 @@
 """A convolution, a batch norm, a residual and an activation, with as few passes over memory as they allow."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -7,34 +8,62 @@ from torch import Tensor, nn
 from fastops import functional as F
 from fastops.nn.batch_norm import BatchNorm2d, operands_of
 from fastops.nn.conv import Conv2d
+from fastops.nn.fusable import are_trained_as, is_bare, is_plain
 from fastops.ops.activation import ACTIVATIONS
 from fastops.ops.activation import activation as activate
 from fastops.ops.batch_norm_kernels import batch_normalize, batch_normalize_forked
 from fastops.ops.checks import check_choice
 from fastops.ops.conv import conv2d_with_moments
-from fastops.ops.fork import fork
+from fastops.ops.conv_chain import FastopsConvChain, Link
+from fastops.ops.copy import to_dtype
+from fastops.ops.dtypes import matmul_dtype
+from fastops.ops.fork import adds_own_gradients, fork
+
+Unit = tuple[Any, Any, str | None]
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """A forward that is set on the instance counts as one: that is how accelerate offloads weights."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks) or "forward" in module.__dict__
-
-
-def conv_norm(
-    conv: Any, norm: Any, x: Tensor, activation: str | None, residual: Tensor | None = None, forked: bool = False
-) -> Any:
-    """`activation(norm(conv(x)) + residual)`; if `forked`, as a pair of aliases for two consumers.
+def conv_norms(units: Sequence[Unit], x: Tensor, residual: Tensor | None = None, forked: bool = False) -> Any:
+    """`x = activation(norm(conv(x)))` for each unit, with `residual` added before the last activation; if `forked`, as
+    a pair of aliases for two consumers.
 
     A layer that has been replaced, as by SyncBatchNorm or an adapter, or that has hooks, is called like any module.
     """
-    if type(norm) is not BatchNorm2d or has_hooks(norm):
+    if chain := _as_chain(units, x, residual):
+        return FastopsConvChain.apply(to_dtype(x, matmul_dtype(x)), residual, chain[0], forked, *chain[1])
+    for unit in units[:-1]:
+        x = _conv_norm(*unit, x, None, False)
+    return _conv_norm(*units[-1], x, residual, forked)
+
+
+def _as_chain(units: Sequence[Unit], x: Tensor, residual: Tensor | None) -> tuple[list[Link], list[Tensor]] | None:
+    """The links and their parameters, for the usual training call."""
+    if not (adds_own_gradients() and is_plain(x) and x.dim() == 4):
+        return None
+    dtype, links, parameters = matmul_dtype(x), [], []
+    if residual is not None and not (is_plain(residual) and residual.dtype == dtype and units[-1][2] in (None, "relu")):
+        return None
+    for conv, norm, activation in units:
+        if not (is_bare(conv, Conv2d) and conv.padding_mode == "zeros" and conv.bias is None):
+            return None
+        if not (is_bare(norm, BatchNorm2d) and norm.training and norm.track_running_stats and norm.eps > 0):
+            return None
+        geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
+        running = (norm.running_mean, norm.running_var, norm.num_batches_tracked)
+        links.append(Link(geometry, running, norm.momentum, norm.eps, activation or "none"))
+        parameters += (conv.weight, norm.weight, norm.bias)
+        if list in map(type, geometry):
+            return None
+    return (links, parameters) if are_trained_as(parameters, dtype, x.device) else None
+
+
+def _conv_norm(conv: Any, norm: Any, activation: str | None, x: Tensor, residual: Tensor | None, forked: bool) -> Any:
+    if not is_bare(norm, BatchNorm2d):
         y = norm(conv(x))
         y = y if residual is None else F.add(y, residual)
         y = y if activation is None else activate(y, None, activation, 0.0, 0.0)
         return fork(y) if forked else y
 
-    if norm.training and type(conv) is Conv2d and conv.padding_mode == "zeros" and not has_hooks(conv):
+    if norm.training and is_bare(conv, Conv2d) and conv.padding_mode == "zeros":
         y, moments = conv2d_with_moments(
             x, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups
         )
@@ -69,7 +98,7 @@ class ConvBatchNorm2d(nn.Sequential):
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
         conv, norm = self
-        return conv_norm(conv, norm, input, self.activation, residual)
+        return conv_norms([(conv, norm, self.activation)], input, residual)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"

@@ -21,7 +21,9 @@ from fastops.ops.copy import to_dtype
 _OP = "batch_norm"
 
 
-def _check(x: Tensor, residual: Tensor | None, training: bool, eps: float, **per_channel: Tensor | None) -> None:
+def check_batch_norm(
+    x: Tensor, residual: Tensor | None, training: bool, eps: float, **per_channel: Tensor | None
+) -> None:
     check_floats(_OP, input=x, residual=residual, **per_channel)
     if x.dim() < 2:
         raise shape_error(_OP, "input", x, "[batch, channels, ...]")
@@ -58,7 +60,9 @@ def batch_norm_operands(
     `moments` are those of `conv2d_with_moments`. `batches` counts the calls, and makes a momentum of None mean a
     cumulative average.
     """
-    _check(x, residual, training, eps, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    check_batch_norm(
+        x, residual, training, eps, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
+    )
     if activation is not None:
         check_choice(_OP, "activation", activation, ACTIVATIONS)
     for name, running, other in (

@@ -17,6 +17,9 @@ Sides = int | Sequence[int]
 
 _INTEGERS, _LISTS = (int, numpy.integer, torch.SymInt), (list, tuple)
 _LONGEST_SIDE = 2**30  # Kernels count rows and columns in 32 bits.
+_MOST_REMEMBERED = 4096
+
+_remembered: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
 
 def _per_side(op: str, name: str, value: Sides, rank: int, least: int) -> list[int]:
@@ -80,21 +83,13 @@ def _check_operands(op: str, rank: int, input: Tensor, weight: Tensor, bias: Ten
             check_dtype(op, name, matmul_dtype(parameter), matmul_dtype(input))
 
 
-def _convolution(
-    rank: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sides,
-    padding: Sides | str,
-    dilation: Sides,
-    groups: int,
-    with_moments: bool = False,
-) -> tuple[Tensor, Tensor]:
-    op = "conv1d" if rank == 1 else "conv2d"
+def _options(
+    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Sides, Sides | str, Sides, int]
+) -> tuple[Tensor, Tensor, tuple[Any, ...]]:
+    """Checks a call. Gives the input and the weight in four dimensions, and the options of `convolve` but the last."""
+    op, (stride, padding, dilation, groups) = "conv1d" if rank == 1 else "conv2d", geometry
     _check_operands(op, rank, input, weight, bias, groups)
-    is_batched = input.dim() == rank + 2
-    x = input if is_batched else input.unsqueeze(0)
+    x = input if input.dim() == rank + 2 else input.unsqueeze(0)
     channels_last = rank == 2 and (_suggests_channels_last(x) or _suggests_channels_last(weight))
     if rank == 1:
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
@@ -104,11 +99,32 @@ def _convolution(
         raise shape_error(op, "input", input, "sides that, once padded, are no shorter than the dilated kernel")
     if x.shape[2] + 2 * margins[3] >= _LONGEST_SIDE or x.shape[3] + 2 * margins[1] >= _LONGEST_SIDE:
         raise shape_error(op, "input", input, "sides that, once padded, are below 2^30")
+    return x, weight, (steps, margins, gaps, int(groups), channels_last)
 
-    options = (steps, margins, gaps, int(groups), channels_last, allows_tf32())
-    y, _, moments = convolve(to_dtype(x, matmul_dtype(x)), weight, bias, with_moments, *options)
+
+def remembered_options(x: Tensor, weight: Tensor, geometry: tuple[Any, Any, Any, int]) -> tuple[Any, ...]:
+    """For 4-D operands of the right dtypes. A call like an earlier one is not checked again."""
+    key = (x.shape, x.stride(), x.device, weight.shape, weight.stride(), weight.device, geometry)
+    options = _remembered.get(key)
+    if options is None:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        options = _remembered[key] = _options(2, x, weight, None, geometry)[2]
+    return *options, allows_tf32()
+
+
+def takes_moments(weight: Tensor, groups: int) -> bool:
+    """A depthwise convolution does not."""
+    return not (isinstance(weight, Tensor) and groups != 1 and weight.shape[:2] == (groups, 1))
+
+
+def _convolution(
+    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any, with_moments: bool = False
+) -> tuple[Tensor, Tensor]:
+    x, weight, options = _options(rank, input, weight, bias, geometry)
+    y, _, moments = convolve(to_dtype(x, matmul_dtype(x)), weight, bias, with_moments, *options, allows_tf32())
     y = y.squeeze(2) if rank == 1 else y
-    return y if is_batched else y.squeeze(0), moments
+    return y if input.dim() == rank + 2 else y.squeeze(0), moments
 
 
 def conv1d(
@@ -151,5 +167,6 @@ def conv2d_with_moments(
     The parts divide the pixels, and each holds a count, which may be 0, a mean, and the sum of squared deviations
     from that mean. They have no gradient. A depthwise convolution takes no statistics, and returns no parts.
     """
-    is_depthwise = isinstance(weight, Tensor) and groups != 1 and weight.shape[:2] == (groups, 1)
-    return _convolution(2, input, weight, bias, stride, padding, dilation, groups, not is_depthwise)
+    return _convolution(
+        2, input, weight, bias, stride, padding, dilation, groups, with_moments=takes_moments(weight, groups)
+    )

@@ -1,6 +1,7 @@
 """Copies across dtypes and strides, and the reshapes that may need one."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,6 +38,23 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
 
 def to_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else convert(x, dtype, False)
+
+
+@kernel("copy", "(Tensor[] parts, ScalarType dtype) -> Tensor")
+def join(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """Their elements, one after another."""
+    return torch.cat([part.flatten() for part in parts])
+
+
+join.outputs(lambda parts, dtype: parts[0].new_empty(sum([part.numel() for part in parts]), dtype=dtype))
+
+
+def all_to_dtype(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """For tensors of one dtype, in one launch and with no gradient."""
+    if tensors[0].dtype == dtype:
+        return tensors
+    parts = join(list(tensors), dtype).split_with_sizes([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
 def contiguous(x: Tensor) -> Tensor:

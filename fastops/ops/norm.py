@@ -18,6 +18,13 @@ def _gain(weight: Tensor | None, casting: str) -> Tensor | int:
     return 1 if weight is None else widen(weight) + 1 if casting == "gemma" else weight
 
 
+def _with_parameters(
+    normed: Tensor, weight: Tensor | None, bias: Tensor | None, casting: str, dtype: torch.dtype
+) -> Tensor:
+    rounded = widen(normed.to(dtype)) if casting == "llama" else normed
+    return rounded * _gain(weight, casting) + (0 if bias is None else bias)
+
+
 @kernel(
     "norm",
     "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, str casting,"
@@ -37,10 +44,8 @@ def normalize(
     h = widen(summed)
     mean = h.mean(-1, keepdim=True) if centered else h.new_zeros((*h.shape[:-1], 1))
     scale = torch.rsqrt((h - mean).square().mean(-1, keepdim=True) + eps)
-    normed = (h - mean) * scale
-    if casting == "llama":
-        normed = widen(normed.to(summed.dtype))
-    y = normed * _gain(weight, casting) + (0 if bias is None else bias)
+    y = _with_parameters((h - mean) * scale, weight, bias, casting, summed.dtype)
+
     return y, h, torch.cat([mean, scale], -1).view(-1, 2)
 
 
@@ -57,8 +62,8 @@ def _(x: Tensor, residual: Tensor | None, *options: Any) -> tuple[Tensor, ...]:
 @kernel(
     "norm",
     "(Tensor grad_y, Tensor? grad_summed, Tensor h, Tensor statistics, Tensor? weight, bool centered, str casting,"
-    " bool needs_input, ScalarType? copy_dtype, ScalarType? weight_dtype, ScalarType? bias_dtype)"
-    " -> (Tensor grad_h, Tensor grad_h_copy, Tensor grad_weight, Tensor grad_bias)",
+    " bool needs_input, ScalarType? copy_dtype, ScalarType? weight_dtype, ScalarType? bias_dtype, Tensor? bias,"
+    " ScalarType? y_dtype) -> (Tensor grad_h, Tensor grad_h_copy, Tensor grad_weight, Tensor grad_bias, Tensor y)",
 )
 def normalize_backward(
     grad_y: Tensor,
@@ -68,8 +73,9 @@ def normalize_backward(
     weight: Tensor | None,
     centered: bool,
     casting: str,
-    *_: Any,
+    *rest: Any,
 ) -> tuple[Tensor, ...]:
+    """With `y_dtype` it also gives forward's result, which a caller then need not keep. Only that takes `bias`."""
     mean, scale = statistics.reshape(*h.shape[:-1], 2).split(1, -1)
     normed, grad_y = (h - mean) * scale, widen(grad_y)
     g = grad_y * _gain(weight, casting)
@@ -77,17 +83,19 @@ def normalize_backward(
     grad_h = (g - along_ones - normed * (g * normed).mean(-1, keepdim=True)) * scale
     if grad_summed is not None:
         grad_h = grad_h + grad_summed
-    return grad_h, grad_h, (grad_y * normed).sum_to_size(h.shape[-1]), grad_y.sum_to_size(h.shape[-1])
+    of_parameters = (grad_y * normed).sum_to_size(h.shape[-1]), grad_y.sum_to_size(h.shape[-1])
+    return grad_h, grad_h, *of_parameters, _with_parameters(normed, weight, rest[-2], casting, h.dtype)
 
 
 @normalize_backward.outputs
 def _(grad_y: Tensor, grad_summed: Tensor | None, h: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    needs_input, copy_dtype, weight_dtype, bias_dtype = options[-4:]
+    needs_input, copy_dtype, weight_dtype, bias_dtype, _, y_dtype = options[-6:]
     return (
         empty_if(needs_input, h, h.shape),
         optional_output(h, h.shape, copy_dtype),
         optional_output(h, h.shape[-1:], weight_dtype),
         optional_output(h, h.shape[-1:], bias_dtype),
+        optional_output(h, h.shape, y_dtype),
     )
 
 
@@ -109,9 +117,8 @@ def _(ctx: Any, grad_y: Tensor | None, grad_summed: Tensor) -> list[Tensor | Non
         return [dtype and to_dtype(grad_summed, dtype) for dtype in wanted[:2]] + [None, None]
     copy_dtype = next((dtype for dtype in addends if dtype != h.dtype), None)
     from_residual = None if ctx.dtypes[1] is None else grad_summed
-    grad_h, grad_h_copy, *of_parameters = normalize_backward(
-        grad_y, from_residual, h, statistics, weight, ctx.centered, ctx.casting, bool(addends), copy_dtype, *wanted[2:]
-    )
+    options = (ctx.centered, ctx.casting, bool(addends), copy_dtype, *wanted[2:], None, None)
+    grad_h, grad_h_copy, *of_parameters, _ = normalize_backward(grad_y, from_residual, h, statistics, weight, *options)
     return [grad_h if dtype == h.dtype else grad_h_copy for dtype in wanted[:2]] + of_parameters
 
 

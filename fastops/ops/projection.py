@@ -89,6 +89,11 @@ def project_backward(grad: Tensor, x: MaybeTensor, weight: MaybeTensor, *rest: A
     return *of_x, None if x is None else rows.T @ widen(x).reshape(count, x.shape[-1]), rows.sum(0)
 
 
+def _empty_parameter_gradients(grad: Tensor, x: MaybeTensor, *dtypes: torch.dtype | None) -> list[Tensor]:
+    shapes = ((grad.shape[-1], 0 if x is None else x.shape[-1]), grad.shape[-1:])
+    return [optional_output(grad, shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+
+
 @project_backward.outputs
 def _(grad: Tensor, x: MaybeTensor, weight: MaybeTensor, *rest: Any) -> tuple[Tensor, ...]:
     weight_dtype, bias_dtype, _, second_slope = rest[:4]
@@ -96,9 +101,25 @@ def _(grad: Tensor, x: MaybeTensor, weight: MaybeTensor, *rest: Any) -> tuple[Te
     return (
         empty_if(weight is not None, grad, x_shape),
         empty_if(second_slope is not None, grad, x_shape),
-        optional_output(grad, (grad.shape[-1], 0 if x is None else x.shape[-1]), weight_dtype),
-        optional_output(grad, grad.shape[-1:], bias_dtype),
+        *_empty_parameter_gradients(grad, x, weight_dtype, bias_dtype),
     )
+
+
+@kernel(
+    "gemm",
+    "(Tensor grad, Tensor x, Tensor other_grad, Tensor other_x, ScalarType weight_dtype, ScalarType? bias_dtype,"
+    " bool tf32) -> (Tensor grad_weight, Tensor grad_bias, Tensor other_grad_weight, Tensor other_grad_bias)",
+)
+def parameter_gradients(*arguments: Any) -> tuple[MaybeTensor, ...]:
+    """Of two layers, whose products then share the GPU."""
+    layers = (arguments[:2], arguments[2:4])
+    return tuple(result for layer in layers for result in project_backward.body(*layer, *[None] * 6)[2:])
+
+
+@parameter_gradients.outputs
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    layers, dtypes = (arguments[:2], arguments[2:4]), arguments[4:6]
+    return tuple(result for layer in layers for result in _empty_parameter_gradients(*layer, *dtypes))
 
 
 def _backward_flops(grad: Tensor, x: MaybeTensor, weight: MaybeTensor, *_: Any) -> int:
@@ -108,6 +129,7 @@ def _backward_flops(grad: Tensor, x: MaybeTensor, weight: MaybeTensor, *_: Any) 
 project.cost = project_activated.cost = Cost(flops=lambda x, weight, *_: 2 * x.numel() * weight.shape[0])
 project_gated.cost = Cost(flops=lambda x, w_gate, *_: 4 * x.numel() * w_gate.shape[0])
 project_backward.cost = Cost(flops=_backward_flops)
+parameter_gradients.cost = Cost(flops=lambda *of: _backward_flops(*of[:2], None) + _backward_flops(*of[2:4], None))
 
 
 class Wanted(NamedTuple):

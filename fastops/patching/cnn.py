@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastops.nn.conv_norm import conv_norm, has_hooks
+from fastops.nn.conv_norm import Unit, conv_norms
+from fastops.nn.fusable import has_hooks
 from fastops.ops.fork import Pair, fork
 from fastops.patching.layers import fusable_activation
 from fastops.patching.rule import Rule, only_runs, qualified_name, stock_class
@@ -34,7 +35,7 @@ def _extra_layer(block: Any) -> str | None:
     return None
 
 
-def _units(block: Any) -> list[tuple[Any, Any, str | None]] | None:
+def _units(block: Any) -> list[Unit] | None:
     """Each convolution, with its norm and its activation's name; or None if the block cannot be fused now."""
     layers = block._modules
     units = [
@@ -49,20 +50,17 @@ def _residual_block(self: Any, x: Any, *, forked: bool = False) -> Tensor | Pair
     """Takes a fork and, if `forked`, gives one, so that a batch norm adds the two gradients as it reads them."""
     units = _units(self)
     if units is None:
-        return stock_class(self).forward(self, x)
+        y = stock_class(self).forward(self, x if isinstance(x, Tensor) else x[0])
+        return (y, y) if forked else y
     x, shortcut = fork(x) if isinstance(x, Tensor) else x
-    for conv, norm, activation in units[:-1]:
-        x = conv_norm(conv, norm, x, activation)
-    conv, norm, activation = units[-1]
-    shortcut = shortcut if self.downsample is None else self.downsample(shortcut)
-    return conv_norm(conv, norm, x, activation, shortcut, forked)
+    return conv_norms(units, x, shortcut if self.downsample is None else self.downsample(shortcut), forked)
 
 
 def _takes_forks(module: Any) -> bool:
     """A residual block, or a stage of them."""
     if only_runs(module, _sequence):
         return len(module) > 0 and _takes_forks(module[0]) and _takes_forks(module[-1])
-    return only_runs(module, _residual_block) and _units(module) is not None
+    return only_runs(module, _residual_block)
 
 
 def _run(modules: Iterable[Any], x: Any, forked: bool = False) -> Any:
@@ -73,7 +71,7 @@ def _run(modules: Iterable[Any], x: Any, forked: bool = False) -> Any:
         first, second, third = layers[index : index + 3]
         if _is_conv_norm(first, second):
             activation = None if third is None else fusable_activation(third)
-            x = conv_norm(first, second, x, activation)
+            x = conv_norms([(first, second, activation)], x)
             index += 3 if activation else 2
         else:
             x = first(x, forked=True) if takes_forks[index] and takes_forks[index + 1] else first(x)
@@ -97,7 +95,7 @@ def _torchvision_resnet(self: Any, x: Tensor) -> Tensor:
     activation = fusable_activation(self.relu)
     if activation is None:
         return stock_class(self).forward(self, x)
-    x = self.maxpool(conv_norm(self.conv1, self.bn1, x, activation))
+    x = self.maxpool(conv_norms([(self.conv1, self.bn1, activation)], x))
     x = _run([self.layer1, self.layer2, self.layer3, self.layer4], x)
     return self.fc(self.avgpool(x).flatten(1))
 

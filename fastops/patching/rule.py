@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastops.nn.conv_norm import has_hooks
+from fastops.nn.fusable import has_hooks
 
 FAMILIES = (
     *("linear", "embedding", "norm", "activation", "dropout", "conv", "pool", "loss"),

@@ -25,9 +25,13 @@ def attend(
     scaling: float | None = None,
     softcap: float | None = None,
     is_causal: bool | None = None,
+    qkv: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [batch, heads, length, head size], and gives [batch, length, heads, head size]."""
+    """Takes [batch, heads, length, head size], and gives [batch, length, heads, head size].
+
+    `qkv` is a tensor of which all three are views, and which then gets its gradient in one piece.
+    """
     if kwargs.get("output_attentions"):
         raise ValueError(
             "fastops.patch: our attention never stores its weights; for output_attentions=True, patch with"
@@ -47,7 +51,10 @@ def attend(
     elif queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         # No mask means what it does to torch: the first query sees the first key.
         k, v, options = k[:, :queries], v[:, :queries], {"causal": True}
-    return F.flash_attention(q, k, v, scale=scaling, softcap=softcap, dropout_p=dropout, **options), None
+    options |= {"scale": scaling, "softcap": softcap, "dropout_p": dropout}
+    if qkv is not None:
+        return F.packed_flash_attention(qkv, kv_heads=k.shape[2], **options), None
+    return F.flash_attention(q, k, v, **options), None
 
 
 def attend_within_sequences(

@@ -8,9 +8,10 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fastops import functional as F
-from fastops.ops.dtypes import accumulator, matmul_dtype
+from fastops.ops.dtypes import matmul_dtype
 from fastops.ops.pre_norm import normed_gated_mlp, normed_projections
 from fastops.patching.huggingface import layers
+from fastops.patching.huggingface.attention import NAME, PACKING_NAME
 from fastops.patching.rule import only_runs, stock_class
 
 Tables = tuple[Tensor, Tensor]
@@ -19,13 +20,23 @@ Tables = tuple[Tensor, Tensor]
 def _mix(
     module: Any, projected: Any, tables: Tables, mask: Any, cache: Any, kwargs: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
-    """From the three projections to the input of the fourth, by whichever attention the config names."""
-    q, k, v = [x.unflatten(-1, (-1, module.head_dim)) for x in projected]
-    if "q_norm" in module._modules:
-        q, k = module.q_norm(q), module.k_norm(k)
-    # The tables hold each angle twice. Converted here, they need no copy in each of four kernels.
-    cos, sin = [table[..., : table.shape[-1] // 2].to(accumulator(q.dtype)).contiguous() for table in tables]
-    q, k, v = F.rope(q, cos, sin).transpose(1, 2), F.rope(k, cos, sin).transpose(1, 2), v.transpose(1, 2)
+    """From the three projections, apart or in one tensor, to the input of the fourth, by whichever attention the config
+    names.
+    """
+    cos, sin = [table[..., : table.shape[-1] // 2] for table in tables]  # They hold each angle twice.
+    if isinstance(projected, Tensor):
+        kv_heads = module.k_proj.weight.shape[0] // module.head_dim
+        qkv = projected.unflatten(-1, (-1, module.head_dim))
+        qkv = F.rope(qkv, cos, sin, heads=qkv.shape[2] - kv_heads)
+        q, k, v = qkv.split_with_sizes([qkv.shape[2] - 2 * kv_heads, kv_heads, kv_heads], 2)
+        if cache is None and module.config._attn_implementation in (NAME, PACKING_NAME):
+            kwargs = {**kwargs, "qkv": qkv}
+    else:
+        q, k, v = [x.unflatten(-1, (-1, module.head_dim)) for x in projected]
+        if "q_norm" in module._modules:
+            q, k = module.q_norm(q), module.k_norm(k)
+        q, k = F.rope(q, cos, sin), F.rope(k, cos, sin)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if cache is not None:
         k, v = cache.update(k, v, module.layer_idx)
 
@@ -64,6 +75,19 @@ def _is_bare(layer: Any) -> bool:
     )
 
 
+def _project(attention: Any, norm: Any, x: Tensor) -> tuple[Tensor, Any]:
+    """The stream, and the three projections of its norm. Stacking their weights pays only in training."""
+    modules = attention.q_proj, attention.k_proj, attention.v_proj
+    qkv = [(layer.weight, layer.bias) for layer in modules]
+    if not torch.is_grad_enabled() or len({(weight.dtype, bias is None) for weight, bias in qkv}) > 1:
+        normed = norm(x)
+        return x, [layer(normed) for layer in modules]
+    x, projected = normed_projections(x, norm.weight, norm.variance_epsilon, qkv)
+    if "q_norm" in attention._modules:
+        return x, projected.split_with_sizes([weight.shape[0] for weight, _ in qkv], -1)
+    return x, projected
+
+
 def decoder_layer(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Adds both residuals in the products' epilogues, and keeps neither norm's result for backward.
 
@@ -77,8 +101,7 @@ def decoder_layer(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -
         return stock_class(self).forward(self, hidden_states, *args, **kwargs)
 
     attention, first, second = self.self_attn, self.input_layernorm, self.post_attention_layernorm
-    qkv = [(layer.weight, layer.bias) for layer in (attention.q_proj, attention.k_proj, attention.v_proj)]
-    x, *projected = normed_projections(hidden_states, first.weight, first.variance_epsilon, qkv)
+    x, projected = _project(attention, first, hidden_states)
     tables, mask, cache = [
         kwargs.pop(key, None) for key in ("position_embeddings", "attention_mask", "past_key_values")
     ]

@@ -11,7 +11,7 @@ from transformers.utils import can_return_tuple
 
 from fastops import functional as F
 from fastops import nn
-from fastops.nn.conv_norm import has_hooks
+from fastops.nn.fusable import has_hooks
 from fastops.ops.dtypes import accumulator
 from fastops.patching.rule import Forward, only_runs, unusual_weights
 
