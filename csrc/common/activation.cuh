@@ -44,9 +44,11 @@ struct GeluTanh {
   template <typename Out = float, typename A>
   static FASTOPS_DEVICE Activated<A> at(A x) {
     constexpr A kLinear = 1.5957691216057308, kCubic = 1.5957691216057308 * 0.044715;
-    const A gate = sigmoid_of_twice<Out>(x * (kLinear / 2 + kCubic / 2 * (x * x)));
+    const A u = x * (kLinear / 2 + kCubic / 2 * (x * x)), gate = sigmoid_of_twice<Out>(u);
     const A value = x * gate;
-    return {value, gate + (value - value * gate) * (kLinear + 3 * kCubic * (x * x))};
+    // value * (1 - gate). Near 1 that cancels, and the cubic magnifies the error beyond what float32 hides.
+    const A shortfall = !is_half<Out> && u > 0 ? value * gate * fast_exp(-2 * u) : value - value * gate;
+    return {value, gate + shortfall * (kLinear + 3 * kCubic * (x * x))};
   }
 };
 

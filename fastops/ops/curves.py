@@ -33,8 +33,9 @@ def _gelu(x: Tensor, *_: float) -> Pair:
 
 def _gelu_tanh(x: Tensor, *_: float) -> Pair:
     linear, cubic = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
-    gate = torch.sigmoid(x * (linear + cubic * x * x))
-    return x * gate, gate + x * gate * (1 - gate) * (linear + 3 * cubic * x * x)
+    z = x * (linear + cubic * x * x)
+    gate = z.sigmoid()
+    return x * gate, gate + x * gate * (-z).sigmoid() * (linear + 3 * cubic * x * x)  # 1 - gate would cancel.
 
 
 def _silu(x: Tensor, *_: float) -> Pair:

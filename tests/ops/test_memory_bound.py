@@ -42,6 +42,13 @@ def test_activations_at_kinks_and_extremes(backend, name):
     assert getattr(F, name)(torch.tensor([math.nan], device=backend.device)).isnan()
 
 
+def test_the_slope_of_tanh_gelu_as_it_levels_off(backend):
+    x = torch.linspace(2, 6, 4096, device=backend.device, requires_grad=True)
+    (slope,) = torch.autograd.grad(F.gelu(x, approximate="tanh").sum(), x)
+    (exact,) = torch.autograd.grad(T.gelu(wide := x.double(), approximate="tanh").sum(), wide)
+    assert (slope - exact).abs().max() < 4 * torch.finfo(torch.float32).eps
+
+
 @pytest.mark.parametrize(
     "name", [name for name in ACTIVATIONS if "inplace" in inspect.signature(getattr(F, name)).parameters]
 )
