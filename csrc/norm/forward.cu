@@ -28,12 +28,18 @@ __global__ void __launch_bounds__(Row::kMaxThreads, kVariant == Variant::general
 
   const A mean = p.centered ? row.sum(h) / p.cols : 0;
   const auto deviation = row.keep([&](Slot s) { return h(s) - mean; });
-  const A variance = row.sum([&](Slot s) { return deviation(s).map([](A v) { return v * v; }); }) / p.cols;
-  const A scale = rsqrt(variance + A(p.eps));
-  if (row.leads(grid)) store(p.statistics.as<A>() + 2 * row.index, Vec<A, 2>{mean, scale}, 2);
+  const auto squares = [&](Slot s) { return deviation(s).map([](A v) { return v * v; }); };
+  // The deviations' own mean is the rounding error of `mean`, which a nearly constant row would magnify. Only values
+  // as wide as the sum show it.
+  constexpr bool kCorrects = !is_half<Summed>;
+  const auto totals = kCorrects ? row.sums(deviation, squares) : Vec<A, 2>{0, row.sum(squares)};
+  const A drift = kCorrects && p.centered ? totals[0] / p.cols : 0;
+  const A variance = totals[1] / p.cols - drift * drift;
+  const A scale = rsqrt((kCorrects && variance < 0 ? 0 : variance) + A(p.eps));
+  if (row.leads(grid)) store(p.statistics.as<A>() + 2 * row.index, Vec<A, 2>{mean + drift, scale}, 2);
 
   row.each([&](Slot s) {
-    auto y = deviation(s) * scale;
+    auto y = (deviation(s) - drift) * scale;
     if (p.casting == Casting::llama) y = pack<Summed>(y).unpack();
     y = times_weight<kVariant, Row>(p, s, y);
     if (p.bias) y += row.read(p.bias, s);

@@ -36,6 +36,8 @@ def normalize(
     summed = x if residual is None else x + residual
     h = widen(summed)
     mean = h.mean(-1, keepdim=True) if centered else h.new_zeros((*h.shape[:-1], 1))
+    if centered:  # A nearly constant row would magnify the rounding error of the sum.
+        mean = mean + (h - mean).mean(-1, keepdim=True)
     scale = torch.rsqrt((h - mean).square().mean(-1, keepdim=True) + eps)
     normed = (h - mean) * scale
     if casting == "llama":

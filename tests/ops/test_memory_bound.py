@@ -113,6 +113,12 @@ def test_amax_keeps_nan_and_shares_among_ties(backend, dim):
     torch.testing.assert_close(*results, equal_nan=True)
 
 
+@pytest.mark.parametrize("width", [480, 4065, 19816])
+def test_a_constant_row_gives_the_bias(backend, width):
+    x, bias = torch.randn(9, 1, device=backend.device).repeat(1, width), torch.randn(width, device=backend.device)
+    torch.testing.assert_close(F.layer_norm(x, (width,), None, bias), bias.expand_as(x), rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("odd_one", range(3))
 def test_a_norm_with_one_operand_off_alignment(backend, odd_one):
     tensors = [
