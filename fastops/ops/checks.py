@@ -19,6 +19,11 @@ def shape_error(op: str, argument: str, tensor: Tensor, accepted: str) -> ValueE
     return ValueError(complaint(op, f"the shape of {argument}", tuple(tensor.shape), accepted))
 
 
+def is_distributed(tensor: Any) -> bool:
+    """Asks without importing DTensor, which is slow to load and which some builds of torch lack."""
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
 def check_floats(op: str, **tensors: Tensor | None) -> None:
     """The first is required. Each is a dense floating-point tensor on the device of the first."""
     device = None
@@ -42,6 +47,8 @@ def check_dense(op: str, name: str, tensor: Tensor | None, device: torch.device 
         raise TypeError(complaint(op, name, f"of type {type(tensor).__name__}", "a tensor"))
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(complaint(op, name, "sparse or nested", "a dense tensor"))
+    if is_distributed(tensor):
+        raise TypeError(complaint(op, name, "a DTensor", "a local tensor: leave tensor-parallel layers to PyTorch"))
     if device is not None and tensor.device != device:
         raise ValueError(complaint(op, f"the device of {name}", tensor.device, f"{device}, like the others"))
     return tensor

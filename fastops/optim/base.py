@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.checks import complaint
+from fastops.ops.checks import complaint, is_distributed
 from fastops.ops.dtypes import HALF_DTYPES
 from fastops.ops.multi_tensor import mark_modified, optimizer_step
 from fastops.optim.clip import checked_gradient, gradient_norm
-from fastops.optim.shards import is_distributed, local
+from fastops.optim.shards import local
 
 Group = dict[str, Any]
 

@@ -14,8 +14,9 @@ from fastops.optim.shards import Division, division_of, from_every_shard, local,
 
 
 def checked_gradient(op: str, parameter: Tensor) -> Tensor:
-    check_floats(op, gradient=parameter.grad)
-    return placed_gradient(parameter)
+    gradient = placed_gradient(parameter)
+    check_floats(op, gradient=local(gradient))
+    return gradient
 
 
 def _by_place(gradients: list[Tensor]) -> dict[tuple[torch.device, Division], list[Tensor]]:

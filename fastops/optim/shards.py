@@ -5,13 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastops.ops.checks import is_distributed
+
 # A mesh, and those of its dimensions along which a tensor is divided. None for an ordinary tensor.
 Division = tuple[Any, tuple[int, ...]] | None
-
-
-def is_distributed(tensor: Any) -> bool:
-    """Asks without importing DTensor, which is slow to load and which some builds of torch lack."""
-    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
 
 
 def local(tensor: Any) -> Tensor:

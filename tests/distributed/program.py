@@ -7,13 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import fastops
 from examples import ranks
-from tests.patching.comparison import assert_same, patched_copy
-from tests.patching.language_models import tiny_model, tokens
+from tests.cases import CASES
+from tests.patching.comparison import assert_same, patched_copy, results_of
+from tests.patching.language_models import loss_on, tiny_model, tokens
 
 
 def my_part(whole, like):
@@ -69,18 +70,46 @@ def check_master_weights(mesh, device):
 
 
 def check_tensor_parallelism(mesh):
-    """A replica counts once, and partial gradients are summed. The ops and patch decline DTensors."""
+    """A replica counts once, and partial gradients are summed."""
     parameter = torch.nn.Parameter(DTensor.from_local(torch.zeros(4), mesh, [Replicate()]))
     parameter.grad = DTensor.from_local(torch.full((4,), 1.0 + dist.get_rank()), mesh, [Partial()])
     assert fastops.optim.clip_grad_norm_(parameter, 100.0) == 6
     fastops.optim.SGD([parameter], lr=1.0).step()
     assert parameter.to_local().tolist() == [-3] * 4
 
-    with pytest.raises(NotImplementedError, match=r"fastops\.normalize"):
-        fastops.functional.rms_norm(sharded(torch.ones(2, 4), mesh), (4,))
+
+def check_refusals(mesh):
+    """Every tensor of every op in turn. patch leaves a layer with a DTensor weight, but cannot foresee its input."""
+    for case in CASES:
+        tensors, call = case.small.make(torch.float32, "cpu")
+        for chosen in tensors:
+            inputs = [DTensor.from_local(x, mesh, [Replicate()]) if x is chosen else x for x in tensors]
+            with pytest.raises(TypeError, match=r"fastops\.\w+: .* is a DTensor; expected a local tensor"):
+                call(case.op, *inputs)
+
+    norm = patched_copy(torch.nn.RMSNorm(64))
+    for place in (Replicate(), Shard(1), Shard(2)):
+        with pytest.raises(TypeError, match=r"fastops\.rms_norm: input is a DTensor"):
+            norm(distribute_tensor(torch.ones(2, 8, 64), mesh, [place]))
     norm = torch.nn.RMSNorm(4)
-    norm.weight = parameter
+    norm.weight = torch.nn.Parameter(DTensor.from_local(torch.ones(4), mesh, [Replicate()]))
     assert fastops.patch(norm).left == {"": "its weight is a DTensor that FSDP does not manage"}
+
+
+def check_flat_shards(device):
+    """The first FSDP keeps a unit's weights as one flat shard, from which a fused loss must not read the head."""
+    stock, ids = tiny_model("llama", device), tokens(device)
+    expected = results_of(stock, loss_on({"input_ids": ids, "labels": ids}))
+    for patch_first in (True, False):
+        model = patched_copy(stock) if patch_first else copy.deepcopy(stock)
+        model.zero_grad()
+        model.lm_head = FullyShardedDataParallel(model.lm_head, device_id=device, use_orig_params=True)
+        model = FullyShardedDataParallel(model, device_id=device, use_orig_params=True)
+        if not patch_first:
+            fastops.patch(model)
+        (loss := model(ids, labels=ids).loss).backward()
+        with FullyShardedDataParallel.summon_full_params(model, with_grads=True):
+            assert_same({"loss": loss, **{name: p.grad for name, p in model.named_parameters()}}, expected)
 
 
 def check_patched_llama(mesh, device):
@@ -113,6 +142,8 @@ def main():
     check_master_weights(mesh, device)
     if device.type == "cpu":  # DTensor's own collectives do not serve gloo on a GPU.
         check_tensor_parallelism(mesh)
+        check_refusals(mesh)
+        check_flat_shards(device)
     check_patched_llama(mesh, device)
     dist.barrier()
     dist.destroy_process_group()

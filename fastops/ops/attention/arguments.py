@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from fastops.ops.attention.options import MAX_HEAD_SIZE, UNLIMITED, Options
-from fastops.ops.checks import check_dtype, check_floats, check_indices, check_shape, complaint, shape_error
+from fastops.ops.checks import (
+    check_dense,
+    check_dtype,
+    check_floats,
+    check_indices,
+    check_shape,
+    complaint,
+    shape_error,
+)
 from fastops.ops.copy import to_dtype
 from fastops.ops.dtypes import accumulator, matmul_dtype
 from fastops.ops.random import draw_seed
@@ -34,8 +42,7 @@ def check_boolean(op: str, name: str, mask: Tensor, device: torch.device) -> Non
         raise TypeError(
             complaint(op, name, f"of type {getattr(mask, 'dtype', type(mask).__name__)}", "a boolean tensor")
         )
-    if mask.device != device:
-        raise ValueError(complaint(op, f"the device of {name}", mask.device, f"{device}, like the others"))
+    check_dense(op, name, mask, device)
 
 
 def as_bias(op: str, attn_mask: Tensor, q: Tensor, shape: Sequence[int]) -> Tensor:
