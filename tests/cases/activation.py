@@ -23,6 +23,14 @@ def hardswish(x):
 def activation_case(name, bad=(), **options):
     # A biased sum is rounded by torch and not by us, so near a kink the two slopes would differ by a whole step.
     clear_of_kinks = {"scale": 0.1, "shift": 0.7}
+
+    def draw_sample(draw):
+        shape, chosen = draw.shape(), draw.some(**options)
+        if draw.chance(0.7):
+            return Sample(Random(*shape, scale=3), **chosen)
+        bias = Random(*draw.broadcastable(shape), **clear_of_kinks)
+        return Sample(Random(*shape, **clear_of_kinks), bias=bias, **chosen)
+
     return Case(
         getattr(F, name),
         with_bias({"hardsigmoid": hardsigmoid, "hardswish": hardswish}.get(name, getattr(T, name))),
@@ -44,6 +52,7 @@ def activation_case(name, bad=(), **options):
             ),
             *bad,
         ],
+        draw=draw_sample,
     )
 
 
@@ -59,8 +68,15 @@ def in_place_case(name, **options):
         op.__name__ = f"{name}_in_place"
         return op
 
-    samples = [Sample(Random(3, 7, 64))]
-    return Case(on_a_view(F), on_a_view(T), Sample(Random(3, 5)), samples, empty=[Sample(Random(2, 0))], bad=[])
+    return Case(
+        on_a_view(F),
+        on_a_view(T),
+        small=Sample(Random(3, 5)),
+        samples=[Sample(Random(3, 7, 64))],
+        empty=[Sample(Random(2, 0))],
+        bad=[],
+        draw=lambda draw: Sample(Random(*draw.shape(1))),
+    )
 
 
 def gated_cases(op, activation, **options):
@@ -70,6 +86,10 @@ def gated_cases(op, activation, **options):
 
     def packed(x, **options):
         return op(x, **options)
+
+    def draw_packed(draw):
+        *rows, width = draw.shape(1)
+        return Sample(Random(*rows, 2 * width, scale=3), **draw.some(**options))
 
     packed.__name__ = f"{op.__name__}_packed"
     return [
@@ -87,6 +107,7 @@ def gated_cases(op, activation, **options):
                 (Sample(Random(3), Random(3, dtype=torch.float16)), TypeError, "dtype of up is torch.float16"),
                 (Sample(Random(2, 3)), ValueError, "expected an even last dimension"),
             ],
+            draw=lambda draw: Sample(*[Random(*draw.shape(1), scale=3)] * 2, **draw.some(**options)),
         ),
         Case(
             packed,
@@ -95,6 +116,7 @@ def gated_cases(op, activation, **options):
             samples=[Sample(Random(2, 7, 128, scale=3)), Sample(Random(5, 74), **options)],
             empty=[Sample(Random(0, 8)), Sample(Random(3, 0))],
             bad=[],
+            draw=draw_packed,
         ),
     ]
 

@@ -1,3 +1,4 @@
+import math
 from itertools import pairwise
 
 import torch
@@ -105,6 +106,55 @@ def refused(error, message, **options):
     return heads(2, 4, 4, 1, 1, 8, **options), error, message
 
 
+def draw_sizes(draw):
+    """With one key, or a mask that leaves one, the scores get no gradient but rounding noise."""
+    longest = math.isqrt(2 * draw.elements)
+    kv_heads, size = draw.randint(1, 2), draw.choice([draw.size(1, 256), 32, 64, 128])
+    return (
+        draw.randint(1, 2),
+        draw.size(1, longest),
+        draw.size(8, longest),
+        kv_heads * draw.randint(1, 3),
+        kv_heads,
+        size,
+    )
+
+
+def draw_mask(draw, *shape):
+    return draw.choice([Random, coin_flips])(*draw.broadcastable(shape[:-1]), shape[-1])
+
+
+def draw_options(draw, batch, queries, keys, query_heads):
+    options = draw.some(causal=True, scale=0.2, deterministic=True, return_lse=True)
+    rare = {
+        "window": draw.randint(4, keys),
+        "softcap": 5.0,
+        "key_mask": coin_flips(batch, keys),
+        "key_lengths": Given([draw.randint(4, keys) for _ in range(batch)]),
+        "attn_mask": draw_mask(draw, batch, query_heads, queries, keys),
+    }
+    return options | dict(draw.sample(list(rare.items()), draw.randint(0, 2)))
+
+
+def draw_flash(draw):
+    sizes = draw_sizes(draw)
+    return heads(*sizes, draw.choice([None, None, draw.size(1, 256)]), **draw_options(draw, *sizes[:4]))
+
+
+def draw_packed(draw):
+    batch, _, length, query_heads, kv_heads, size = draw_sizes(draw)
+    options = draw_options(draw, batch, length, length, query_heads)
+    return Sample(Random(batch, length, query_heads + 2 * kv_heads, size), kv_heads=kv_heads, **options)
+
+
+def draw_sdpa(draw):
+    batch, queries, keys, query_heads, kv_heads, size = draw_sizes(draw)
+    leading = draw.choice([(), (batch,), (batch,), (1, batch)])
+    masks = [{}, {"is_causal": queries > 1}, {"attn_mask": draw_mask(draw, *leading, query_heads, queries, keys)}]
+    options = {"enable_gqa": True, **draw.choice(masks), **draw.some(scale=0.2)}
+    return by_head((*leading, query_heads, queries, size), (*leading, kv_heads, keys, size), **options)
+
+
 CASES = [
     Case(
         F.flash_attention,
@@ -146,6 +196,7 @@ CASES = [
             refused(ValueError, "since cu_seqlens_k is given", cu_seqlens_k=Given([0, 8])),
             (heads(1, 4, 5, 1, 1, 8, cu_seqlens=Given([0, 4])), ValueError, "q and k differ in length"),
         ],
+        draw=draw_flash,
         large=(
             heads(3, 1023, 1024, 12, 12, 64, causal=True, deterministic=True),
             heads(1, 1500, 1500, 8, 2, 128, causal=True),
@@ -171,6 +222,7 @@ CASES = [
             (Sample(Random(1, 4, 4, 8)), ValueError, "a multiple of 3 heads"),
             (Sample(Random(1, 4, 7, 8), kv_heads=2), ValueError, "kv_heads is 2; expected a divisor of 7"),
         ],
+        draw=draw_packed,
         lower_paths=("sm80", "simt"),
     ),
     Case(
@@ -194,6 +246,7 @@ CASES = [
             (by_head((2, 1, 3, 8), (3, 1, 3, 8)), ValueError, "batch of key and value"),
             (by_head((3, 8), (3, 16)), ValueError, "a head size of 8"),
         ],
+        draw=draw_sdpa,
         lower_paths=("sm80", "simt"),
     ),
 ]  # fmt: skip

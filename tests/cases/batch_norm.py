@@ -1,11 +1,13 @@
 """Training cases have no running statistics, since no case may change its inputs: see ops/test_batch_norm.py."""
 
+import math
 from functools import partial
 
 import torch
 from torch.nn import functional as T
 
 from fastops import functional as F
+from tests.cases.draw import activations_for
 from tests.cases.spec import Case, Random, Sample
 
 ACTIVATIONS = {"relu": T.relu, "gelu": T.gelu, "gelu_tanh": partial(T.gelu, approximate="tanh"), "silu": T.silu}
@@ -37,6 +39,15 @@ def sample(*shape, order=ChannelsLast, training=True, affine=True, wide=False, a
     if adds:
         options["residual"] = order(*shape)
     return Sample(order(*shape, shift=shift), *([None] * 2 if training else running), *parameters, training, **options)
+
+
+def draw_sample(draw, training):
+    """Fewer than four values in a channel are normalised to nearly the same, whatever they are."""
+    batch, *rest = draw.shape(2, 5, elements=draw.elements // 2)
+    shape = (batch + 3 * (training and batch * math.prod(rest[1:]) < 4), *rest)
+    activation = draw.choice([None, *activations_for(math.prod(shape))])
+    flags = {flag: draw.chance(0.6) for flag in ("affine", "wide", "adds")}
+    return sample(*shape, order=Random, training=training, activation=activation, **flags)
 
 
 def batch_norm_eval(*args, **kwargs):
@@ -82,6 +93,7 @@ CASES = [
             (Sample(X, None, None, training=True, eps=0.0), ValueError, "eps is 0.0; expected a positive"),
             (Sample(X, None, None, training=True, momentum=None), TypeError, "momentum is None"),
         ],
+        draw=partial(draw_sample, training=True),
     ),
     Case(
         batch_norm_eval,
@@ -92,7 +104,8 @@ CASES = [
             sample(2, 16, 5, 5, order=Random, training=False, wide=True, activation="relu"),
             sample(1, 10, training=False, affine=False, adds=True, activation="silu"),
         ],
-        empty=[],
+        empty=[sample(0, 8, 4, 4, training=False)],
         bad=[],
+        draw=partial(draw_sample, training=False),
     ),
 ]

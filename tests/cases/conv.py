@@ -16,6 +16,23 @@ def layer(shape, filters, kernel, bias=True, **options):
     return Sample(Random(*shape), weight, Random(filters) if bias else None, **options)
 
 
+def draw_layer(rng, rank, longest):
+    kind = rng.choice(["dense", "dense", "stem", "grouped", "depthwise"])
+    groups = {"grouped": rng.randint(2, 3), "depthwise": rng.choice([3, 8, 20, 40])}.get(kind, 1)
+    widths = [1, 5, 8, 16, 24, 72] if kind != "depthwise" else [1]
+    inputs, outputs = rng.randint(1, 4) if kind == "stem" else rng.choice(widths), rng.choice(widths)
+    kernel, stride, dilation = (
+        [rng.choice(c) for _ in range(rank)] for c in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 1, 2])
+    )
+    padding = rng.choice([[rng.randint(0, 3) for _ in range(rank)]] * 3 + ["valid", "same"])
+    margins = padding if isinstance(padding, list) else [0] * rank
+    least = [max(d * (k - 1) + 1 - 2 * margin, 1) for k, d, margin in zip(kernel, dilation, margins, strict=True)]
+    sides = [side + rng.randint(0, longest ** (3 - rank)) for side in least]
+    shape = (*rng.choice([(), (1,), (2,), (5,)]), groups * inputs, *sides)
+    options = {"stride": 1 if padding == "same" else stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return layer(shape, groups * outputs, kernel, rng.random() < 0.5, **options)
+
+
 CASES = [
     Case(
         F.conv2d,
@@ -58,6 +75,7 @@ CASES = [
             (layer((1, 4, 3, 3), 2, (1, 1), padding="full"), ValueError, "padding is 'full'"),
             (layer((1, 4, 3, 3), 2, (1, 1), padding="same", stride=2), ValueError, "since padding is 'same'"),
         ],
+        draw=lambda draw: draw_layer(draw, 2, round(draw.elements**0.25)),
         lower_paths=PATHS,
     ),
     Case(
@@ -75,6 +93,7 @@ CASES = [
             (Sample(Random(1, 4, 3), Random(2, 4, 1, 1)), ValueError, r"expected \[out_channels, 4, length\]"),
             (layer((1, 4, 3), 2, (1,), stride=(1, 1)), TypeError, "expected an integer"),
         ],
+        draw=lambda draw: draw_layer(draw, 1, round(draw.elements**0.25)),
         lower_paths=PATHS,
     ),
 ]

@@ -28,6 +28,11 @@ def dropout_case(op, mask_shape_of, shapes, bad=()):
     def sample(shape, p):
         return Sample(Random(*shape), p, seed=Indices(1, limit=2**62))
 
+    def draw_sample(draw):
+        # The reference is slow, and the mask of a channels-last tensor follows its memory rather than its indices.
+        ranks = (2, 5) if op is F.dropout2d else (0, 3)
+        return sample(draw.shape(*ranks, elements=min(draw.elements, 1 << 14)), draw.choice([0.1, 0.5, 0.9]))
+
     return Case(
         op,
         reference,
@@ -39,6 +44,7 @@ def dropout_case(op, mask_shape_of, shapes, bad=()):
             (Sample(Random(2, 3), seed=Indices(2, limit=5)), ValueError, "expected one int64"),
             *bad,
         ],
+        draw=draw_sample,
     )
 
 

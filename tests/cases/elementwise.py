@@ -2,7 +2,7 @@ import torch
 from torch.nn import functional as T
 
 from fastops import functional as F
-from tests.cases.spec import Case, Indices, Random, Sample
+from tests.cases.spec import FLOAT_DTYPES, INDEX_DTYPES, Case, Indices, Random, Sample
 
 
 def rope_reference(x, cos, sin, interleaved=False, heads=None):
@@ -19,6 +19,27 @@ def rope_sample(shape, table, wide=False, **options):
     return Sample(
         Random(*shape), Random(*table, constant=True, wide=wide), Random(*table, constant=True, wide=wide), **options
     )
+
+
+def draw_rope(draw):
+    size = draw.size(2, 256)
+    batch, length, heads = draw.sizes(3, elements=4 * draw.elements // size)
+    table = (*draw.choice([(), (1,), (batch,)]), length, draw.choice([size // 2, draw.size(1, size // 2)]))
+    options = draw.some(interleaved=True, heads=draw.randint(1, heads), wide=True)
+    return rope_sample((batch, length, heads, size), table, **options)
+
+
+def draw_embedding(draw):
+    width = draw.size(1, 1100)
+    rows, ids = draw.size(1, draw.elements // width), draw.shape(0, 3, elements=draw.elements // width)
+    options = draw.some(padding_idx=draw.randrange(-rows, rows), scale_grad_by_freq=True)
+    return Sample(Indices(*ids, limit=rows, dtype=draw.choice(INDEX_DTYPES)), Random(rows, width), **options)
+
+
+def draw_operands(draw):
+    shape = draw.shape(0, 5)
+    shapes = draw.sample([draw.choice([shape, draw.broadcastable(shape)]), draw.broadcastable(shape)], 2)
+    return Sample(*[Random(*each, wide=draw.chance(0.2)) for each in shapes])
 
 
 def arithmetic_case(op, reference):
@@ -43,6 +64,7 @@ def arithmetic_case(op, reference):
             ),
             (Sample(Random(3), Random(3, device="meta")), ValueError, "device of other is meta"),
         ],
+        draw=draw_operands,
         large=(Sample(Random(16, 1024, 768), Random(768)),),
     )
 
@@ -54,11 +76,10 @@ CASES = [
         F.cast,
         lambda x, dtype: x.to(dtype),
         small=Sample(Random(3, 5, dtype=torch.float32), torch.float64),
-        samples=[
-            Sample(Random(3, 5, 72), dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-        ],
+        samples=[Sample(Random(3, 5, 72), dtype) for dtype in FLOAT_DTYPES],
         empty=[Sample(Random(0, 8), torch.float16)],
         bad=[(Sample(Random(3), torch.int32), TypeError, "dtype is torch.int32; expected float16")],
+        draw=lambda draw: Sample(Random(*draw.shape()), draw.choice(FLOAT_DTYPES)),
     ),
     Case(
         F.rope,
@@ -81,6 +102,7 @@ CASES = [
                 "cos is a tensor that requires a gradient",
             ),
         ],
+        draw=draw_rope,
     ),
     Case(
         F.embedding,
@@ -103,6 +125,7 @@ CASES = [
             (Sample(Indices(3, limit=5), Random(5, 8), max_norm=1.0), NotImplementedError, "max_norm"),
             (Sample(Indices(3, limit=5), Random(5, 8), sparse=True), NotImplementedError, "sparse"),
         ],
+        draw=draw_embedding,
         large=(Sample(Indices(70000, limit=50257), Random(50257, 40)),),
     ),
 ]

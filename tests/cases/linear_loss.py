@@ -2,7 +2,7 @@ from torch.nn import functional as T
 
 from fastops import functional as F
 from tests.cases.loss import cross_entropy_reference, every_option
-from tests.cases.spec import Case, Indices, Random, Sample
+from tests.cases.spec import REDUCTIONS, Case, Indices, Random, Sample
 
 
 def reference(x, linear_weight, target, linear_bias=None, workspace_bytes=None, **options):
@@ -17,6 +17,15 @@ def head(rows, width, classes, **options):
         Indices(*rows, limit=classes, ignored=-100),
         **options,
     )
+
+
+def draw_head(draw):
+    tokens, width, classes = draw.product_sizes()
+    classes = max(classes, 2)
+    options = draw.some(linear_bias=Random(classes), **every_option(classes))
+    if draw.chance():  # a few chunks
+        options["workspace_bytes"] = max(tokens * classes * draw.choice([1, 2, 4]), 512)
+    return head(draw.split(tokens) or (1,), width, classes, reduction=draw.choice(REDUCTIONS), **options)
 
 
 # The workspaces choose the strategies. tests/ops/test_linear_loss.py crosses those with the options.
@@ -45,6 +54,7 @@ CASES = [
             (head((4,), 3, 5, workspace_bytes=0), ValueError, "workspace_bytes is 0"),
             (head((4,), 3, 5, workspace_bytes=1e6), ValueError, "workspace_bytes is 1000000.0"),
         ],
+        draw=draw_head,
         large=(
             head((2000,), 256, 50257, workspace_bytes=160 << 20),
             head((2000,), 256, 50257, workspace_bytes=32 << 20, reduction="none"),

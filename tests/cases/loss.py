@@ -2,7 +2,7 @@ import torch
 from torch.nn import functional as T
 
 from fastops import functional as F
-from tests.cases.spec import Case, Indices, Random, Sample
+from tests.cases.spec import REDUCTIONS, Case, Indices, Random, Sample
 
 
 def cross_entropy_reference(logits, target, softcap=None, z_loss=0.0, **options):
@@ -45,6 +45,25 @@ def soft(*shape, **options):
     return Sample(Random(*shape, scale=3), Random(*shape, scale=0.02, shift=0.1), **options)
 
 
+def draw_problem(draw, *names):
+    """The shape of the logits, and some of the named options."""
+    classes = draw.size(2, min(draw.elements, 20000))
+    rows = draw.shape(1, 3, elements=min(draw.elements // classes, 1000))  # whose sum is within float16
+    options = {name: value for name, value in every_option(classes).items() if name in names}
+    return (rows[0], classes, *rows[1:]), {"reduction": draw.choice(REDUCTIONS), **draw.some(**options)}
+
+
+def draw_labelled(draw, *names):
+    (batch, classes, *rest), options = draw_problem(draw, *names)
+    target = Indices(batch, *rest, limit=classes, ignored=-100)
+    return Sample(Random(batch, classes, *rest, scale=3, shift=-5), target, **options)
+
+
+def draw_soft(draw):
+    shape, options = draw_problem(draw, *every_option(1))
+    return Sample(Random(*shape, scale=3), Random(*shape, scale=0.2 / shape[1], shift=1 / shape[1]), **options)
+
+
 BAD_LABELS = [
     (Sample(Random(4, 5), Indices(3, limit=5)), ValueError, r"shape of target is \(3,\); expected \(4,\)"),
     (logits(4, 5, reduction="max"), ValueError, "reduction is 'max'"),
@@ -69,6 +88,7 @@ CASES = [
         samples=LABEL_SAMPLES,
         empty=NO_LABELS,
         bad=[*BAD_LABELS, (Sample(Random(4, 5), Random(4)), TypeError, "dtype of target is torch.float32")],
+        draw=lambda draw: draw_labelled(draw, "weight"),
     ),
     Case(
         cross_entropy_soft,
@@ -84,6 +104,7 @@ CASES = [
         ],
         empty=[soft(0, 8), soft(0, 8, reduction="none")],
         bad=[],
+        draw=draw_soft,
         large=(
             soft(256, 1000),
             Sample(Random(20, 50257, scale=3), Random(20, 50257, scale=4e-4, shift=2e-3), reduction="none"),
@@ -108,6 +129,7 @@ CASES = [
             (logits(4, 5, label_smoothing=1.5), ValueError, "label_smoothing is 1.5; expected 0 to 1"),
             (logits(4, 5, softcap=0.0), ValueError, "softcap is 0.0"),
         ],
+        draw=lambda draw: draw_labelled(draw, *every_option(1)),
         large=(logits(300, 50257, reduction="none"), logits(20, 128256, reduction="none"), logits(70000, 10)),
     ),
 ]

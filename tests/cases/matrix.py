@@ -4,6 +4,7 @@ import torch
 from torch.nn import functional as T
 
 from fastops import functional as F
+from tests.cases.draw import activations_for
 from tests.cases.spec import Case, Random, Sample
 
 PATHS = ("sm80", "simt")
@@ -53,6 +54,22 @@ def product(a, b):
     return Sample(Random(*a), Random(*b))
 
 
+def draw_layers(make, draw):
+    count, n, k = draw.product_sizes()
+    rows = draw.split(count)
+    residual = Random(*rows, n, wide=draw.chance(0.3))
+    activation = draw.choice(activations_for(count * max(n, k)))
+    options = draw.some(activation=activation, residual=residual, **({} if make is gated_layers else {"bias": False}))
+    return make(rows, n, k, **options)
+
+
+def draw_product(draw):
+    batch = draw.choice([(), (), (3,), (2, 2)])
+    m, n, k = draw.product_sizes()
+    a, b = (*draw.broadcastable(batch), m, k), (*draw.broadcastable(batch), k, n)
+    return product((k,) if draw.chance(0.15) else a, (k,) if draw.chance(0.15) else b)
+
+
 CASES = [
     Case(
         F.linear,
@@ -83,6 +100,7 @@ CASES = [
             (layer((2,), 4, 3, residual=Random(4)), ValueError, r"shape of residual is \(4,\); expected \(2, 4\)"),
             (layer((2,), 4, 3, out_dtype=torch.float16), TypeError, "out_dtype is torch.float16"),
         ],
+        draw=partial(draw_layers, layer),
         large=(layer((4096,), 2304, 768), layer((16,), 4096, 4096), layer((512,), 50257, 64), layer((9000,), 16, 1024)),
         lower_paths=PATHS,
     ),
@@ -107,6 +125,7 @@ CASES = [
             (product((2, 2, 3), (3, 3, 5)), ValueError, r"batch of b is \(3,\)"),
             (product((), (3,)), ValueError, "at least one dimension"),
         ],
+        draw=draw_product,
         large=(product((70000, 2, 8), (70000, 8, 8)), product((4, 6, 300, 64), (4, 6, 64, 300))),
         lower_paths=PATHS,
     ),
@@ -120,6 +139,7 @@ CASES = [
         ],
         empty=[two_layers((0,), 8, 16)],
         bad=[(Sample(Random(2, 3), Random(4, 3), None, Random(3, 5), None), ValueError, r"shape of w2 is \(3, 5\)")],
+        draw=partial(draw_layers, two_layers),
         large=(two_layers((4096,), 768, 3072),),
         lower_paths=PATHS,
     ),
@@ -132,6 +152,7 @@ CASES = [
         bad=[
             (Sample(Random(2, 3), Random(4, 3), Random(5, 3), Random(3, 4)), ValueError, r"shape of w_up is \(5, 3\)")
         ],
+        draw=partial(draw_layers, gated_layers),
         large=(gated_layers((2048,), 1024, 2816),),
         lower_paths=PATHS,
     ),

@@ -21,6 +21,12 @@ def sample(rows, *widths, biases=(True,), **options):
     return Sample(Random(*rows, widths[0]), *parameters, **options)
 
 
+def draw_sample(draw):
+    widths = [draw.size(1, 128) for _ in range(draw.randint(2, 5))]
+    biases, activation = [draw.chance(0.7) for _ in widths], draw.choice(["gelu", "gelu_tanh", "silu"])
+    return sample(draw.split(draw.size(1, draw.elements // 64)), *widths, biases=biases, activation=activation)
+
+
 # Where a sum lies within rounding of zero, ReLU's gradient is a matter of luck, so the larger samples are smooth.
 CASES = [
     Case(
@@ -47,6 +53,7 @@ CASES = [
             (Sample(Random(2, 4), Random(5, 4, dtype=torch.float64), None), TypeError, "dtype of w1"),
             (sample([2], 4, 4, activation="tanh"), ValueError, "activation is 'tanh'"),
         ],
+        draw=draw_sample,
         large=(
             sample([100_003], *[64] * 5, activation="silu"),
             sample([50_000], *[128] * 9, activation="gelu_tanh"),

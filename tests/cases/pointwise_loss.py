@@ -2,7 +2,7 @@ import torch
 from torch.nn import functional as T
 
 from fastops import functional as F
-from tests.cases.spec import Case, Random, Sample
+from tests.cases.spec import REDUCTIONS, Case, Random, Sample
 
 
 def positive(*shape):
@@ -15,6 +15,12 @@ def pair(*shape, **options):
 
 def pointwise_case(name, options, more, bad):
     """`options` makes every option for a shape."""
+
+    def draw_sample(draw):
+        reduction = draw.choice(REDUCTIONS)
+        shape = draw.shape(elements=2048 if reduction == "sum" else None)  # within float16
+        return pair(*shape, reduction=reduction, **(draw.some(**options(*shape)) if len(shape) == 2 else {}))
+
     return Case(
         getattr(F, name),
         getattr(T, name),
@@ -35,6 +41,7 @@ def pointwise_case(name, options, more, bad):
             (pair(3, reduction="max"), ValueError, "reduction is 'max'"),
             *bad,
         ],
+        draw=draw_sample,
         large=(pair(3000, 3001),),
     )
 

@@ -1,3 +1,6 @@
+import math
+from functools import partial
+
 from torch.nn import functional as T
 
 from fastops import functional as F
@@ -8,6 +11,33 @@ from tests.cases.spec import Case, Random, Sample
 def on_contiguous(reference):
     """torch's channels-last kernels have had faults of their own."""
     return lambda x, *args, **kwargs: reference(x.contiguous(), *args, **kwargs)
+
+
+def draw_options(draw, name):
+    def pair(least, most):
+        return draw.randint(least, most), draw.randint(least, most)
+
+    if name == "adaptive_avg_pool2d":
+        return {"output_size": pair(1, 13)}
+    kernel = pair(1, 5)
+    options = {
+        "kernel_size": kernel,
+        "stride": draw.choice([None, pair(1, 4), pair(1, 4)]),
+        "padding": tuple(draw.randint(0, side // 2) for side in kernel),
+        "ceil_mode": draw.random() < 0.5,
+    }
+    if name == "max_pool2d":
+        return {**options, "dilation": draw.choice([1, pair(1, 3)])}
+    return {**options, "count_include_pad": draw.random() < 0.5, "divisor_override": draw.choice([None, None, -7])}
+
+
+def draw_sample(name, draw):
+    options = draw_options(draw, name)
+    kernel, dilation = options.get("kernel_size", (1, 1)), options.get("dilation", 1)
+    steps = (dilation, dilation) if isinstance(dilation, int) else dilation
+    plane = [step * (side - 1) + draw.size(1, 20) for side, step in zip(kernel, steps, strict=True)]
+    planes = draw.shape(1, 2, elements=max(4 * draw.elements // math.prod(plane), 1))
+    return Sample(Random(*planes, *plane), **options)
 
 
 X = Random(1, 2, 4, 4)
@@ -39,6 +69,7 @@ CASES = [
         large=(Sample(ChannelsLast(32, 64, 112, 112), 3, 2, 1), Sample(Random(300, 256, 9, 9), 2, ceil_mode=True)),
         empty=[Sample(Random(0, 8, 4, 4), 2)],
         bad=[*BAD_WINDOWS, (Sample(X, 2, dilation=4), ValueError, r"room for a window of \(5, 5\)")],
+        draw=partial(draw_sample, "max_pool2d"),
     ),
     Case(
         F.avg_pool2d,
@@ -51,6 +82,7 @@ CASES = [
         large=(Sample(ChannelsLast(32, 64, 56, 56), 3, 1, 1), Sample(Random(300, 256, 9, 9), 2)),
         empty=[Sample(Random(0, 8, 4, 4), 2)],
         bad=[*BAD_WINDOWS, (Sample(X, 2, divisor_override=0), ValueError, "divisor_override is 0")],
+        draw=partial(draw_sample, "avg_pool2d"),
     ),
     Case(
         F.adaptive_avg_pool2d,
@@ -64,5 +96,6 @@ CASES = [
         large=(Sample(ChannelsLast(32, 512, 13, 13), 6), Sample(ChannelsLast(256, 2048, 7, 7), 1)),
         empty=[Sample(Random(0, 8, 4, 4), 2)],
         bad=BAD_INPUTS,
+        draw=partial(draw_sample, "adaptive_avg_pool2d"),
     ),
 ]

@@ -24,6 +24,11 @@ def reduce_case(op, reference, empty, bad):
     def sample(shape, dim, **options):
         return Sample(Random(*shape, shift=min(0.5, 5e4 / max(math.prod(shape), 1))), dim, **options)  # within float16
 
+    def draw_sample(draw):
+        shape = draw.shape(1, 5)
+        dims = draw.sample(range(len(shape)), draw.randint(1, len(shape)))
+        return sample(shape, [dim - len(shape) * draw.chance() for dim in dims], **draw.some(keepdim=True))
+
     return Case(
         op,
         reference,
@@ -36,6 +41,7 @@ def reduce_case(op, reference, empty, bad):
             (sample((2, 3), 1.0), TypeError, "dim is 1.0; expected an integer"),
             *bad,
         ],
+        draw=draw_sample,
         large=tuple(sample(*problem) for problem in LARGE_PROBLEMS),
     )
 

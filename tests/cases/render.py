@@ -2,7 +2,7 @@ import torch
 
 from fastops import functional as F
 from tests.cases.offsets import Offsets
-from tests.cases.spec import Case, Random, Sample
+from tests.cases.spec import INDEX_DTYPES, Case, Random, Sample
 
 
 class Positive(Random):
@@ -41,6 +41,14 @@ def packed(*sizes, dtype=torch.int64, **options):
     return sample(sum(sizes), step=0.05, offsets=Offsets(*sizes, dtype=dtype), **options)
 
 
+def draw_sample(draw):
+    options, elements = {"channels": draw.randint(1, 9), "distance": draw.chance()}, draw.elements // 4
+    if draw.chance(0.6):
+        return sample(*draw.shape(1, 3, elements=elements), **options)
+    lengths = draw.spans(draw.randint(1, 8), draw.size(1, min(elements, 1000)))
+    return packed(*lengths, dtype=draw.choice(INDEX_DTYPES), **options)
+
+
 CASES = [
     Case(
         F.volume_render,
@@ -64,6 +72,7 @@ CASES = [
             (sample(4, offsets=Offsets()), ValueError, "at least one span"),
             (sample(4, offsets=Random(2)), TypeError, "int64 or int32"),
         ],
+        draw=draw_sample,
         large=(sample(4099, 192), sample(9, 20000, distance=True), packed(*range(300))),
     )
 ]

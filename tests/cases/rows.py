@@ -22,6 +22,12 @@ LARGE_ROW_SHAPES = [
 ]
 
 
+def draw_rows(draw):
+    """A norm of one or two values is nearly constant, so its gradient is rounding noise."""
+    width = draw.size(3, min(draw.elements, 20000))
+    return *draw.shape(0, 3, elements=2 * draw.elements // width), width
+
+
 def norm_case(op, reference, has_bias, adds):
     def sample(shape, rank=1, affine=True, wide=False, shift=0.0, **options):
         tail = shape[-rank:]
@@ -36,6 +42,11 @@ def norm_case(op, reference, has_bias, adds):
         if widest != x.dtype:
             y = y.to(x.dtype)
         return (y, x) if adds else y
+
+    def draw_sample(draw):
+        shape = draw_rows(draw)
+        rank = 2 if len(shape) > 1 and draw.chance(0.2) else 1
+        return sample(shape, rank, affine=draw.chance(0.8), wide=draw.chance(0.3), eps=draw.choice([1e-5, 1e-2]))
 
     head = [Random(2, 4)] * (1 + adds)
     return Case(
@@ -58,9 +69,15 @@ def norm_case(op, reference, has_bias, adds):
             (Sample(*head, (4,), out_dtype=torch.float64), TypeError, "out_dtype is torch.float64"),
             *[(Sample(*head, (4,), casting="t5"), ValueError, "casting is 't5'")] * (not has_bias),
         ],
+        draw=draw_sample,
         large=tuple(map(sample, LARGE_ROW_SHAPES)),
         lower_paths=("sm80",),
     )
+
+
+def draw_softmax(draw):
+    shape = draw_rows(draw)
+    return Sample(Random(*shape, scale=3), draw.choice([-1, draw.randrange(len(shape))]))
 
 
 def softmax_case(op, reference):
@@ -77,6 +94,7 @@ def softmax_case(op, reference):
         ],
         empty=[Sample(Random(0, 8), -1), Sample(Random(3, 0), -1)],
         bad=[(Sample(Random(2, 3), 2), IndexError, "dim is 2; expected -2 to 1")],
+        draw=draw_softmax,
         large=tuple(Sample(Random(*shape, scale=3), -1) for shape in LARGE_ROW_SHAPES),
         lower_paths=("sm80",),
     )
@@ -100,8 +118,15 @@ def casting_case(casting, reference):
         return Sample(Random(*shape), Random(shape[-1], wide=wide))
 
     op.__name__ = f"rms_norm_{casting}"
-    samples = [sample(2, 5, 3, 128), sample(9, 33), sample(7, 64, wide=True)]
-    return Case(op, reference, small=sample(3, 6), samples=samples, empty=[sample(0, 8)], bad=[])
+    return Case(
+        op,
+        reference,
+        small=sample(3, 6),
+        samples=[sample(2, 5, 3, 128), sample(9, 33), sample(7, 64, wide=True)],
+        empty=[sample(0, 8)],
+        bad=[],
+        draw=lambda draw: sample(*draw_rows(draw), wide=draw.chance(0.3)),
+    )
 
 
 CASES = [

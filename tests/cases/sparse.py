@@ -2,7 +2,7 @@ import torch
 
 from fastops import functional as F
 from tests.cases.offsets import Offsets
-from tests.cases.spec import Case, Indices, Random, Sample
+from tests.cases.spec import INDEX_DTYPES, Case, Indices, Random, Sample
 
 
 class Product(Sample):
@@ -24,6 +24,12 @@ def sample(lengths, cols, width, index=torch.int64):
     entries = sum(lengths)
     columns = Indices(entries, limit=max(cols, 1), dtype=index)
     return Product(Offsets(*lengths, dtype=index), columns, Random(entries), Random(cols, width))
+
+
+def draw_sample(draw):
+    rows, cols, width = draw.product_sizes(most=600)
+    entries = draw.size(1, min(4 * draw.elements // width, rows * cols))
+    return sample(draw.spans(rows, entries), cols, width, draw.choice(INDEX_DTYPES))
 
 
 def malformed(offsets=None, columns=None, values=None, dense=None):
@@ -54,6 +60,7 @@ CASES = [
             (malformed(columns=Random(3)), TypeError, "int64 or int32"),
             (malformed(offsets=Offsets()), ValueError, "at least one span"),
         ],
+        draw=draw_sample,
         large=(
             sample([200_000 // rank for rank in range(1, 3000)], 5000, 128),
             sample([16] * 2000, 30_000, 100, torch.int32),

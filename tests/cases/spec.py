@@ -5,6 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from tests.cases.draw import Draw
+
+FLOAT_DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+INDEX_DTYPES = [torch.int64, torch.int32]
+REDUCTIONS = ["mean", "sum", "none"]
+
 
 class Random:
     """A normal tensor in the dtype under test. It gets a gradient unless it is `constant`."""
@@ -37,6 +43,11 @@ class Sample:
     def __init__(self, *args, **kwargs):
         self.args, self.kwargs = args, kwargs
 
+    @property
+    def recipes(self):
+        """What makes each of its tensors."""
+        return [value for value in (*self.args, *self.kwargs.values()) if isinstance(value, Random | Indices)]
+
     def make(self, dtype, device):
         """The sample's tensors, and a function that calls an op on them, or on stand-ins for them."""
         values = [*self.args, *self.kwargs.values()]
@@ -48,7 +59,7 @@ class Sample:
                 filled[place] = tensor
             return op(*filled[: len(self.args)], **dict(zip(self.kwargs, filled[len(self.args) :], strict=True)))
 
-        return [values[place].make(dtype, device) for place in places], call
+        return [recipe.make(dtype, device) for recipe in self.recipes], call
 
 
 @dataclass
@@ -59,6 +70,7 @@ class Case:
     samples: list[Sample]  # The first is typical, and aligned: the checks of layouts and streams use it.
     empty: list[Sample]
     bad: list[tuple[Sample, type[Exception], str]]
+    draw: Callable[[Draw], Sample] | None = None  # random sizes and options; a test requires it
     large: tuple[Sample, ...] = ()  # too slow for the emulator
     lower_paths: tuple[str, ...] = ()  # the values of FASTOPS_PATH that change the half-precision kernel
 

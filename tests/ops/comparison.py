@@ -65,20 +65,20 @@ def reversed_strides(x):
     return x.permute(dims).contiguous().permute(dims)
 
 
-def _among_poison(x, shape):
+def among_poison(x, shape):
     return x.new_full(shape, torch.nan if x.is_floating_point() else -(2**30))
 
 
 def every_other(x):
-    return _among_poison(x, (*x.shape, 2))[..., 0].copy_(x)
+    return among_poison(x, (*x.shape, 2))[..., 0].copy_(x)
 
 
 def off_by_one(x):
-    return _among_poison(x, (x.numel() + 2,))[1:-1].view(x.shape).copy_(x)
+    return among_poison(x, (x.numel() + 2,))[1:-1].view(x.shape).copy_(x)
 
 
 def padded_rows(x):
-    return _among_poison(x, (*x.shape[:-1], x.shape[-1] + 8))[..., :-8].copy_(x) if x.dim() else x
+    return among_poison(x, (*x.shape[:-1], x.shape[-1] + 8))[..., :-8].copy_(x) if x.dim() else x
 
 
 LAYOUTS = [reversed_strides, every_other, off_by_one, padded_rows]

@@ -9,7 +9,7 @@ from torch.nn import functional as T
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastops import functional as F
-from tests.cases.conv import layer
+from tests.cases.conv import draw_layer, layer
 from tests.ops.comparison import HALF_DTYPES, LAYOUTS, assert_matches_reference
 from tests.ops.test_gemm import tf32  # noqa: F401
 
@@ -68,24 +68,6 @@ class Products(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
 
 
-def draw_layer(rng, longest):
-    rank = rng.choice([1, 2, 2, 2])
-    kind = rng.choice(["dense", "dense", "stem", "grouped", "depthwise"])
-    groups = {"grouped": rng.randint(2, 3), "depthwise": rng.choice([3, 8, 20, 40])}.get(kind, 1)
-    widths = [1, 5, 8, 16, 24, 72] if kind != "depthwise" else [1]
-    inputs, outputs = rng.randint(1, 4) if kind == "stem" else rng.choice(widths), rng.choice(widths)
-    kernel, stride, dilation = (
-        [rng.choice(c) for _ in range(rank)] for c in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 1, 2])
-    )
-    padding = rng.choice([[rng.randint(0, 3) for _ in range(rank)]] * 3 + ["valid", "same"])
-    margins = padding if isinstance(padding, list) else [0] * rank
-    least = [max(d * (k - 1) + 1 - 2 * margin, 1) for k, d, margin in zip(kernel, dilation, margins, strict=True)]
-    sides = [side + rng.randint(0, longest ** (3 - rank)) for side in least]
-    shape = (*rng.choice([(), (1,), (2,), (5,)]), groups * inputs, *sides)
-    options = {"stride": 1 if padding == "same" else stride, "padding": padding, "dilation": dilation, "groups": groups}
-    return f"conv{rank}d", layer(shape, groups * outputs, kernel, rng.random() < 0.5, **options)
-
-
 @pytest.mark.parametrize("name", TILES)
 def test_tiles(kernels, name):
     check(TILES[name], torch.bfloat16, kernels.device)
@@ -102,9 +84,10 @@ def sweep(device, path, seed, longest, request):
         return rng.choice([*LAYOUTS, *[channels_last] * 4, torch.clone])(x)
 
     for _ in range(GROUP_SIZE):
-        name, sample = draw_layer(rng, longest)
+        rank = rng.choice([1, 2, 2, 2])
+        sample = draw_layer(rng, rank, longest)
         with Products(in_tf32=path == "tf32"):
-            check(sample, rng.choice(dtypes), device, any_layout, name)
+            check(sample, rng.choice(dtypes), device, any_layout, f"conv{rank}d")
 
 
 every_path = pytest.mark.parametrize("path", ["sm90", "sm80", "tf32", "simt"])

@@ -9,29 +9,11 @@ from torch.nn import functional as T
 
 from fastops import functional as F
 from tests.cases.batch_norm import ChannelsLast
-from tests.cases.pool import on_contiguous
+from tests.cases.pool import draw_options, on_contiguous
 from tests.cases.spec import Random
 from tests.ops.comparison import DTYPES, assert_matches_reference
 
 FORMATS = [torch.contiguous_format, torch.channels_last]
-
-
-def draw_options(draw, name):
-    def pair(least, most):
-        return draw.randint(least, most), draw.randint(least, most)
-
-    if name == "adaptive_avg_pool2d":
-        return {"output_size": pair(1, 13)}
-    kernel = pair(1, 5)
-    options = {
-        "kernel_size": kernel,
-        "stride": draw.choice([None, pair(1, 4), pair(1, 4)]),
-        "padding": tuple(draw.randint(0, side // 2) for side in kernel),
-        "ceil_mode": draw.random() < 0.5,
-    }
-    if name == "max_pool2d":
-        return {**options, "dilation": draw.choice([1, pair(1, 3)])}
-    return {**options, "count_include_pad": draw.random() < 0.5, "divisor_override": draw.choice([None, None, -7])}
 
 
 @pytest.mark.parametrize("seed", range(8))
