@@ -40,6 +40,20 @@ def test_rows_that_see_nothing_give_zeros(backend, path, form):
         assert x[:, :2].eq(0).all() and x.isfinite().all() and x[:, 3:].ne(0).any()
 
 
+def test_the_drop_in_gives_zeros_for_left_padding(backend):
+    inputs, seen = qkv(1, 2, 6, 64, device=backend.device), torch.ones(6, 6, device=backend.device).tril().bool()
+    seen[:, :2] = False
+    out = F.scaled_dot_product_attention(*inputs, seen)
+    for x in (out, *gradients(out, inputs, upstream_for(out))):
+        assert x[:, :, :2].eq(0).all() and x.isfinite().all() and x[:, :, 3:].ne(0).any()
+
+
+@pytest.mark.parametrize(("batch", "heads"), [(65536, 1), (1, 65536)])
+def test_more_items_than_a_grid_s_second_dimension_holds(gpu, path, batch, heads):
+    inputs = qkv(batch, 2, heads, 64, device="cuda", dtype=torch.float16)
+    assert_matches_reference(F.flash_attention, attention_reference, inputs)
+
+
 def test_the_lowest_float_as_a_mask(backend, path):
     """Hugging Face models mask with it rather than with -inf."""
     seen = torch.ones(20, 20, dtype=torch.bool, device=backend.device).tril()

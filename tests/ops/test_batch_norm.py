@@ -136,6 +136,20 @@ def test_operands_may_differ_in_format(backend, input_format, other_format, trai
     )
 
 
+@pytest.mark.parametrize("of_input", FORMATS)
+@pytest.mark.parametrize("of_upstream", FORMATS)
+def test_the_format_does_not_change_half_precision_inference(backend, of_input, of_upstream):
+    tensors, call = sample(2, 16, 5, 5, order=Random, training=False).make(torch.half, backend.device)
+    x, grad = tensors[0], torch.randn_like(tensors[0])
+
+    def results(x, grad):
+        y = call(F.batch_norm, x, *tensors[1:])
+        return y, *torch.autograd.grad(y, (x, *tensors[3:]), grad)
+
+    moved = x.detach().contiguous(memory_format=of_input).requires_grad_(), grad.contiguous(memory_format=of_upstream)
+    torch.testing.assert_close(results(*moved), results(x, grad))
+
+
 @pytest.mark.parametrize("activation", [None, "relu", "silu"])
 @pytest.mark.parametrize("adds", [False, True])
 @pytest.mark.parametrize("used", [slice(None), slice(1), slice(1, None)], ids=["both", "first", "second"])

@@ -16,6 +16,7 @@ from tests.ops.comparison import (
     dtype_name,
     gradients,
     leaves,
+    reversed_strides,
     upstream_for,
 )
 from tests.tolerance import GRADIENT_FACTOR, assert_as_accurate
@@ -86,6 +87,18 @@ def test_broadcast_upstream_gradient(backend, case):
         backend.device,
         lay_out_upstream=lambda g: g[:1].expand_as(g) if g.dim() else g,
     )
+
+
+@every_case
+def test_the_upstream_gradient_has_strides_of_its_own(backend, case):
+    """Transposed, and as `sum()` gives it. The second cancels in a softmax or a norm, so a copy is the reference."""
+    tensors, call = case.samples[0].make(torch.bfloat16, backend.device)
+    for lay_out in (reversed_strides, lambda g: g.new_ones(()).expand_as(g)):
+        outputs = call(case.op, *tensors)
+        upstream = [lay_out(g) for g in upstream_for(outputs)]
+        copied = gradients(call(case.op, *tensors), tensors, [g.contiguous() for g in upstream])
+        for mine, expected in zip(gradients(outputs, tensors, upstream), copied, strict=True):
+            assert_as_accurate(mine, expected, expected)
 
 
 @pytest.mark.filterwarnings("ignore:Input #0 requires gradient and is not a double")

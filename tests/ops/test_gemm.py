@@ -11,7 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastops import functional as F
 from tests.cases import matrix
 from tests.cases.spec import Random
-from tests.ops.comparison import HALF_DTYPES, LAYOUTS, assert_matches_reference, padded_rows, reversed_strides
+from tests.ops.comparison import (
+    HALF_DTYPES,
+    LAYOUTS,
+    assert_matches_reference,
+    off_by_one,
+    padded_rows,
+    reversed_strides,
+)
 
 SM90_TILES = ["wide", "ping_pong", "square", "medium", "thin"]
 SM90_PLANS = [f"{tile},{splits},{cluster}" for tile in SM90_TILES for splits in (1, 3) for cluster in (1, 2)]
@@ -116,6 +123,19 @@ def test_a_few_rows(kernels, rows, dtype):
         check(op, reference, sample, dtype, kernels.device)
     batched = matrix.product((3, rows, k), (3, 20, k))
     check(lambda a, b: F.matmul(a, b.mT), lambda a, b: a @ b.mT, batched, dtype, kernels.device)
+
+
+@pytest.mark.parametrize("odd_one", ["input", "weight", "bias", "upstream"])
+def test_a_layer_with_one_operand_off_alignment(kernels, odd_one):
+    shapes = {"input": (4, 1024), "weight": (24, 1024), "bias": (24,), "upstream": (4, 24)}
+    tensors = [
+        torch.randn(shapes[name]).to(kernels.device, torch.bfloat16).requires_grad_() for name in list(shapes)[:3]
+    ]
+
+    def lay_out(x):
+        return off_by_one(x) if x.shape == shapes[odd_one] else x
+
+    assert_matches_reference(F.linear, torch.nn.functional.linear, tensors, lay_out)
 
 
 def test_an_exact_vector_product_keeps_small_terms(kernels):

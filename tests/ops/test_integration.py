@@ -1,6 +1,7 @@
 """Every op in the case table, under the rest of PyTorch: compile, export, checkpointing, streams and graphs."""
 
 from functools import partial
+from itertools import chain
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.cases import CASES
 from tests.ops.comparison import as_tuple, gradients, leaves, upstream_for
+from tests.tolerance import assert_as_accurate
 
 pytestmark = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 assert_identical = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -64,6 +66,20 @@ def test_meta_tensors(case):
     tensors, call = case.samples[0].make(torch.float32, "cpu")
     on_meta = as_tuple(call(case.op, *leaves(tensors, lambda x: x.to("meta"))))
     assert [y.shape for y in on_meta] == [y.shape for y in as_tuple(call(case.reference, *tensors))]
+
+
+def test_runs_in_torch_s_deterministic_mode(device, case):
+    """In it, torch refuses some ops of its own and fills fresh memory with NaN, and we may add in another order."""
+    _, _, results = prepare(case, device)
+    expected = results()
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = results(), results()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_identical(first, second)
+    for mine, usual in zip(chain(*first), chain(*expected), strict=True):
+        assert_as_accurate(mine, usual, usual)
 
 
 def test_repeats_bit_for_bit_without_a_host_sync(gpu, case):

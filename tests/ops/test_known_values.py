@@ -1,5 +1,6 @@
 """Inputs on which kernels tend to go wrong silently, each with its right value."""
 
+import itertools
 import math
 import subprocess
 import sys
@@ -14,7 +15,8 @@ from tests.ops.comparison import DTYPES, assert_matches_reference, dtype_name
 
 def test_activations_on_halves_of_one_projection(backend):
     gate, up = torch.randn(2, 7, 256, dtype=torch.bfloat16, device=backend.device).chunk(2, -1)
-    assert torch.equal(F.gelu(up), F.gelu(up.contiguous()))
+    for activation, half in itertools.product((F.gelu, F.silu), (gate, up)):
+        assert torch.equal(activation(half), activation(half.contiguous()))
     assert torch.equal(F.swiglu(gate, up), F.swiglu(gate.contiguous(), up.contiguous()))
 
 
@@ -30,6 +32,26 @@ def test_residual_branch_keeps_its_gradient(backend):
     assert_matches_reference(
         block(F.rms_norm), block(T.rms_norm), [torch.randn(4, 64, device=backend.device, requires_grad=True)]
     )
+
+
+def test_logits_serve_a_second_term_of_the_loss(backend):
+    target = torch.randint(101, (8,), device=backend.device)
+
+    def loss(ops):
+        return lambda logits: logits.square().mean() + ops.cross_entropy(logits, target)
+
+    assert_matches_reference(loss(F), loss(T), [torch.randn(8, 101, device=backend.device, requires_grad=True)])
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("rms_norm", 1), ("layer_norm", 2)])
+def test_a_norm_gives_every_combination_of_gradients(backend, name, parameters):
+    tensors = [torch.randn(shape, device=backend.device) for shape in ((4, 64), *[(64,)] * parameters)]
+
+    def norm(ops):
+        return lambda x, *rest: getattr(ops, name)(x, (64,), *rest, eps=1e-5)
+
+    for wanted in filter(any, itertools.product([False, True], repeat=len(tensors))):
+        assert_matches_reference(norm(F), norm(T), [x.requires_grad_(w) for x, w in zip(tensors, wanted, strict=True)])
 
 
 @pytest.mark.parametrize("used", [0, 1])
@@ -140,6 +162,14 @@ def test_a_frequent_id_keeps_every_contribution(backend, padding_idx, expected):
     table = torch.zeros(8, 64, dtype=torch.bfloat16, device=backend.device, requires_grad=True)
     F.embedding(torch.full((4096,), 3, device=backend.device), table, padding_idx).sum().backward()
     assert table.grad[3].eq(expected).all() and table.grad.float().sum() == 64 * expected
+
+
+def test_the_gradient_of_frequent_ids_repeats_bit_for_bit(gpu):
+    table = torch.randn(8, 64, device="cuda", requires_grad=True)  # float32, so no rounding hides the order of a sum
+    rows = F.embedding(torch.randint(8, (4, 1024), device="cuda"), table)
+    grad = torch.randn_like(rows)
+    first, *repeats = (torch.autograd.grad(rows, table, grad, retain_graph=True)[0] for _ in range(50))
+    assert all(torch.equal(repeat, first) for repeat in repeats)
 
 
 BAD_INDEX_CALLS = [

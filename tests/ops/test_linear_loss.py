@@ -120,6 +120,28 @@ def test_float32_parameters_under_autocast(backend, fused_loss):
     assert_near_float64(under_autocast, tensors, 0.005)
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+@both_paths
+def test_any_mix_of_dtypes_under_autocast(backend, dtype, has_bias):
+    options = {"linear_bias": Random(101, scale=5)} if has_bias else {}
+    tensors, call = head((8,), 32, 101, **options).make(torch.bfloat16, backend.device)
+    tensors = leaves(tensors[:1], lambda x: x.to(dtype)) + leaves(
+        tensors[1:], lambda x: x.float() if x.is_floating_point() else x
+    )
+    ours = results(torch.autocast(backend.device, torch.bfloat16)(partial(call, F.linear_cross_entropy)), tensors)
+    assert [y.dtype for y in ours] == [torch.float32, dtype, *[torch.float32] * (1 + has_bias)]
+    for mine, truth in zip(ours, results(partial(call, reference), leaves(tensors, to_double)), strict=True):
+        assert (mine - truth).norm() <= 4 * torch.finfo(torch.bfloat16).eps * truth.norm()
+
+
+@both_paths
+def test_a_bias_that_outweighs_the_product(backend, dtype):
+    sample = head((16,), 32, 101, linear_bias=Random(101, scale=5), reduction="none")
+    check(F.linear_cross_entropy, sample, dtype, backend.device)
+    tensors, call = sample.make(dtype, backend.device)
+    assert call(F.linear_cross_entropy, *tensors).ge(0).all()
+
+
 @every_strategy
 @both_paths
 def test_backward_leaves_what_forward_saved(backend, fused_loss, dtype):
@@ -218,6 +240,16 @@ def test_compiles_whole_with_dynamic_shapes(device, size):
     op = partial(call, F.linear_cross_entropy)
     compiled = torch.compile(op, fullgraph=True, dynamic=True, backend="aot_eager")
     torch.testing.assert_close(results(compiled, tensors), results(op, tensors), rtol=0, atol=0)
+
+
+def test_compiled_with_ignored_labels_in_training_and_inference(device):
+    torch.compiler.reset()
+    tensors, _ = head((64,), 32, 512).make(torch.bfloat16, device)
+    op = F.linear_cross_entropy
+    compiled = torch.compile(op, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    torch.testing.assert_close(results(compiled, tensors), results(op, tensors), rtol=0, atol=0)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(*tensors), op(*tensors), rtol=0, atol=0)
 
 
 GPT_2, LLAMA = (16384, 768, 50257), (8192, 4096, 128256)

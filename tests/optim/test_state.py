@@ -94,6 +94,15 @@ def test_master_weights_survive_a_checkpoint(device, name):
         torch.testing.assert_close(optimizer.state_dict()["state"], whole.state_dict()["state"], rtol=0, atol=0)
 
 
+def test_a_master_weight_keeps_what_its_parameter_cannot_hold(device):
+    parameter = torch.ones(2, dtype=torch.bfloat16, device=device, requires_grad=True)
+    parameter.grad = -torch.ones_like(parameter)
+    optimizer = optim.SGD([parameter], lr=0.001, master_weights=True)
+    optimizer.step()
+    assert masters(resume(optimizer, optim, "SGD")).tolist() == pytest.approx([1.001] * 2, abs=1e-6)
+    assert parameter.eq(1).all()
+
+
 def test_a_checkpoint_of_torch_s_keeps_our_own_options(device):
     theirs = torch.optim.AdamW(make_parameters(device, torch.bfloat16), lr=0.25)
     run(theirs, range(2))

@@ -59,6 +59,20 @@ def test_accumulation_over_uneven_micro_batches(family, device):
     assert_same(results_of(patched_copy(stock), accumulate), whole)
 
 
+@torch.no_grad()
+def test_left_padding_and_later_tokens_reach_no_logit(device):
+    stock, ids = tiny_model("llama", device).eval(), tokens(device, 2, 8)
+    model, mask = patched_copy(stock), torch.ones_like(ids)
+    mask[0, :5] = 0
+    logits = model(ids, attention_mask=mask).logits
+    assert_same(logits[0, 5:], stock(ids[:1, 5:]).logits[0])
+    assert_same(logits[1], stock(ids[1:]).logits[0])
+    ids[:, -1] = ids[:, -1] % (VOCABULARY - 1) + 1
+    edited = model(ids, attention_mask=mask).logits
+    assert_same(edited[:, 5:-1], logits[:, 5:-1], relative_error=1e-6)
+    assert edited[:, -1].ne(logits[:, -1]).any(-1).all()
+
+
 @every_family
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(family, reentrant, device):
@@ -108,10 +122,13 @@ def test_lora(family, on_head, patch_first, device):
     assert_trains_alike(model, with_lora(base, targets), loss_on(padded_batch(device)))
 
 
-def test_a_module_that_peft_saves_still_follows_the_adapter_switch(device):
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_a_module_that_peft_saves_still_follows_the_adapter_switch(patch_first, device):
     base, batch = tiny_model("llama", device), plain_batch(device)
     options = {"targets": ["q_proj"], "modules_to_save": ["input_layernorm"]}
-    models = [with_lora(start, **options) for start in (patched_copy(base), base)]
+    models = [with_lora(start, **options) for start in ((patched_copy if patch_first else copy.deepcopy)(base), base)]
+    if not patch_first:
+        fastops.patch(models[0])
     for model in models:
         for name, parameter in model.named_parameters():
             parameter.data *= 2 if "modules_to_save" in name else 1

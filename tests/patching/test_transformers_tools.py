@@ -154,9 +154,15 @@ def test_a_model_that_shares_the_config_is_untouched():
 def test_ties_and_an_earlier_optimizer_survive():
     model = tiny_model("gpt2")
     before, keys = list(model.parameters()), list(model.state_dict())
+    stock, run = copy.deepcopy(model), loss_on(plain_batch("cpu"))
+    optimizers = [torch.optim.SGD(each.parameters(), lr=1.0) for each in (model, stock)]
     fastops.patch(model)
     assert type(model) is transformers.GPT2LMHeadModel and model.lm_head.weight is model.transformer.wte.weight
     assert list(map(id, model.parameters())) == list(map(id, before)) and list(model.state_dict()) == keys
+    assert_trains_alike(model, stock, run)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert_same(model.state_dict(), stock.state_dict())
 
 
 def test_a_pickled_model_runs_and_a_second_patch_fuses_its_loss_again():
