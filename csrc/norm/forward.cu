@@ -31,11 +31,19 @@ __global__ void __launch_bounds__(Row::kMaxThreads, is_plain(kVariant) ? 2 : 1)
 
   const A mean = p.centered ? row.sum(h) / p.cols : 0;
   const auto deviation = row.keep([&](Slot s) { return h(s) - mean; });
-  const A variance = row.sum([&](Slot s) { return deviation(s).map([](A v) { return v * v; }); }) / p.cols;
-  const A scale = rsqrt(variance + A(p.eps));
-  if (row.leads(grid)) store(p.statistics.as<A>() + 2 * row.index, Vec<A, 2>{mean, scale}, 2);
+  const auto squares = [&](Slot s) { return deviation(s).map([](A v) { return v * v; }); };
+  // The deviations' own mean is the rounding error of `mean`, which a nearly constant row would magnify. Only values
+  // as wide as the sum show it.
+  constexpr bool kCorrects = !is_half<Summed>;
+  const auto totals = kCorrects ? row.sums(deviation, squares) : Vec<A, 2>{0, row.sum(squares)};
+  const A drift = kCorrects && p.centered ? totals[0] / p.cols : 0;
+  const A variance = totals[1] / p.cols - drift * drift;
+  const A scale = rsqrt((kCorrects && variance < 0 ? 0 : variance) + A(p.eps));
+  if (row.leads(grid)) store(p.statistics.as<A>() + 2 * row.index, Vec<A, 2>{mean + drift, scale}, 2);
 
-  row.each([&](Slot s) { row.write(p.y, start, s, with_parameters<kVariant, Row, Summed>(p, s, deviation(s) * scale)); });
+  row.each([&](Slot s) {
+    row.write(p.y, start, s, with_parameters<kVariant, Row, Summed>(p, s, (deviation(s) - drift) * scale));
+  });
 }
 
 void norm_forward(const Gpu& gpu, const NormParams& p) {

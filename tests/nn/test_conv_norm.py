@@ -1,12 +1,15 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn.utils import prune
 
 from benchmarks.cnn_twin import plain_twin
+from fastops import functional as F
 from fastops import nn
-from fastops.nn import conv_norm
+from fastops.models.resnet import Block, bottleneck_layers
+from fastops.ops.conv_kernels import convolve
 
 
 def results(model, x):
@@ -23,11 +26,12 @@ def test_equals_the_layers_in_turn(backend, options, training):
     torch.testing.assert_close(results(block.train(training), x), results(twin.train(training), x))
 
 
-def test_takes_its_statistics_from_the_convolution(kernels, monkeypatch):
-    def with_shifted_means(*arguments, original=conv_norm.conv2d_with_moments):
-        y, moments = original(*arguments)
+@pytest.mark.parametrize("with_gradients", [True, False])
+def test_takes_its_statistics_from_the_convolution(kernels, monkeypatch, with_gradients):
+    def with_shifted_means(*arguments, original=convolve.op):
+        y, rounded, moments = original(*arguments)
         moments[:, 1] += 1
-        return y, moments
+        return y, rounded, moments
 
     block, x = (
         nn.ConvBatchNorm2d(3, 8, 3, activation=None).to(kernels.device),
@@ -35,9 +39,46 @@ def test_takes_its_statistics_from_the_convolution(kernels, monkeypatch):
     )
     shifted = copy.deepcopy(block)
     block(x)
-    monkeypatch.setattr(conv_norm, "conv2d_with_moments", with_shifted_means)
-    shifted(x)
+    monkeypatch.setattr(convolve, "op", with_shifted_means)
+    with torch.set_grad_enabled(with_gradients):
+        shifted(x)
     torch.testing.assert_close(shifted[1].running_mean, block[1].running_mean + 0.1)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("used", [[0], [1], [0, 1]], ids=str)
+def test_one_node_equals_a_node_for_each_layer(backend, stride, used):
+    block = Block(32, bottleneck_layers(8, stride)).to(backend.device, memory_format=torch.channels_last)
+    layered = copy.deepcopy(block)
+    x = torch.randn(3, 32, 6, 5, device=backend.device, requires_grad=True)
+
+    def run(model):
+        with torch.autocast(backend.device, torch.bfloat16):
+            pair = model(F.cast(x, torch.bfloat16), forked=True)
+        outputs = [pair[index] for index in used]
+        grads = torch.autograd.grad(outputs, [x, *model.parameters()], [y.detach().cos() for y in outputs])
+        return pair[0].grad_fn.name(), (outputs, grads, list(model.buffers()))
+
+    node, whole = run(block)
+    with mock.patch("fastops.nn.conv_norm._as_chain", return_value=None):
+        other_node, in_parts = run(layered)
+    assert "ConvChain" in node and "ConvChain" not in other_node
+    torch.testing.assert_close(whole, in_parts, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("x", "residual", "message"),
+    [
+        (torch.ones(2, 5, 3, 3), None, "conv2d: the shape of weight"),
+        (torch.ones(1, 4, 1, 1), None, "more than one value for each channel"),
+        (torch.ones(2, 4, 3, 3), torch.ones(2, 4, 3, 2), "the shape of residual"),
+    ],
+)
+def test_bad_input_leaves_the_statistics_alone(x, residual, message):
+    block = nn.ConvBatchNorm2d(4, 4, 1)
+    with pytest.raises(ValueError, match=message):
+        block(x, residual=residual)
+    assert block[1].num_batches_tracked == 0
 
 
 def test_a_replaced_or_hooked_layer_is_called(device):

@@ -25,6 +25,44 @@ def test_block_equals_torch_s_pre_norm_layer(device):
     torch.testing.assert_close(ours(x, key_mask=kept), theirs(x, src_key_padding_mask=~kept))
 
 
+def nodes_of(y):
+    return {y.name(), *[name for node, _ in y.next_functions if node for name in nodes_of(node)]}
+
+
+@pytest.mark.parametrize("precision", ["autocast", torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("style", ["gpt2", "llama"])
+def test_one_node_equals_a_node_for_each_layer(backend, style, precision):
+    dtype = torch.float32 if precision == "autocast" else precision
+    rotary = nn.RotaryEmbedding(8, 40) if style == "llama" else None
+    block = nn.TransformerBlock(64, 4, style=style, kv_heads=2, causal=True, window=20, rotary=rotary)
+    for parameter in block.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    block.to(backend.device, dtype)
+    x, upstream = torch.randn(2, 3, 37, 64, device=backend.device, dtype=dtype)
+    inputs = [x.requires_grad_(), *block.parameters()]
+
+    def run():
+        with torch.autocast(backend.device, torch.bfloat16, enabled=precision == "autocast"):
+            stream, update = block(x, defer_add=True)
+            y = block(stream, update=update)
+        return "FastopsTransformerBlockBackward" in nodes_of(y.grad_fn), [y, *torch.autograd.grad(y, inputs, upstream)]
+
+    is_one_node, whole = run()
+    block.mlp.register_forward_hook(lambda *_: None)
+    is_still_one_node, in_parts = run()
+    assert is_one_node and not is_still_one_node
+    rounding = torch.finfo(torch.bfloat16 if precision == "autocast" else dtype).eps
+    for mine, theirs in zip(whole, in_parts, strict=True):
+        torch.testing.assert_close(mine, theirs, rtol=0, atol=8 * rounding * theirs.abs().max().item())
+
+
+def test_a_frozen_layer_gets_no_gradient(device):
+    block = nn.TransformerBlock(16, 2).to(device)
+    block.attention.out.requires_grad_(False)
+    block(torch.randn(2, 3, 16, device=device)).square().sum().backward()
+    assert all((parameter.grad is not None) == parameter.requires_grad for parameter in block.parameters())
+
+
 def test_packed_sequences_equal_solo_runs(device):
     block = nn.TransformerBlock(32, 2, style="llama", causal=True, window=4, rotary=nn.RotaryEmbedding(16, 8))
     block.to(device, torch.float64)

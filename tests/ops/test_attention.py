@@ -40,6 +40,20 @@ def test_rows_that_see_nothing_give_zeros(backend, path, form):
         assert x[:, :2].eq(0).all() and x.isfinite().all() and x[:, 3:].ne(0).any()
 
 
+def test_the_drop_in_gives_zeros_for_left_padding(backend):
+    inputs, seen = qkv(1, 2, 6, 64, device=backend.device), torch.ones(6, 6, device=backend.device).tril().bool()
+    seen[:, :2] = False
+    out = F.scaled_dot_product_attention(*inputs, seen)
+    for x in (out, *gradients(out, inputs, upstream_for(out))):
+        assert x[:, :, :2].eq(0).all() and x.isfinite().all() and x[:, :, 3:].ne(0).any()
+
+
+@pytest.mark.parametrize(("batch", "heads"), [(65536, 1), (1, 65536)])
+def test_more_items_than_a_grid_s_second_dimension_holds(gpu, path, batch, heads):
+    inputs = qkv(batch, 2, heads, 64, device="cuda", dtype=torch.float16)
+    assert_matches_reference(F.flash_attention, attention_reference, inputs)
+
+
 def test_the_lowest_float_as_a_mask(backend, path):
     """Hugging Face models mask with it rather than with -inf."""
     seen = torch.ones(20, 20, dtype=torch.bool, device=backend.device).tril()
@@ -184,3 +198,16 @@ def test_memory_is_linear_in_length(gpu, path):
         return torch.cuda.max_memory_allocated() - before
 
     assert peak(8192) <= 4.1 * peak(2048)
+
+
+@pytest.mark.parametrize("path", ["sm90", "sm80"])
+@pytest.mark.parametrize("levels", [(-1e9, 0, 0), (-900, 0, 3), (0, 4, 60), (0, 500, -500), (1e4, 1e4, -1e4)], ids=str)
+def test_scores_that_leap_from_block_to_block(kernels, monkeypatch, path, levels):
+    """The first column sets each run of keys at a level, as a mask that is folded into the product does."""
+    monkeypatch.setenv("FASTOPS_PATH", path)
+    q, k, v = (torch.randn(1, length, 1, 64, device=kernels.device).bfloat16() for length in (20, 384, 384))
+    q[..., 0], k[0, :, 0, 0] = 8, torch.tensor(levels).repeat_interleave(128)
+    scores = q[0, :, 0].double() @ k[0, :, 0].double().T / 8
+    out, lse = F.flash_attention(q, k, v, return_lse=True)
+    torch.testing.assert_close(out[0, :, 0].double(), scores.softmax(1) @ v[0, :, 0].double(), rtol=0.01, atol=0.01)
+    torch.testing.assert_close(lse[0, 0].double(), scores.logsumexp(1), rtol=1e-6, atol=1e-3)

@@ -9,9 +9,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastops import functional as F
+from fastops.ops.projection import parameter_gradients
 from tests.cases import matrix
 from tests.cases.spec import Random
-from tests.ops.comparison import HALF_DTYPES, LAYOUTS, assert_matches_reference, padded_rows, reversed_strides
+from tests.ops.comparison import (
+    HALF_DTYPES,
+    LAYOUTS,
+    assert_matches_reference,
+    off_by_one,
+    padded_rows,
+    reversed_strides,
+)
 
 SM90_TILES = ["wide", "ping_pong", "square", "medium", "thin"]
 SM90_PLANS = [f"{tile},{splits},{cluster}" for tile in SM90_TILES for splits in (1, 3) for cluster in (1, 2)]
@@ -118,6 +126,19 @@ def test_a_few_rows(kernels, rows, dtype):
     check(lambda a, b: F.matmul(a, b.mT), lambda a, b: a @ b.mT, batched, dtype, kernels.device)
 
 
+@pytest.mark.parametrize("odd_one", ["input", "weight", "bias", "upstream"])
+def test_a_layer_with_one_operand_off_alignment(kernels, odd_one):
+    shapes = {"input": (4, 1024), "weight": (24, 1024), "bias": (24,), "upstream": (4, 24)}
+    tensors = [
+        torch.randn(shapes[name]).to(kernels.device, torch.bfloat16).requires_grad_() for name in list(shapes)[:3]
+    ]
+
+    def lay_out(x):
+        return off_by_one(x) if x.shape == shapes[odd_one] else x
+
+    assert_matches_reference(F.linear, torch.nn.functional.linear, tensors, lay_out)
+
+
 def test_an_exact_vector_product_keeps_small_terms(kernels):
     a = torch.full((300, 4000), 2.0**-25, device=kernels.device)
     a[:, 0] = 1
@@ -179,3 +200,16 @@ def test_thin_operands_on_every_tile(kernels, monkeypatch, plan):
     monkeypatch.setenv("FASTOPS_GEMM_PLAN", plan)
     for m, n in ((1, 300), (300, 4), (13, 30)):
         check(F.linear, matrix.linear_reference, matrix.layer((m,), n, 136), torch.bfloat16, kernels.device)
+
+
+@pytest.mark.parametrize("path", ["sm90", "sm80", "simt"])
+def test_two_layers_parameter_gradients(kernels, monkeypatch, path):
+    """On a GPU, the sizes of GPT-2's attention, whose two products share one wave."""
+    monkeypatch.setenv("FASTOPS_PATH", path)
+    rows, width = (4096, 768) if kernels.name == "cuda" else (1030, 56)
+    sizes = (3 * width, width, width, width)
+    operands = [torch.randint(-3, 4, (rows, size)).to(kernels.device, torch.bfloat16) for size in sizes]
+    results = parameter_gradients(*operands, torch.float32, torch.float32, False)
+    layers = [[x.double() for x in layer] for layer in (operands[:2], operands[2:])]
+    exact = [total.float() for grad, x in layers for total in (grad.T @ x, grad.sum(0))]
+    torch.testing.assert_close(list(results), exact, rtol=0, atol=0)

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as T
 
 from fastops import functional as F
-from fastops.ops.copy import contiguous, convert
+from fastops.ops.copy import contiguous, convert, join
 from fastops.ops.curves import CURVES
 from tests.cases.rows import gemma_reference, llama_reference
 from tests.ops.comparison import DTYPES, assert_matches_reference, dtype_name, off_by_one
@@ -40,6 +40,13 @@ def test_activations_at_kinks_and_extremes(backend, name):
     torch.testing.assert_close(ours, theirs.float(), rtol=1e-4, atol=1e-30)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x)[0].float() for y, x in ((ours, x), (theirs, exact))))
     assert getattr(F, name)(torch.tensor([math.nan], device=backend.device)).isnan()
+
+
+def test_the_slope_of_tanh_gelu_as_it_levels_off(backend):
+    x = torch.linspace(2, 6, 4096, device=backend.device, requires_grad=True)
+    (slope,) = torch.autograd.grad(F.gelu(x, approximate="tanh").sum(), x)
+    (exact,) = torch.autograd.grad(T.gelu(wide := x.double(), approximate="tanh").sum(), wide)
+    assert (slope - exact).abs().max() < 4 * torch.finfo(torch.float32).eps
 
 
 @pytest.mark.parametrize(
@@ -106,6 +113,12 @@ def test_amax_keeps_nan_and_shares_among_ties(backend, dim):
     torch.testing.assert_close(*results, equal_nan=True)
 
 
+@pytest.mark.parametrize("width", [480, 4065, 19816])
+def test_a_constant_row_gives_the_bias(backend, width):
+    x, bias = torch.randn(9, 1, device=backend.device).repeat(1, width), torch.randn(width, device=backend.device)
+    torch.testing.assert_close(F.layer_norm(x, (width,), None, bias), bias.expand_as(x), rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("odd_one", range(3))
 def test_a_norm_with_one_operand_off_alignment(backend, odd_one):
     tensors = [
@@ -170,3 +183,10 @@ def test_a_float16_mean_applies_the_loss_scale_before_it_rounds(backend):
 def test_a_broadcast_target_draws_a_warning(device):
     with pytest.warns(UserWarning, match="seldom what is meant"):
         F.mse_loss(torch.ones(4, 1, device=device), torch.ones(4, device=device))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_joining_takes_any_sizes_strides_and_number_of_parts(backend, dtype):
+    parts = [torch.randn(size, device=backend.device) for size in (5000, 3, 0, 4096, 8, 9, 1, 17, 4097, 64)]
+    parts += [torch.randn(7, 9, device=backend.device).half().t(), parts[0][1:]]
+    assert torch.equal(join(parts, dtype), torch.cat([part.flatten().to(dtype) for part in parts]))

@@ -11,14 +11,14 @@ SHAPES += [(WIDTH, HIDDEN)]
 
 
 def ours(x, gain, w_q, b_q, w_k, *mlp):
-    stream, q, k = normed_projections(x, gain, EPS, [(w_q, b_q), (w_k, None)])
-    return normed_gated_mlp(stream, gain, EPS, mlp, "silu"), q, k
+    stream, both = normed_projections(x, gain, EPS, [(w_q, b_q), (w_k, b_q[:32])])
+    return normed_gated_mlp(stream, gain, EPS, mlp, "silu"), *both.split([WIDTH, 32], -1)
 
 
 def plain(x, gain, w_q, b_q, w_k, w_gate, w_up, w_down):
     normed = F.rms_norm(x, (WIDTH,), None, EPS).to(x.dtype) * gain
     update = F.linear(F.silu(F.linear(normed, w_gate)) * F.linear(normed, w_up), w_down)
-    return x + update, F.linear(normed, w_q, b_q), F.linear(normed, w_k)
+    return x + update, F.linear(normed, w_q, b_q), F.linear(normed, w_k, b_q[:32])
 
 
 def make_inputs(device, dtype):
@@ -43,6 +43,14 @@ def test_values_and_gradients(backend, dtype, autocast):
     for index, (mine, peer, exact) in enumerate(zip(*sides, strict=True)):
         assert mine.dtype == peer.dtype
         assert_as_accurate(mine, peer, exact, **({"factor": GRADIENT_FACTOR} if index > 2 else {}), what=str(index))
+
+
+@pytest.mark.parametrize("wanted", range(len(SHAPES)))
+def test_each_gradient_alone(backend, wanted):
+    inputs = [x.detach() for x in make_inputs(backend.device, torch.float64)]
+    inputs[wanted].requires_grad_()
+    totals = [sum(output.sin().sum() for output in function(*inputs)) for function in (ours, plain)]
+    torch.testing.assert_close(*[torch.autograd.grad(total, inputs[wanted]) for total in totals])
 
 
 def test_the_norm_s_result_is_not_kept():
