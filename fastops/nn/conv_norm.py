@@ -39,7 +39,8 @@ def _as_chain(units: Sequence[Unit], x: Tensor, residual: Tensor | None) -> tupl
     """The links and their parameters, for the usual training call."""
     if not (adds_own_gradients() and is_plain(x) and x.dim() == 4):
         return None
-    dtype, links, parameters = matmul_dtype(x), [], []
+    dtype, links = matmul_dtype(x), []
+    parameters: list[Tensor] = []
     if residual is not None and not (is_plain(residual) and residual.dtype == dtype and units[-1][2] in (None, "relu")):
         return None
     for conv, norm, activation in units:

@@ -39,7 +39,8 @@ class FastopsConvChain(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, residual: MaybeTensor, links: list[Link], forked: bool, *parameters: Tensor
     ) -> Any:
-        saved, ctx.settings = [], []
+        saved: list[Tensor] = []
+        ctx.settings = []
         for index, (geometry, running, momentum, eps, activation) in enumerate(links):
             filters, gain, bias = parameters[3 * index : 3 * index + 3]
             options = remembered_options(x, filters, geometry)
@@ -64,7 +65,8 @@ class FastopsConvChain(torch.autograd.Function):
         grad, other_grad, *_ = *arrived("conv_chain", grads), None, None
         if grad is None:
             return (None,) * len(needs)
-        of_residual, of_parameters = None, []
+        of_residual = None
+        of_parameters: list[Tensor] = []
         for index in reversed(range(len(ctx.settings))):
             x, filters, rounded, z, gain, bias, *statistics = saved[index * _SAVED_PER_LINK :][:_SAVED_PER_LINK]
             options, *of_norm = ctx.settings[index]

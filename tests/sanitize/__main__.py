@@ -12,14 +12,18 @@ from pathlib import Path
 TOOLS = ("racecheck", "initcheck", "memcheck", "synccheck")
 
 
-def work(share, shares, only):
+def work(tool, share, shares, only):
     import torch
 
     from tests.sanitize.workload import calls
 
     torch.set_num_threads(1)
-    for name, call in [pair for pair in calls() if re.search(only, pair[0])][share::shares]:
-        print(name, flush=True)  # A report follows the name of its call.
+    # initcheck does not see TMA's stores, and so would report every read of what they wrote.
+    wanted = [
+        call for call in calls() if re.search(only, str(call)) and not (tool == "initcheck" and call.may_store_by_tma)
+    ]
+    for call in wanted[share::shares]:
+        print(call, flush=True)  # A report follows the name of its call.
         torch.manual_seed(0)
         call("cuda")
         torch.cuda.synchronize()
@@ -28,7 +32,16 @@ def work(share, shares, only):
 def sanitize(tool, share, arguments):
     log = arguments.logs / f"{tool}-{share}.log"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--show-backtrace", "device"]
-    command += [sys.executable, "-m", "tests.sanitize", f"--share={share}", f"--shares={arguments.shares}"]
+    # cuda-bindings probes the driver with calls that fail. Our own statuses are all checked.
+    command += ["--report-api-errors", "no"] if tool == "memcheck" else []
+    command += [
+        sys.executable,
+        "-m",
+        "tests.sanitize",
+        f"--tools={tool}",
+        f"--share={share}",
+        f"--shares={arguments.shares}",
+    ]
     # With the allocator's cache, a stray access would land in another tensor, and fresh memory would count as written.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     with log.open("w") as output:
@@ -41,12 +54,12 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.sanitize", description=__doc__)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     parser.add_argument("--only", default="", metavar="PATTERN", help="make only the calls whose name matches")
-    parser.add_argument("--shares", type=int, default=3, help="processes for each tool (default: %(default)s)")
+    parser.add_argument("--shares", type=int, default=4, help="processes for each tool (default: %(default)s)")
     parser.add_argument("--logs", type=Path, default=Path("build/sanitize"))
     parser.add_argument("--share", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.share is not None:
-        return work(arguments.share, arguments.shares, arguments.only)
+        return work(*arguments.tools, arguments.share, arguments.shares, arguments.only)
     if not shutil.which("compute-sanitizer"):
         return "compute-sanitizer is not on PATH; it comes with the CUDA toolkit"
     arguments.logs.mkdir(parents=True, exist_ok=True)

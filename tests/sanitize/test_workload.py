@@ -21,7 +21,7 @@ def test_each_kernel_is_found_by_its_name():
 
 def test_every_kernel_is_launched(gpu):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _, call in calls():
+        for call in calls():
             call("cuda")
         torch.cuda.synchronize()
     launched = {name for event in profile.key_averages() for name in re.findall(r"\w+_kernel\b", event.key)}

@@ -1,6 +1,8 @@
 """Calls that launch every kernel, on every path. Nothing is compared: the sanitizer is the judge."""
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from unittest import mock
 
@@ -9,7 +11,7 @@ import torch
 import fastops
 from fastops.models import GPT, GPTConfig, ResNet
 from tests.cases import CASES, matrix
-from tests.ops.comparison import DTYPES, as_tuple, gradients, leaves, off_by_one, upstream_for
+from tests.ops.comparison import DTYPES, HALF_DTYPES, as_tuple, gradients, leaves, off_by_one, upstream_for
 from tests.ops.test_gemm import SM90_PLANS
 
 
@@ -19,34 +21,52 @@ def read(tensors):
         tensor.detach().ne(0)
 
 
-def differentiate(op, sample, dtype, device, lay_out=lambda x: x, deterministic=False, tf32=False, **environment):
+def differentiate(op, sample, dtype, device, lay_out=lambda x: x, deterministic=False, tf32=False):
     tensors, call = sample.make(dtype, device)
     tensors = leaves(tensors, lay_out)
     torch.use_deterministic_algorithms(deterministic)
-    torch.utils.deterministic.fill_uninitialized_memory = False
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
     try:
-        with mock.patch.dict(os.environ, environment):
-            outputs = as_tuple(call(op, *tensors))
-            read([*outputs, *gradients(outputs, tensors, upstream_for(outputs))])
+        torch.utils.deterministic.fill_uninitialized_memory = False
+        outputs = as_tuple(call(op, *tensors))
+        read([*outputs, *gradients(outputs, tensors, upstream_for(outputs))])
     finally:
+        torch.utils.deterministic.fill_uninitialized_memory = True
         torch.use_deterministic_algorithms(False)
         torch.set_float32_matmul_precision("highest")
 
 
+@dataclass
+class Call:
+    name: str
+    function: Callable
+    path: str = "sm90"
+    plan: str = ""
+    may_store_by_tma: bool = False
+
+    def __call__(self, device):
+        with mock.patch.dict(os.environ, FASTOPS_PATH=self.path, FASTOPS_GEMM_PLAN=self.plan):
+            self.function(device)
+
+    def __str__(self):
+        return f"{self.name}, {self.plan or self.path}"
+
+
 def case_calls(case):
+    def on_each_path(name, *arguments, **options):
+        is_half = arguments[1] in HALF_DTYPES
+        for path in ("sm90", *case.lower_paths) if is_half else ("sm90",):
+            by_tma = is_half and path == "sm90" and bool(case.lower_paths) and "attention" not in case.name
+            run = partial(differentiate, case.op, *arguments, **options)
+            yield Call(f"{case.name} {name}, {arguments[1]}", run, path, may_store_by_tma=by_tma)
+
     for index, sample in enumerate(case.samples):
-        run = partial(differentiate, case.op, sample)
         for dtype in DTYPES if index == 0 else (torch.bfloat16, torch.float32):
-            yield f"{case.name} {index} {dtype}", partial(run, dtype)
-        for path in case.lower_paths:
-            yield f"{case.name} {index} {path}", partial(run, torch.bfloat16, FASTOPS_PATH=path)
-    first = partial(differentiate, case.op, case.samples[0])
-    yield f"{case.name} unaligned", partial(first, torch.bfloat16, lay_out=off_by_one)
+            yield from on_each_path(index, sample, dtype)
+    yield from on_each_path("unaligned", case.samples[0], torch.bfloat16, lay_out=off_by_one)
     if case.lower_paths:
-        yield f"{case.name} tf32", partial(first, torch.float32, tf32=True)
-        for path in ("sm90", *case.lower_paths):
-            yield f"{case.name} {path} in order", partial(first, torch.float16, deterministic=True, FASTOPS_PATH=path)
+        yield from on_each_path("in TF32", case.samples[0], torch.float32, tf32=True)
+        yield from on_each_path("deterministic", case.samples[0], torch.float16, deterministic=True)
 
 
 def train(model, loss_of, optimizer_class=fastops.optim.AdamW, **options):
@@ -59,8 +79,8 @@ def train(model, loss_of, optimizer_class=fastops.optim.AdamW, **options):
     read(parameters)
 
 
-def language_model(style, device):
-    model = GPT(GPTConfig(300, 160, layers=1, width=128, heads=2, style=style, dropout=0.1)).to(device)
+def language_model(style, dropout, device):
+    model = GPT(GPTConfig(300, 160, layers=1, width=128, heads=2, style=style, dropout=dropout)).to(device)
     tokens = torch.randint(300, (2, 161)).to(device)
     train(model, lambda model: model(tokens[:, :-1], tokens[:, 1:]), max_grad_norm=1.0)
     read([model.eval().bfloat16().generate(tokens[:, :140], 2, temperature=0)])
@@ -82,17 +102,18 @@ def fused_function(device):
 
 
 def calls():
-    """Pairs of a name and a function of the device."""
     for case in CASES:
         yield from case_calls(case)
-    layers = matrix.two_layers((392,), 200, 264)
-    for plan in [*SM90_PLANS, "sm80,3,1"]:
-        settings = {"FASTOPS_GEMM_PLAN": plan, "FASTOPS_PATH": "sm80" if plan.startswith("sm80") else "sm90"}
-        yield f"mlp {plan}", partial(differentiate, fastops.functional.mlp, layers, torch.bfloat16, **settings)
-    one_row = matrix.layer((1,), 75, 1096)
-    yield "linear of one row", partial(differentiate, fastops.functional.linear, one_row, torch.bfloat16)
-    for style in ("gpt2", "llama"):
-        yield f"GPT {style}", partial(language_model, style)
-    for optimizer_class in (fastops.optim.SGD, fastops.optim.RMSprop):
-        yield f"ResNet {optimizer_class.__name__}", partial(image_model, optimizer_class)
-    yield "fuse", fused_function
+    mlp = partial(differentiate, fastops.functional.mlp, matrix.two_layers((392,), 200, 264), torch.bfloat16)
+    yield from (Call("mlp", mlp, plan=plan, may_store_by_tma=True) for plan in SM90_PLANS)
+    yield Call("mlp", mlp, "sm80", "sm80,3,1")
+    whole = {
+        "one row": partial(differentiate, fastops.functional.linear, matrix.layer((1,), 75, 1096), torch.bfloat16),
+        "GPT-2": partial(language_model, "gpt2", 0.0),
+        "Llama with dropout": partial(language_model, "llama", 0.1),
+        "ResNet with SGD": partial(image_model, fastops.optim.SGD),
+        "ResNet with RMSprop": partial(image_model, fastops.optim.RMSprop),
+    }
+    for name, function in whole.items():
+        yield from (Call(name, function, path, may_store_by_tma=path == "sm90") for path in ("sm90", "sm80"))
+    yield Call("fuse", fused_function)
