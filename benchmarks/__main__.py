@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -18,7 +19,7 @@ SUITES += ("patched", "captured", "scaling", "fusion", "specialised")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
-    parser.add_argument("--only", default="", metavar="TEXT", help="run only the races whose name has this text")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="run only the races whose name matches")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder for SUITE.json")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
@@ -33,7 +34,7 @@ def main() -> None:
         torch.manual_seed(0)
         results = []
         for race in importlib.import_module(f"benchmarks.{suite}").races():
-            if arguments.only in race.name:
+            if re.search(arguments.only, race.name):
                 results.append(run_race(race))
                 print(table_row(results[-1]), flush=True)
         print(*group_rows(results), sep="\n")

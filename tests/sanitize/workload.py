@@ -14,6 +14,8 @@ from tests.cases import CASES, matrix
 from tests.ops.comparison import DTYPES, HALF_DTYPES, as_tuple, gradients, leaves, off_by_one, upstream_for
 from tests.ops.test_gemm import SM90_PLANS
 
+TMA_WRITERS = ("linear", "matmul", "mlp", "gated_mlp", "conv1d", "conv2d", "linear_cross_entropy")
+
 
 def read(tensors):
     """initcheck reports an unwritten element only once a kernel reads it."""
@@ -56,7 +58,7 @@ def case_calls(case):
     def on_each_path(name, *arguments, **options):
         is_half = arguments[1] in HALF_DTYPES
         for path in ("sm90", *case.lower_paths) if is_half else ("sm90",):
-            by_tma = is_half and path == "sm90" and bool(case.lower_paths) and "attention" not in case.name
+            by_tma = is_half and path == "sm90" and case.name in TMA_WRITERS
             run = partial(differentiate, case.op, *arguments, **options)
             yield Call(f"{case.name} {name}, {arguments[1]}", run, path, may_store_by_tma=by_tma)
 
