@@ -28,7 +28,8 @@ class Recorder:
 
     def __init__(self, config):
         option = config.option
-        picked = option.keyword or option.deselect or option.lf or option.markexpr not in ("", "cuda")
+        picked = option.keyword or option.deselect or getattr(option, "lf", False)
+        picked = picked or option.markexpr not in ("", "cuda")
         self.is_whole_run = config.args_source == pytest.Config.ArgsSource.TESTPATHS and not picked
         self.outcomes = {}
         self.counts = defaultdict(Counter)
