@@ -112,6 +112,16 @@ def test_a_sparse_product_reads_only_the_rows_that_it_names(backend):
     assert F.sparse_mm((offsets, columns, dense.new_ones(1)), dense).tolist() == [[2] * 8, [0] * 8]
 
 
+@pytest.mark.parametrize("terms", [5, 150, 1200])
+def test_sums_that_cancel_lose_about_one_rounding_step(kernels, terms):
+    """One such sum misses the tolerance now and then, as torch's does against ours. So 64 are judged by their norm."""
+    values, dense = torch.randn(2, 64, terms).to(kernels.device)
+    offsets, columns = (torch.arange(n, device=kernels.device) for n in (65, 64 * terms))
+    ours = F.sparse_mm((offsets * terms, columns, values.flatten()), dense.view(-1, 1))[:, 0]
+    exact = (values.double() * dense).sum(1)
+    assert (ours - exact).norm() <= 1.5 * torch.finfo(torch.float32).eps * exact.norm()
+
+
 def sparse_call(offsets, columns):
     return f"F.sparse_mm((index({offsets}), index({columns}), x[0]), x)"
 
