@@ -34,23 +34,17 @@ FASTOPS_DEVICE void hide_unless(float (&scores)[N], Seen&& seen) {
   });
 }
 
-// Keeps the span of each of a thread's two rows, in a strip that starts at `first`. A causal mask cuts only one end,
-// which takes a single comparison.
-template <bool kCausalCutsBegin, int N>
-FASTOPS_DEVICE void hide_outside(float (&scores)[N], const Span (&spans)[2], int first) {
-  const bool cuts_other_end = kCausalCutsBegin ? smaller(spans[0].end, spans[1].end) < first + 2 * N : larger(spans[0].begin, spans[1].begin) > first;
-  if (__any_sync(kAllLanes, cuts_other_end)) return hide_unless(scores, [&](int half, int col) { return spans[half].word_from(first + col); });
-  each_index<N>([&](int i) {
-    const Span& span = spans[half_of(i)];
-    const int edge = (kCausalCutsBegin ? span.begin : span.end) - first - accumulator_col(0), col = i / 4 * 8 + i % 2;
-    if (kCausalCutsBegin == (col < edge)) scores[i] = -kInfinity<float>;
-  });
-}
-
 // For a thread whose two rows are these queries, and whose strip starts at `key`.
 template <int N>
 FASTOPS_DEVICE void hide_keys(float (&scores)[N], const Mask& mask, Vec<int, 2> queries, int key) {
-  hide_outside<false>(scores, {mask.band_of(queries[0]), mask.band_of(queries[1])}, key);
+  const Span bands[] = {mask.band_of(queries[0]), mask.band_of(queries[1])};
+  if (__any_sync(kAllLanes, larger(bands[0].begin, bands[1].begin) > key)) {
+    hide_unless(scores, [&](int half, int col) { return bands[half].word_from(key + col); });
+  } else {  // A causal mask cuts only the end, which takes a single comparison.
+    each_index<N>([&](int i) {
+      if (i / 4 * 8 + i % 2 >= bands[half_of(i)].end - key - accumulator_col(0)) scores[i] = -kInfinity<float>;
+    });
+  }
   if (mask.kept) hide_unless(scores, [&](int, int col) { return mask.kept_from(key + col); });
 }
 
@@ -94,7 +88,8 @@ struct Strip {
   FASTOPS_DEVICE void hide(float (&scores)[N]) const {
     const Mask& mask = sequence.mask;
     if constexpr (kTransposed) {
-      hide_outside<true>(scores, {mask.queries_seeing(key_of(0)), mask.queries_seeing(key_of(2))}, query);
+      const Span spans[] = {mask.queries_seeing(key_of(0)), mask.queries_seeing(key_of(2))};
+      hide_unless(scores, [&](int half, int col) { return spans[half].word_from(query + col); });
     } else {
       hide_keys(scores, mask, {query_of(0), query_of(2)}, key);
     }

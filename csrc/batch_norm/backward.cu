@@ -107,7 +107,8 @@ void normalize_channels_backward(const Gpu& gpu, const Normalization& norm, cons
   if (p.grad_z) rest.activation.reset();
   const Buffer grad = p.grad_z ? p.grad_z : p.grad_y;
   with_walk(gpu, norm.shape, rest.activation, {norm.x, grad, p.grad_x}, [&]<typename W>(W*, const WalkGrid& grid) {
-    launch(input_gradient_kernel<W>, gpu, grid.launch_shape(), rest, grid, grad, p.mean_sums, p.grad_x);
+    const WalkGrid short_grid = grid.in_short_blocks(2);
+    launch(input_gradient_kernel<W>, gpu, short_grid.launch_shape(), rest, short_grid, grad, p.mean_sums, p.grad_x);
   });
 }
 

@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
 
 void normalize_channels(const Gpu& gpu, const Normalization& norm, Buffer y) {
   with_walk(gpu, norm.shape, norm.activation, {y, norm.x, norm.residual}, [&]<typename W>(W*, const WalkGrid& grid) {
-    launch(normalize_channels_kernel<W>, gpu, grid.launch_shape(), norm, grid, y);
+    const WalkGrid short_grid = grid.in_short_blocks(norm.residual ? 2 : 1);
+    launch(normalize_channels_kernel<W>, gpu, short_grid.launch_shape(), norm, short_grid, y);
   });
 }
 

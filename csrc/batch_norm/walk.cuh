@@ -2,8 +2,7 @@
 //
 // A thread keeps the same channels from start to end, so their coefficients and sums stay in its registers. With
 // channels last it owns one 16-byte vector of them, and otherwise one channel. threadIdx.x runs across the channels.
-// The vectors that share channels are dealt out in turn to threadIdx.y and to the blocks, which are all resident at
-// once.
+// The vectors that share channels are dealt out in turn to threadIdx.y and to the blocks.
 #pragma once
 
 #include <initializer_list>
@@ -31,6 +30,7 @@ struct WalkGrid {
   int64_t slices;  // blocks along them
   int64_t length;  // vectors along them
   int threads, thread_rows;
+  int run = 0;  // If set, a block takes this many adjacent turns, and no more.
 
   WalkGrid(const Gpu& gpu, const ChannelShape& shape, DType dtype) {
     const bool planar = shape.inner > 1;
@@ -44,6 +44,15 @@ struct WalkGrid {
     const int resident = kResidentBlocks * kWalkThreads / round_up(threads * thread_rows, kWarpSize);
     const int64_t blocks = int64_t{gpu.multiprocessors} * resident * (planar ? 4 : 1);
     slices = larger(smaller(blocks / tiles, length / (4 * thread_rows)), 1);
+  }
+
+  // For a pass that sums nothing. Blocks that come and go keep to a narrow front in memory, which is a seventh faster.
+  WalkGrid in_short_blocks(int sources) const {
+    constexpr int kLoadsPerThread = 16;
+    WalkGrid grid = *this;
+    grid.run = kLoadsPerThread / sources;
+    grid.slices = ceil_div(length, grid.run * thread_rows);
+    return grid;
   }
 
   LaunchShape launch_shape() const {
@@ -80,10 +89,14 @@ class Walk {
   FASTOPS_DEVICE void sweep(Body&& body, const Sources&... sources) const {
     constexpr int kSources = sizeof...(Sources), kBatch = (kTuned ? 8 : 4) / kSources;
     const Buffer buffers[] = {sources...};
-    const int64_t first = slice_ * blockDim.y + threadIdx.y, step = grid_.slices * blockDim.y;
+    const int64_t first = slice_ * blockDim.y * larger(grid_.run, 1) + threadIdx.y;
+    const int64_t step = (grid_.run ? 1 : grid_.slices) * blockDim.y;
+    const int turns =
+        grid_.run ? int(smaller(grid_.length - first, grid_.run * step) + blockDim.y - 1) >> (__ffs(blockDim.y) - 1)
+                  : ceil_div(grid_.length - first, step);
     const int64_t pitch = kPlanar ? 1 : shape_.channels, advance = (kFrom == From::start ? step : -step) * pitch;
     int64_t cursor = (kFrom == From::start ? first : grid_.length - 1 - first) * pitch;
-    for (int left = owned_ > 0 ? ceil_div(grid_.length - first, step) : 0; left > 0; left -= kBatch) {
+    for (int left = owned_ > 0 ? turns : 0; left > 0; left -= kBatch) {
       Place places[kBatch];
       Packed<T, kWidth> loaded[kBatch][kSources];
     FASTOPS_UNROLL

@@ -17,10 +17,10 @@ namespace fastops {
 class DeviceScope {
  public:
   explicit DeviceScope(const torch::stable::Tensor& tensor) : guard_(tensor.get_device_index()) {
-    gpu_.index = tensor.get_device_index();
+    thread_local Gpu latest{.index = -1};
+    if (const int index = tensor.get_device_index(); index != latest.index) latest = describe(index);
+    gpu_ = latest;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(gpu_.index, &gpu_.stream));
-    gpu_.capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
-    gpu_.multiprocessors = attribute(cudaDevAttrMultiProcessorCount);
   }
 
   const Gpu& gpu() const { return gpu_; }
@@ -41,10 +41,16 @@ class DeviceScope {
   }
 
  private:
-  int attribute(cudaDeviceAttr name) const {
-    int value;
-    STD_TORCH_CHECK(cudaDeviceGetAttribute(&value, name, gpu_.index) == cudaSuccess, "cannot query the GPU");
-    return value;
+  static Gpu describe(int index) {
+    const auto attribute = [&](cudaDeviceAttr name) {
+      int value;
+      STD_TORCH_CHECK(cudaDeviceGetAttribute(&value, name, index) == cudaSuccess, "cannot query the GPU");
+      return value;
+    };
+    return {
+        .index = index,
+        .capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor),
+        .multiprocessors = attribute(cudaDevAttrMultiProcessorCount)};
   }
 
   torch::stable::accelerator::DeviceGuard guard_;

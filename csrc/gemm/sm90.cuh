@@ -187,14 +187,15 @@ struct Sm90 {
       if constexpr (kConsumers > 1) ptx::shrink_registers<kProducerRegisters>();
       if (warp % 4 == 0) {
         if (ptx::elect_one()) produce(shared, job, maps);
-        // The next kernel waits only for this one, which therefore must not end before the previous one.
-        if (job.is_independent) ptx::await_previous_kernel();
       } else if (warp % 4 <= summing_warps) {
         sum_rows(shared, job, warp % 4 - 1);
       }
     } else {
       if constexpr (kConsumers > 1) ptx::grow_registers<kConsumerRegisters>();
       consume(shared, job, maps, warp, finish);
+      // The next kernel waits only for this one, which therefore must not end before the previous one. One block is
+      // enough for that, and the others free their multiprocessors.
+      if (job.is_independent && blockIdx.x == 0) ptx::await_previous_kernel();
     }
   }
 

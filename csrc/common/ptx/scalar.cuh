@@ -39,6 +39,12 @@ FASTOPS_DEVICE uint32_t narrow_pair(float low, float high) {
   return pair;
 }
 
+// Fills each half of a word with its sign bit.
+FASTOPS_DEVICE uint32_t spread_signs(uint32_t pair) {
+  asm("prmt.b32 %0, %0, 0, 0xbb99;" : "+r"(pair));
+  return pair;
+}
+
 // Both are within two units in the last place, and flush subnormals to zero.
 FASTOPS_DEVICE float exp2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

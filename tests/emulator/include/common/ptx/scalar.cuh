@@ -19,6 +19,7 @@ uint32_t narrow_pair(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
+inline uint32_t spread_signs(uint32_t pair) { return (pair >> 15 & 0x10001) * 0xffff; }
 inline float exp2_approx(float x) { return exp2f(x); }
 inline float reciprocal_approx(float x) { return 1 / x; }
 inline float tanh_approx(float x) { return tanhf(x); }
