@@ -28,7 +28,7 @@ struct Pool {
     constexpr uint32_t kOnes = std::is_same_v<T, f16> ? 0x3c003c00 : 0x3f803f80;
     float* of_lane = sums + sum_index(kWidth, output, first_input) + threadIdx.x % kWarpSize * 4;
     Vec<float, 4> own[4] = {}, of_bias = {};
-#pragma unroll 4
+#pragma unroll 2
     for (int row = 0; row < kTileRows; row += 16) {
       uint32_t a[4], b[4];
       grad.template load_a<true>(a, output, row);
@@ -87,11 +87,8 @@ __global__ void __launch_bounds__(kThreads, kWidth < kMaxWidth ? kBlocksPerMulti
 
       for (int depth = last; depth >= 0; --depth) {
         if (p.sums) {
-          Rows x;
-          if (depth == 0) x.load(p.x, first, p.rows, inputs);
           __syncthreads();  // Other warps may still be reading the layer before.
           Rows::each([&](int i) { pool.put(pool.grad, warp, i, grad.pieces[i]); });
-          if (depth == 0) Rows::each([&](int i) { pool.put(pool.input, warp, i, x.pieces[i]); });
         }
         if (depth > 0 || p.grad_x) grad = grad.back_through_layer(p, depth);
         if (depth > 0) {
@@ -106,6 +103,11 @@ __global__ void __launch_bounds__(kThreads, kWidth < kMaxWidth ? kBlocksPerMulti
           grad.store(p.grad_x, first, p.rows, inputs);
         }
         if (p.sums) {
+          if (depth == 0) {
+            Rows x;
+            x.load(p.x, first, p.rows, inputs);
+            Rows::each([&](int i) { pool.put(pool.input, warp, i, x.pieces[i]); });
+          }
           __syncthreads();
           pool.add_layer(p.sums.as<float>() + (blockIdx.x * network.depth + depth) * p.plan.sums_per_layer(), network.layers[depth], warp);
         }

@@ -93,19 +93,25 @@ struct Strip {
   // The activation of a rounded product. ReLU works on pairs as they are: rounding leaves a NaN no sign.
   template <typename Function>
   static FASTOPS_DEVICE Piece activated(Piece z) {
-    if constexpr (!std::is_same_v<Function, Relu>) return pack<T>(z.unpack().map([](float v) { return Function::template at<T>(v).value; }));
-    FASTOPS_UNROLL
-    for (uint32_t& pair : z.words) pair &= ~ptx::spread_signs(pair);
-    return z;
+    if constexpr (std::is_same_v<Function, Relu>) {
+      FASTOPS_UNROLL
+      for (uint32_t& pair : z.words) pair &= ~ptx::spread_signs(pair);
+      return z;
+    } else {
+      return pack<T>(z.unpack().map([](float v) { return Function::template at<T>(v).value; }));
+    }
   }
 
   template <typename Function>
   static FASTOPS_DEVICE Piece times_slope(Piece grad, const Piece& z) {
-    if constexpr (!std::is_same_v<Function, Relu>) return pack<T>(grad.unpack() * z.unpack().map([](float v) { return Function::template at<T>(v).slope; }));
-    // Whatever is left above zero carries into the sign bit.
-    FASTOPS_UNROLL
-    for (int i = 0; i < 4; ++i) grad.words[i] &= ptx::spread_signs(activated<Relu>(z).words[i] + 0x7fff7fff);
-    return grad;
+    if constexpr (std::is_same_v<Function, Relu>) {
+      // Whatever is left above zero carries into the sign bit.
+      FASTOPS_UNROLL
+      for (int i = 0; i < 4; ++i) grad.words[i] &= ptx::spread_signs(activated<Relu>(z).words[i] + 0x7fff7fff);
+      return grad;
+    } else {
+      return pack<T>(grad.unpack() * z.unpack().map([](float v) { return Function::template at<T>(v).slope; }));
+    }
   }
 
   FASTOPS_DEVICE void activate(Activation activation) {

@@ -62,7 +62,9 @@ def fused_by_rows(table, arity):
 def test_values_and_gradients(target, table, arity, dtype):
     inputs = [torch.rand(37, dtype=dtype, device=target) * 0.8 + 0.1 for _ in range(arity * len(table))]
     inputs = [x.requires_grad_() for x in inputs]
-    assert_matches_reference(fused_by_rows(table, arity), side_by_side(table, arity), inputs)
+    # On CUDA, torch's hardswish multiplies by a float32 sixth, even in float64.
+    exact = [(lambda x: x * T.relu6(x + 3) / 6) if f is T.hardswish else f for f in table]
+    assert_matches_reference(fused_by_rows(table, arity), side_by_side(exact, arity), inputs)
 
 
 def test_values_at_the_edges(target):
