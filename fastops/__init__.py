@@ -4,7 +4,7 @@ from fastops import checkpoint, data, functional, fusion, models, monitor, nn, o
 from fastops.capture import capture
 from fastops.fusion import fuse
 from fastops.monitor import profile
-from fastops.ops.inductor import declare_ops as _declare_ops
+from fastops.ops.core.inductor import declare_ops as _declare_ops
 from fastops.patching import patch, unpatch
 from fastops.toolchain import BuildError, include_dir
 

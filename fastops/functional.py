@@ -1,6 +1,8 @@
 """The ops. Those that `torch.nn.functional` also has take the same arguments and give the same results."""
 
-from fastops.ops.activation import (
+from fastops.ops.attention import flash_attention, packed_flash_attention, scaled_dot_product_attention
+from fastops.ops.core.copy import cast
+from fastops.ops.elementwise.activation import (
     elu,
     gelu,
     hardsigmoid,
@@ -14,29 +16,27 @@ from fastops.ops.activation import (
     softplus,
     tanh,
 )
-from fastops.ops.arithmetic import add, mul
-from fastops.ops.attention import flash_attention, packed_flash_attention, scaled_dot_product_attention
-from fastops.ops.batch_norm import batch_norm
-from fastops.ops.conv import conv1d, conv2d
-from fastops.ops.copy import cast
-from fastops.ops.cross_entropy import cross_entropy
-from fastops.ops.dropout import dropout, dropout2d
-from fastops.ops.embedding import embedding
-from fastops.ops.gate import geglu, swiglu
-from fastops.ops.linear import linear
-from fastops.ops.linear_cross_entropy import linear_cross_entropy
-from fastops.ops.matmul import matmul
-from fastops.ops.mlp import gated_mlp, mlp
-from fastops.ops.narrow_mlp import narrow_mlp
-from fastops.ops.nll_loss import nll_loss
-from fastops.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from fastops.ops.pointwise_loss import binary_cross_entropy_with_logits, l1_loss, mse_loss, smooth_l1_loss
-from fastops.ops.pool import adaptive_avg_pool2d, avg_pool2d, max_pool2d
-from fastops.ops.reduce import amax, mean, sum
-from fastops.ops.render import volume_render
-from fastops.ops.rope import rope
-from fastops.ops.softmax import log_softmax, softmax
-from fastops.ops.sparse import sparse_mm
+from fastops.ops.elementwise.arithmetic import add, mul
+from fastops.ops.elementwise.dropout import dropout, dropout2d
+from fastops.ops.elementwise.gate import geglu, swiglu
+from fastops.ops.image.batch_norm import batch_norm
+from fastops.ops.image.conv import conv1d, conv2d
+from fastops.ops.image.pool import adaptive_avg_pool2d, avg_pool2d, max_pool2d
+from fastops.ops.loss.cross_entropy import cross_entropy
+from fastops.ops.loss.linear_cross_entropy import linear_cross_entropy
+from fastops.ops.loss.nll_loss import nll_loss
+from fastops.ops.loss.pointwise_loss import binary_cross_entropy_with_logits, l1_loss, mse_loss, smooth_l1_loss
+from fastops.ops.matrix.linear import linear
+from fastops.ops.matrix.matmul import matmul
+from fastops.ops.matrix.mlp import gated_mlp, mlp
+from fastops.ops.rows.embedding import embedding
+from fastops.ops.rows.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from fastops.ops.rows.reduce import amax, mean, sum
+from fastops.ops.rows.rope import rope
+from fastops.ops.rows.softmax import log_softmax, softmax
+from fastops.ops.specialised.narrow_mlp import narrow_mlp
+from fastops.ops.specialised.render import volume_render
+from fastops.ops.specialised.sparse import sparse_mm
 
 __all__ = [
     "adaptive_avg_pool2d",

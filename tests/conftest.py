@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from fastops.ops.registry import Operator
+from fastops.ops.core.registry import Operator
 from tests import emulator, gpu_record
 
 pytest.register_assert_rewrite("tests.tolerance")

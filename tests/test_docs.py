@@ -13,7 +13,7 @@ import torch
 import fastops
 from examples import benchmark
 from fastops import functional as F
-from fastops.ops.registry import Operator
+from fastops.ops.core.registry import Operator
 from fastops.toolchain import sources
 from tests.cases import CASES
 

@@ -5,7 +5,7 @@
 
 namespace fastops {
 
-// A call whose results and operands all have one of the two orders. fastops/ops/channel_order.py mirrors it.
+// A call whose results and operands all have one of the two orders. fastops/ops/core/channel_order.py mirrors it.
 class ChannelCall : public Call {
  public:
   ChannelCall(const char* op, const Tensor& first, bool channels_last) : Call(op, first), channels_last(channels_last) {

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fastops.ops.augment import augmented_batch
-from fastops.ops.checks import check_float_dtype, check_indices, check_shape, complaint, shape_error
-from fastops.ops.dtypes import accumulator
-from fastops.ops.random import draw_seed
+from fastops.ops.core.checks import check_float_dtype, check_indices, check_shape, complaint, shape_error
+from fastops.ops.core.dtypes import accumulator
+from fastops.ops.core.random import draw_seed
+from fastops.ops.image.augment import augmented_batch
 
 _NAME = "data.ImageBatches"
 _SIZE_LIMIT = 2**30  # The kernel counts within an image in 32 bits.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastops.data.files import CLASSES, DataError, check_labels, describe, fetch, find, not_found, read_bytes, reading
-from fastops.ops.checks import check_choice
+from fastops.ops.core.checks import check_choice
 
 MIRROR = "https://www.cs.toronto.edu/~kriz"
 ARCHIVE, SHA256 = "cifar-10-binary.tar.gz", "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastops.data.files import DataError, check_labels, describe, fetch, find, not_found, read_bytes
-from fastops.ops.checks import check_choice
+from fastops.ops.core.checks import check_choice
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 SHA256 = {

@@ -1,4 +1,4 @@
-"""Rules for the activations, torch's and ours. Their mathematics is traced from `ops/curves.py`."""
+"""Rules for the activations, torch's and ours. Their mathematics is traced from `ops/elementwise/curves.py`."""
 
 from dataclasses import replace
 
@@ -6,8 +6,8 @@ from fastops.fusion.graph import register_dtype
 from fastops.fusion.rules import RULES, Rule, add, mul, rule
 from fastops.fusion.tracing import ALIASES, trace
 from fastops.fusion.values import Builder, Operand, Value, unsupported
-from fastops.ops import activation, gate
-from fastops.ops.curves import CURVES
+from fastops.ops.elementwise import activation, gate
+from fastops.ops.elementwise.curves import CURVES
 
 
 def _curve(b: Builder, name: str, x: Value, inplace: bool, alpha: Operand = 0.0, threshold: Operand = 0.0) -> Value:

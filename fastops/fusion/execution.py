@@ -9,8 +9,8 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from fastops.fusion.plan import Layout, Plan, plan
 from fastops.fusion.primitives import PRIMITIVES
 from fastops.fusion.program import Program
-from fastops.ops.checks import broadcast_shape
-from fastops.ops.layout import empty_like
+from fastops.ops.core.checks import broadcast_shape
+from fastops.ops.core.layout import empty_like
 
 Numbers = dict[str, Sequence[float]]  # under "integer" and "real"
 Launcher = Callable[[str, int, bytes], None]

@@ -18,7 +18,7 @@ from fastops.fusion.graph import C_TYPES, Graph
 from fastops.fusion.program import Program
 from fastops.fusion.tracing import trace
 from fastops.fusion.values import Builder, Value
-from fastops.ops.checks import check_dense, complaint
+from fastops.ops.core.checks import check_dense, complaint
 
 # (the kind of each argument, the keywords, the default dtype, the device type if autocast is on)
 Signature = tuple[tuple[tuple[Any, ...], ...], tuple[str, ...], torch.dtype, str | None]

@@ -7,7 +7,7 @@ from typing import NamedTuple, Union
 import numpy
 import torch
 
-from fastops.ops.dtypes import HALF_DTYPES
+from fastops.ops.core.dtypes import HALF_DTYPES
 
 Number = bool | int | float
 Term = Union["Expr", Number]

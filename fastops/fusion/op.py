@@ -10,7 +10,7 @@ from fastops.fusion import driver
 from fastops.fusion.execution import Numbers, allocate, run_kernels, run_plain
 from fastops.fusion.gradient import differentiate
 from fastops.fusion.program import parse
-from fastops.ops.registry import Operator
+from fastops.ops.core.registry import Operator
 
 
 class _Generated(Operator):

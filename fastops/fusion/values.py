@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from fastops.fusion.graph import C_TYPES, Expr, Graph, Node, Number, register_dtype
-from fastops.ops.checks import complaint
-from fastops.ops.dtypes import HALF_DTYPES
+from fastops.ops.core.checks import complaint
+from fastops.ops.core.dtypes import HALF_DTYPES
 
 
 @dataclass(frozen=True)

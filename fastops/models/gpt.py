@@ -11,7 +11,7 @@ from fastops import functional as F
 from fastops import nn, toolchain
 from fastops.models.sampling import sample_next
 from fastops.nn.transformer import NORMS, add_and_norm
-from fastops.ops.checks import check_choice, complaint, shape_error
+from fastops.ops.core.checks import check_choice, complaint, shape_error
 
 
 @dataclass(frozen=True)

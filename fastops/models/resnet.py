@@ -14,8 +14,8 @@ from torch import Tensor
 from fastops import nn, toolchain
 from fastops.nn.conv_norm import conv_norms
 from fastops.nn.fusable import has_hooks
-from fastops.ops.checks import shape_error
-from fastops.ops.fork import Pair, fork
+from fastops.ops.core.checks import shape_error
+from fastops.ops.elementwise.fork import Pair, fork
 
 CNN_FAMILIES = ("conv", "batch_norm", "pool", "reduce", "gemm", "elementwise", "loss", "copy")
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastops import functional as F
-from fastops.ops.checks import complaint
+from fastops.ops.core.checks import complaint
 
 
 def sample_next(logits: Tensor, temperature: float, top_k: int | None, generator: torch.Generator | None) -> Tensor:

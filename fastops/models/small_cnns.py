@@ -6,8 +6,8 @@ from torch import Tensor
 from fastops import functional as F
 from fastops import nn, toolchain
 from fastops.models.resnet import CNN_FAMILIES, Block, basic_layers
-from fastops.ops.checks import shape_error
-from fastops.ops.copy import merge_dims
+from fastops.ops.core.checks import shape_error
+from fastops.ops.core.copy import merge_dims
 
 
 def _pooled_layer(in_channels: int, out_channels: int) -> list[torch.nn.Module]:

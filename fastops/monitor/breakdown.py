@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fastops.ops.cost import Work
+from fastops.ops.core.cost import Work
 
 
 @dataclass(frozen=True)

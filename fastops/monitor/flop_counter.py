@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import fastops.functional  # noqa: F401  (defines the ops)
-from fastops.ops.import_hook import after_import
-from fastops.ops.registry import OPERATORS, Operator
+from fastops.ops.core.import_hook import after_import
+from fastops.ops.core.registry import OPERATORS, Operator
 
 
 def _without_data(value: Any) -> Any:

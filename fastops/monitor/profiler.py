@@ -17,7 +17,7 @@ from torch.profiler import ProfilerActivity
 from fastops.monitor import breakdown, ceilings, devices, trace
 from fastops.monitor.breakdown import Row
 from fastops.monitor.recording import recorded_work
-from fastops.ops.cost import Work
+from fastops.ops.core.cost import Work
 
 
 def is_profiling() -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import compiler
 
-from fastops.ops.cost import Work
-from fastops.ops.registry import Operator
+from fastops.ops.core.cost import Work
+from fastops.ops.core.registry import Operator
 
 
 @contextmanager

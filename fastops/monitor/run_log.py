@@ -22,7 +22,7 @@ from fastops.monitor import devices
 from fastops.monitor.gauges import Gauges
 from fastops.monitor.log_file import FORMAT, VERSION, LogFile, Record, json_number
 from fastops.monitor.profiler import Profile, is_profiling
-from fastops.ops.checks import complaint
+from fastops.ops.core.checks import complaint
 
 Value = Tensor | float
 

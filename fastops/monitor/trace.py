@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fastops.ops.registry import OPERATORS
+from fastops.ops.core.registry import OPERATORS
 
 Event = dict[str, Any]
 

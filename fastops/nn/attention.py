@@ -8,7 +8,7 @@ from fastops import functional as F
 from fastops.nn.drop_in import Linear
 from fastops.nn.kv_cache import KVCache
 from fastops.nn.rotary import RotaryEmbedding
-from fastops.ops.checks import complaint, shape_error
+from fastops.ops.core.checks import complaint, shape_error
 
 
 class SelfAttention(nn.Module):

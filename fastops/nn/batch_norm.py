@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastops.ops.batch_norm import batch_norm_operands
-from fastops.ops.batch_norm_kernels import batch_normalize
+from fastops.ops.image.batch_norm import batch_norm_operands
+from fastops.ops.image.batch_norm_kernels import batch_normalize
 
 
 def operands_of(

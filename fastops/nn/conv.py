@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastops import functional as F
-from fastops.ops.checks import check_choice
+from fastops.ops.core.checks import check_choice
 
 
 def _options(module: nn.Conv1d | nn.Conv2d) -> tuple[Any, ...]:

@@ -9,15 +9,15 @@ from fastops import functional as F
 from fastops.nn.batch_norm import BatchNorm2d, operands_of
 from fastops.nn.conv import Conv2d
 from fastops.nn.fusable import are_trained_as, is_bare, is_plain
-from fastops.ops.activation import ACTIVATIONS
-from fastops.ops.activation import activation as activate
-from fastops.ops.batch_norm_kernels import batch_normalize, batch_normalize_forked
-from fastops.ops.checks import check_choice
-from fastops.ops.conv import conv2d_with_moments
-from fastops.ops.conv_chain import FastopsConvChain, Link
-from fastops.ops.copy import to_dtype
-from fastops.ops.dtypes import matmul_dtype
-from fastops.ops.fork import adds_own_gradients, fork
+from fastops.ops.blocks.conv_chain import FastopsConvChain, Link
+from fastops.ops.core.checks import check_choice
+from fastops.ops.core.copy import to_dtype
+from fastops.ops.core.dtypes import matmul_dtype
+from fastops.ops.elementwise.activation import ACTIVATIONS
+from fastops.ops.elementwise.activation import activation as activate
+from fastops.ops.elementwise.fork import adds_own_gradients, fork
+from fastops.ops.image.batch_norm_kernels import batch_normalize, batch_normalize_forked
+from fastops.ops.image.conv import conv2d_with_moments
 
 Unit = tuple[Any, Any, str | None]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastops.ops.dtypes import FLOAT_DTYPES, matmul_dtype
+from fastops.ops.core.dtypes import FLOAT_DTYPES, matmul_dtype
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 

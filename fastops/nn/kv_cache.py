@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastops.ops.attention import append_to_cache_
-from fastops.ops.checks import check_dtype, check_floats, check_shape, complaint, shape_error
+from fastops.ops.core.checks import check_dtype, check_floats, check_shape, complaint, shape_error
 
 _OP = "nn.KVCache"
 

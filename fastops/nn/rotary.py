@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fastops import functional as F
-from fastops.ops.checks import complaint
-from fastops.ops.dtypes import accumulator
+from fastops.ops.core.checks import complaint
+from fastops.ops.core.dtypes import accumulator
 
 
 class RotaryEmbedding(nn.Module):

@@ -13,10 +13,10 @@ from fastops.nn.feed_forward import MLP, GatedMLP
 from fastops.nn.fusable import are_trained_as, is_bare, is_plain
 from fastops.nn.rotary import RotaryEmbedding
 from fastops.ops.attention.options import MAX_HEAD_SIZE
-from fastops.ops.checks import check_choice
-from fastops.ops.dtypes import matmul_dtype
-from fastops.ops.fork import adds_own_gradients
-from fastops.ops.transformer_block import FastopsTransformerBlock, Settings
+from fastops.ops.blocks.transformer_block import FastopsTransformerBlock, Settings
+from fastops.ops.core.checks import check_choice
+from fastops.ops.core.dtypes import matmul_dtype
+from fastops.ops.elementwise.fork import adds_own_gradients
 
 NORMS = {"gpt2": LayerNorm, "llama": RMSNorm}
 

@@ -1,1 +1,1 @@
-"""One file per op. Internal: the public functions are in `fastops.functional`."""
+"""One file per op, in a folder for its kind. Internal: the public functions are in `fastops.functional`."""

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.cost import Cost, bytes_of
-from fastops.ops.dtypes import widen
-from fastops.ops.registry import kernel
+from fastops.ops.core.cost import Cost, bytes_of
+from fastops.ops.core.dtypes import widen
+from fastops.ops.core.registry import kernel
 
 State = list[Tensor | None]
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fastops import toolchain
-from fastops.ops.checks import complaint, is_distributed
-from fastops.ops.dtypes import HALF_DTYPES
+from fastops.ops.core.checks import complaint, is_distributed
+from fastops.ops.core.dtypes import HALF_DTYPES
 from fastops.ops.multi_tensor import mark_modified, optimizer_step
 from fastops.optim.clip import checked_gradient, gradient_norm
 from fastops.optim.shards import local

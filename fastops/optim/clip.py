@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fastops.ops.checks import check_floats, complaint
-from fastops.ops.copy import to_dtype
-from fastops.ops.dtypes import accumulator
+from fastops.ops.core.checks import check_floats, complaint
+from fastops.ops.core.copy import to_dtype
+from fastops.ops.core.dtypes import accumulator
 from fastops.ops.multi_tensor import clip_to_norm, mark_modified, total_norm
 from fastops.optim.shards import Division, division_of, from_every_shard, local, placed_gradient
 

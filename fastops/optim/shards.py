@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.checks import is_distributed
+from fastops.ops.core.checks import is_distributed
 
 # A mesh, and those of its dimensions along which a tensor is divided. None for an ordinary tensor.
 Division = tuple[Any, tuple[int, ...]] | None

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from fastops.ops.checks import complaint
+from fastops.ops.core.checks import complaint
 from fastops.patching import cnn, layers
 from fastops.patching.rule import Forward, Obstacle, Rule, qualified_name
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastops.nn.conv_norm import Unit, conv_norms
 from fastops.nn.fusable import has_hooks
-from fastops.ops.fork import Pair, fork
+from fastops.ops.elementwise.fork import Pair, fork
 from fastops.patching.layers import fusable_activation
 from fastops.patching.rule import Rule, only_runs, qualified_name, stock_class
 

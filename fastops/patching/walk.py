@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from torch import nn
 
-from fastops.ops.checks import check_choice, complaint
+from fastops.ops.core.checks import check_choice, complaint
 from fastops.patching import swap
 from fastops.patching.catalog import rule_for, why_no_rule
 from fastops.patching.kernels import expect_kernels

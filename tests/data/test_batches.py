@@ -7,7 +7,7 @@ from torch.nn import functional as T
 from torch.utils.data import DataLoader
 
 from fastops.data import ImageBatches, Prefetcher
-from fastops.ops.augment import augmented_batch
+from fastops.ops.image.augment import augmented_batch
 from tests.ops.comparison import DTYPES, dtype_name
 
 MEAN, STD = (0.5, 0.25, 0.125), (0.2, 0.3, 0.4)

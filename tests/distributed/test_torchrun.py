@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.test_example import TEXT, run_example
+from tests.examples.test_gpt_lm import TEXT, run_example
 
 ROOT = Path(__file__).parents[2]
 

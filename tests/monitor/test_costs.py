@@ -17,7 +17,7 @@ from fastops.monitor.recording import recorded_work
 from fastops.ops.attention.cost import forward_flops
 from fastops.ops.attention.options import Options
 from fastops.ops.attention.plain import Attention
-from fastops.ops.registry import Operator
+from fastops.ops.core.registry import Operator
 from tests.cases import CASES
 
 

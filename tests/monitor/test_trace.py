@@ -5,7 +5,7 @@ import torch
 
 from fastops.monitor import breakdown, trace
 from fastops.monitor.breakdown import Row
-from fastops.ops.cost import Work
+from fastops.ops.core.cost import Work
 
 GEMM = "void fastops::gemm::(anonymous namespace)::multiply<fastops::Tile<128, 256>>(fastops::gemm::Params)"
 ADD = "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>>(int, float)"

@@ -9,7 +9,7 @@ from benchmarks.cnn_twin import plain_twin
 from fastops import functional as F
 from fastops import nn
 from fastops.models.resnet import Block, bottleneck_layers
-from fastops.ops.conv_kernels import convolve
+from fastops.ops.image.conv_kernels import convolve
 
 
 def results(model, x):

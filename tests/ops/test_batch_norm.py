@@ -9,8 +9,8 @@ from torch.nn import functional as T
 
 from fastops import functional as F
 from fastops import nn
-from fastops.ops.batch_norm import batch_norm_operands
-from fastops.ops.batch_norm_kernels import batch_normalize_forked, batch_statistics
+from fastops.ops.image.batch_norm import batch_norm_operands
+from fastops.ops.image.batch_norm_kernels import batch_normalize_forked, batch_statistics
 from tests.cases.batch_norm import ACTIVATIONS, ChannelsLast, reference, sample
 from tests.cases.spec import Random
 from tests.ops.comparison import DTYPES, assert_matches_reference, dtype_name, every_other, leaves, to_double

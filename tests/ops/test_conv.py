@@ -6,8 +6,8 @@ from torch.nn import functional as T
 
 from fastops import functional as F
 from fastops import nn
-from fastops.ops.conv import conv2d_with_moments
-from fastops.ops.conv_kernels import convolve, convolve_backward
+from fastops.ops.image.conv import conv2d_with_moments
+from fastops.ops.image.conv_kernels import convolve, convolve_backward
 from tests.cases import conv as cases
 from tests.ops.comparison import DTYPES, dtype_name
 

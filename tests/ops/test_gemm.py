@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastops import functional as F
-from fastops.ops.projection import parameter_gradients
+from fastops.ops.matrix.projection import parameter_gradients
 from tests.cases import matrix
 from tests.cases.spec import Random
 from tests.ops.comparison import (

@@ -9,8 +9,8 @@ import torch
 from torch.nn import functional as T
 
 from fastops import functional as F
-from fastops.ops.copy import contiguous, convert, join
-from fastops.ops.curves import CURVES
+from fastops.ops.core.copy import contiguous, convert, join
+from fastops.ops.elementwise.curves import CURVES
 from tests.cases.rows import gemma_reference, llama_reference
 from tests.ops.comparison import DTYPES, assert_matches_reference, dtype_name, off_by_one
 

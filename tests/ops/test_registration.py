@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import fastops
-from fastops.ops.registry import OPERATORS, Operator
+from fastops.ops.core.registry import OPERATORS, Operator
 from tests.cases import CASES
 from tests.ops.comparison import gradients, upstream_for
 

@@ -11,7 +11,7 @@ import fastops
 from benchmarks import cold_start
 from fastops import functional as F
 from fastops.models import GPT, CifarResNet, GPTConfig, ResNet
-from fastops.ops.registry import Operator
+from fastops.ops.core.registry import Operator
 from fastops.toolchain import families, loader
 
 pytestmark = pytest.mark.cpu

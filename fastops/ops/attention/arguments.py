@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastops.ops.attention.options import MAX_HEAD_SIZE, UNLIMITED, Options
-from fastops.ops.checks import (
+from fastops.ops.core.checks import (
     check_dense,
     check_dtype,
     check_floats,
@@ -16,9 +16,9 @@ from fastops.ops.checks import (
     complaint,
     shape_error,
 )
-from fastops.ops.copy import to_dtype
-from fastops.ops.dtypes import accumulator, matmul_dtype
-from fastops.ops.random import draw_seed
+from fastops.ops.core.copy import to_dtype
+from fastops.ops.core.dtypes import accumulator, matmul_dtype
+from fastops.ops.core.random import draw_seed
 
 Window = int | tuple[int | None, int | None] | None
 

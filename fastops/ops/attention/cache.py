@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fastops.ops.cost import Cost, bytes_of
-from fastops.ops.registry import kernel
+from fastops.ops.core.cost import Cost, bytes_of
+from fastops.ops.core.registry import kernel
 
 
 @kernel("attention", "(Tensor(a!) keys, Tensor(b!) values, Tensor(c!) lengths, Tensor k, Tensor v) -> ()")

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from fastops.ops.attention.arguments import Window, flash_options, operands
 from fastops.ops.attention.operators import attention, packed_attention
-from fastops.ops.checks import complaint, shape_error
-from fastops.ops.copy import merge_dims
+from fastops.ops.core.checks import complaint, shape_error
+from fastops.ops.core.copy import merge_dims
 
 
 def _check_rank(op: str, name: str, x: Tensor) -> None:

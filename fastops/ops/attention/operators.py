@@ -9,11 +9,11 @@ from torch import Tensor
 from fastops.ops.attention.cost import backward_flops, forward_flops, skips_keys
 from fastops.ops.attention.options import SCHEMA, TENSOR_COUNT, Options
 from fastops.ops.attention.plain import Attention
-from fastops.ops.cost import Cost
-from fastops.ops.dtypes import accumulator
-from fastops.ops.layout import empty_if
-from fastops.ops.reduce import sum_to
-from fastops.ops.registry import composite, kernel
+from fastops.ops.core.cost import Cost
+from fastops.ops.core.dtypes import accumulator
+from fastops.ops.core.layout import empty_if
+from fastops.ops.core.registry import composite, kernel
+from fastops.ops.rows.reduce import sum_to
 
 _INPUTS = f"Tensor q, Tensor k, Tensor v, {SCHEMA}"
 _PACKED_INPUTS = f"Tensor qkv, SymInt kv_heads, {SCHEMA}"

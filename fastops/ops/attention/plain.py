@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastops.ops.attention.options import Options
-from fastops.ops.dtypes import widen
+from fastops.ops.core.dtypes import widen
 
 
 def _places(length: int, starts: Tensor | None, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

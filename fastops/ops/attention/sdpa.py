@@ -8,8 +8,8 @@ from torch import Tensor
 from fastops.ops.attention.arguments import as_bias, operands, scale_for, seed_for
 from fastops.ops.attention.operators import attention
 from fastops.ops.attention.options import UNLIMITED, Options
-from fastops.ops.checks import broadcast_shape, shape_error
-from fastops.ops.copy import merge_dims
+from fastops.ops.core.checks import broadcast_shape, shape_error
+from fastops.ops.core.copy import merge_dims
 
 _OP = "scaled_dot_product_attention"
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fastops import functional as F
-from fastops.ops.dtypes import matmul_dtype
-from fastops.ops.pre_norm import normed_gated_mlp, normed_projections
+from fastops.ops.blocks.pre_norm import normed_gated_mlp, normed_projections
+from fastops.ops.core.dtypes import matmul_dtype
 from fastops.patching.huggingface import layers
 from fastops.patching.huggingface.attention import NAME, PACKING_NAME
 from fastops.patching.rule import only_runs, stock_class

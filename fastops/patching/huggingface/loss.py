@@ -12,7 +12,7 @@ from transformers.utils import can_return_tuple
 from fastops import functional as F
 from fastops import nn
 from fastops.nn.fusable import has_hooks
-from fastops.ops.dtypes import accumulator
+from fastops.ops.core.dtypes import accumulator
 from fastops.patching.rule import Forward, only_runs, unusual_weights
 
 # The loss runs when the activations are at their peak, so its chunks of logits are smaller than the op's default.

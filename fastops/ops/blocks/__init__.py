@@ -1,0 +1,1 @@
+"""Several layers as one node of autograd, for eager training."""

@@ -1,0 +1,1 @@
+"""What every op builds on: registration, checks, dtypes, layouts, costs and copies."""

@@ -1,0 +1,88 @@
+"""Copies across dtypes and strides, and the reshapes that may need one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastops.ops.core.checks import check_float_dtype, check_floats
+from fastops.ops.core.layout import empty_like
+from fastops.ops.core.registry import kernel
+
+
+@kernel("copy", "(Tensor(a!) out, Tensor source) -> ()")
+def copy_into(out: Tensor, source: Tensor) -> None:
+    out.copy_(source)
+
+
+@kernel("copy", "(Tensor x, ScalarType dtype, bool contiguous) -> Tensor")
+def convert(x: Tensor, dtype: torch.dtype, contiguous: bool) -> Tensor:
+    return x
+
+
+@convert.outputs
+def _(x: Tensor, dtype: torch.dtype, contiguous: bool) -> Tensor:
+    return x.new_empty(x.shape, dtype=dtype) if contiguous else empty_like(x, dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.dtype = inputs[0].dtype
+
+
+@convert.gradient(_save)
+def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
+    return (to_dtype(grad, ctx.dtype),)
+
+
+def to_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else convert(x, dtype, False)
+
+
+@kernel("copy", "(Tensor[] parts, ScalarType dtype) -> Tensor")
+def join(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """Their elements, one after another."""
+    return torch.cat([part.flatten() for part in parts])
+
+
+join.outputs(lambda parts, dtype: parts[0].new_empty(sum([part.numel() for part in parts]), dtype=dtype))
+
+
+def all_to_dtype(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """For tensors of one dtype, in one launch and with no gradient."""
+    if tensors[0].dtype == dtype:
+        return tensors
+    parts = join(list(tensors), dtype).split_with_sizes([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def contiguous(x: Tensor) -> Tensor:
+    return x if x.is_contiguous() else convert(x, x.dtype, True)
+
+
+def can_merge(x: Tensor, start: int, stop: int) -> bool:
+    """Whether one stride can walk dimensions [start, stop)."""
+    if x.is_contiguous():
+        return True
+    dims = [dim for dim in range(start, stop) if x.shape[dim] != 1]
+    return all([x.stride(dims[i - 1]) == x.stride(dims[i]) * x.shape[dims[i]] for i in range(1, len(dims))])
+
+
+def merge_dims(x: Tensor, start: int, stop: int) -> Tensor:
+    """Dimensions [start, stop) as one. Where no view can do that, the copy is ours rather than torch's."""
+    if stop - start == 1:
+        return x
+    shape = (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
+    return (x if can_merge(x, start, stop) else contiguous(x)).reshape(shape)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return merge_dims(x, 0, x.dim() - 1)
+
+
+def cast(input: Tensor, dtype: torch.dtype) -> Tensor:
+    """`input.to(dtype)` between floating-point dtypes."""
+    check_floats("cast", input=input)
+    check_float_dtype("cast", "dtype", dtype)
+    return to_dtype(input, dtype)

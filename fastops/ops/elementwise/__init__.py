@@ -1,0 +1,1 @@
+"""Activations, gates, arithmetic and dropout."""

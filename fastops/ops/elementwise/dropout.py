@@ -1,0 +1,91 @@
+"""Dropout. The mask is a function of a seed, so backward draws it again instead of storing it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastops.ops.core.checks import check_floats, check_indices, complaint, shape_error
+from fastops.ops.core.copy import copy_into
+from fastops.ops.core.dtypes import widen
+from fastops.ops.core.in_place import in_place
+from fastops.ops.core.layout import empty_like
+from fastops.ops.core.random import draw_seed, philox
+from fastops.ops.core.registry import kernel
+
+
+def _masked(x: Tensor, seed: Tensor, p: float, mask_shape: Sequence[int]) -> Tensor:
+    count = math.prod(mask_shape)
+    words = philox(seed.view(1), torch.arange(-(-count // 8), device=x.device))
+    draws = torch.stack([words & 0xFFFF, words >> 16], -1).flatten()[:count].view(mask_shape)
+    return widen(x) * (draws >= math.floor(p * 65536 + 0.5)) * (1 / (1 - p) if p < 1 else 0)
+
+
+@kernel("dropout", "(Tensor x, Tensor seed, float p) -> Tensor")
+def drop(x: Tensor, seed: Tensor, p: float) -> Tensor:
+    return _masked(x, seed, p, x.shape)
+
+
+@kernel("dropout", "(Tensor x, Tensor seed, float p) -> Tensor")
+def drop_channels(x: Tensor, seed: Tensor, p: float) -> Tensor:
+    return _masked(x, seed, p, [*x.shape[:2], *[1] * (x.dim() - 2)])
+
+
+drop.outputs(lambda x, *_: x.new_empty(x.shape))
+drop_channels.outputs(lambda x, *_: empty_like(x))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, seed, ctx.p = inputs
+    ctx.save_for_backward(seed)
+
+
+drop.gradient(_save)(lambda ctx, grad: (drop(grad, *ctx.saved_tensors, ctx.p),))
+drop_channels.gradient(_save)(lambda ctx, grad: (drop_channels(grad, *ctx.saved_tensors, ctx.p),))
+
+
+def _drop_channels_last(x: Tensor, seed: Tensor, p: float) -> Tensor:
+    return drop(x.permute(0, 2, 3, 1), seed, p).permute(0, 3, 1, 2)
+
+
+def _dropout(
+    op: str, apply: Callable[..., Tensor], x: Tensor, p: float, training: bool, inplace: bool, seed: Tensor | None
+) -> Tensor:
+    if not 0 <= p <= 1:
+        raise ValueError(complaint(op, "p", p, "0 to 1"))
+    if seed is not None:
+        check_indices(op, "seed", seed, x.device)
+        if seed.dtype != torch.int64 or seed.numel() != 1:
+            raise ValueError(complaint(op, "seed", f"{seed.dtype} of shape {tuple(seed.shape)}", "one int64"))
+    if not training or p == 0:
+        return x
+    key = draw_seed(x.device) if seed is None else seed
+    if not inplace:
+        return apply(x, key, p)
+
+    def update(x: Tensor) -> Tensor:
+        copy_into(x, apply(x, key, p))
+        return key
+
+    return in_place(op, x, lambda x: apply(x, key, p), update, lambda grad, key: apply(grad, key, p))
+
+
+def dropout(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, seed: Tensor | None = None
+) -> Tensor:
+    """As `torch.nn.functional.dropout`. `seed`, one int64, fixes the mask; otherwise torch's generator draws one."""
+    check_floats("dropout", input=input)
+    permuted = input.dim() == 4 and not input.is_contiguous() and input.permute(0, 2, 3, 1).is_contiguous()
+    return _dropout("dropout", _drop_channels_last if permuted else drop, input, p, training, inplace, seed)
+
+
+def dropout2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, seed: Tensor | None = None
+) -> Tensor:
+    """As `torch.nn.functional.dropout2d`, which drops whole channels. `seed` is as for `dropout`."""
+    check_floats("dropout2d", input=input)
+    if input.dim() < 2:
+        raise shape_error("dropout2d", "input", input, "[batch, channels, ...]")
+    return _dropout("dropout2d", drop_channels, input, p, training, inplace, seed)

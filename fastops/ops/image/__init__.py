@@ -1,0 +1,1 @@
+"""Convolution, batch norm, pooling and augmentation."""

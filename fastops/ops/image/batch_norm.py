@@ -1,0 +1,106 @@
+"""Batch norm, with an optional residual and activation after it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastops.ops.core.checks import (
+    check_choice,
+    check_constant,
+    check_floats,
+    check_mixable,
+    check_shape,
+    complaint,
+    shape_error,
+)
+from fastops.ops.core.copy import to_dtype
+from fastops.ops.elementwise.activation import ACTIVATIONS
+from fastops.ops.image.batch_norm_kernels import batch_normalize, batch_statistics, values_per_channel
+
+_OP = "batch_norm"
+
+
+def check_batch_norm(
+    x: Tensor, residual: Tensor | None, training: bool, eps: float, **per_channel: Tensor | None
+) -> None:
+    check_floats(_OP, input=x, residual=residual, **per_channel)
+    if x.dim() < 2:
+        raise shape_error(_OP, "input", x, "[batch, channels, ...]")
+    if training and values_per_channel(x) == 1:
+        raise shape_error(_OP, "input", x, "more than one value for each channel, in training")
+    if not (eps > 0 if training else eps >= 0):
+        raise ValueError(complaint(_OP, "eps", eps, "a positive number" if training else "at least 0"))
+    channels, dtype = x.shape[1:2], x.dtype
+    for name, tensor in per_channel.items():
+        if tensor is not None and (tensor.shape != channels or tensor.dtype != dtype):
+            check_shape(_OP, name, tensor, channels)
+            check_mixable(_OP, f"the dtype of {name}", tensor.dtype, dtype)
+    if residual is not None:
+        check_shape(_OP, "residual", residual, x.shape)
+        check_mixable(_OP, "the dtype of residual", residual.dtype, dtype)
+
+
+def batch_norm_operands(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float | None,
+    eps: float,
+    residual: Tensor | None,
+    activation: str | None,
+    moments: Tensor | None = None,
+    batches: Tensor | None = None,
+) -> tuple[Any, ...]:
+    """Checks the arguments and takes the statistics. What is left to do is `batch_normalize(*operands)`.
+
+    `moments` are those of `conv2d_with_moments`. `batches` counts the calls, and makes a momentum of None mean a
+    cumulative average.
+    """
+    check_batch_norm(
+        x, residual, training, eps, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
+    )
+    if activation is not None:
+        check_choice(_OP, "activation", activation, ACTIVATIONS)
+    for name, running, other in (
+        ("running_mean", running_mean, running_var),
+        ("running_var", running_var, running_mean),
+    ):
+        if running is None and (other is not None or not training):
+            raise ValueError(
+                complaint(_OP, name, None, "a tensor; only training may go without both running statistics")
+            )
+        check_constant(_OP, name, running)
+    if residual is not None and residual.dtype != x.dtype:
+        x, residual = to_dtype(x, torch.float32), to_dtype(residual, torch.float32)
+
+    mean, variance = running_mean, running_var
+    if training:
+        if momentum is None and batches is None:
+            raise TypeError(complaint(_OP, "momentum", None, "a number"))
+        mean, variance = batch_statistics(x.detach(), moments, running_mean, running_var, batches, momentum)
+    return x, residual, weight, bias, mean, variance, eps, activation or "none", training
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.batch_norm`; with the options, `activation(batch_norm(input, ...) + residual)`.
+
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu".
+    """
+    arguments = (input, running_mean, running_var, weight, bias, training, momentum, eps, residual, activation)
+    return batch_normalize(*batch_norm_operands(*arguments))

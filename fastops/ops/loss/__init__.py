@@ -1,0 +1,1 @@
+"""The losses, and the output layer that is fused with one."""

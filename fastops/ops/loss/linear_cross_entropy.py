@@ -1,0 +1,162 @@
+"""The output layer and its loss, in a workspace of a given size.
+
+linear_loss_plan.py chooses a strategy, and linear_loss_strategies.py carries it out.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastops.ops.core.checks import check_floats, check_indices, check_shape, complaint, shape_error
+from fastops.ops.core.copy import as_rows, merge_dims, to_dtype
+from fastops.ops.core.dtypes import accumulator, matmul_dtype, result_dtype
+from fastops.ops.core.layout import empty_like
+from fastops.ops.core.registry import composite
+from fastops.ops.loss.linear_loss_kernels import PROBLEM_SCHEMA, MaybeTensor, scale_rows, summarize_logits
+from fastops.ops.loss.linear_loss_plan import EARLY, KEEP, choose_strategy, default_workspace
+from fastops.ops.loss.linear_loss_strategies import (
+    Notes,
+    Problem,
+    from_kept_slopes,
+    new_gradients,
+    new_notes,
+    recompute,
+    run_early,
+)
+from fastops.ops.loss.loss_kernels import check_loss_options, finish_losses, loss_outputs, rescale
+from fastops.ops.matrix.gemm import allows_tf32
+from fastops.ops.matrix.projection import check_layer
+
+
+def _split(arguments: tuple[Any, ...]) -> tuple[Problem, tuple[Any, ...]]:
+    size = len(Problem._fields)
+    return Problem(*arguments[:size]), arguments[size:]
+
+
+@composite(
+    f"({PROBLEM_SCHEMA}, str reduction, ScalarType dtype, str strategy, bool[] needs, SymInt workspace_bytes)"
+    " -> (Tensor loss, Tensor factor, Tensor rounded_weight, Tensor summaries, Tensor row_scales, Tensor slopes,"
+    " Tensor early_x, Tensor early_weight, Tensor early_bias)"
+)
+def projected_loss(*arguments: Any) -> tuple[Tensor, ...]:
+    """Under autocast the weight is float32. Its rounded copy is multiplied, and returned for backward."""
+    given, (reduction, dtype, strategy, needs, workspace) = _split(arguments)
+    p = given._replace(weight=to_dtype(given.weight, given.x.dtype))
+    losses = p.x.new_empty(p.x.shape[0], dtype=accumulator(p.x.dtype))
+    notes, early = new_notes(p, strategy, needs)
+    if strategy == EARLY:
+        run_early(p, losses, notes, early, needs, workspace)
+    else:
+        kept = (notes.slopes, notes.row_scales) if strategy == KEEP else (None, None)
+        summarize_logits(losses, notes.summaries, *kept, *p, 1.0, workspace, allows_tf32())
+    rounded = p.x.new_empty(0) if p.weight is given.weight else p.weight
+    return *finish_losses(losses, p.target, p.class_weight, p.ignore_index, reduction, dtype), rounded, *notes, *early
+
+
+@projected_loss.outputs
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    p, (reduction, dtype, strategy, needs, _) = _split(arguments)
+    rounded = p.x.new_empty(0) if p.weight.dtype == p.x.dtype else empty_like(p.weight, p.x.dtype)
+    notes, early = new_notes(p, strategy, needs)
+    return *loss_outputs(p.x, reduction, dtype), rounded, *notes, *early
+
+
+@composite(
+    f"({PROBLEM_SCHEMA}, Tensor grad, Tensor? factor, Tensor summaries, Tensor row_scales, Tensor slopes,"
+    " bool[] needs, ScalarType weight_dtype, SymInt workspace_bytes) -> (Tensor, Tensor, Tensor)"
+)
+def projected_loss_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    p, (grad, factor, summaries, row_scales, slopes, needs, weight_dtype, workspace) = _split(arguments)
+    if slopes.dim() == 2:
+        return tuple(from_kept_slopes(p, Notes(summaries, row_scales, slopes), grad, factor, needs, weight_dtype))
+    grads = recompute(p, summaries, grad, factor, needs, weight_dtype, workspace)
+    return to_dtype(grads.x, p.x.dtype), grads.weight, grads.bias
+
+
+@projected_loss_backward.outputs
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    p, (*_, needs, weight_dtype, _) = _split(arguments)
+    return tuple(new_gradients(p, needs, p.x.dtype, weight_dtype, accumulator(p.x.dtype)))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    p, (reduction, _, strategy, computed, ctx.workspace) = _split(inputs)
+    _, factor, rounded, summaries, row_scales, slopes, *early = output
+    ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in p[:3]]
+    ctx.options, ctx.headroom = p[5:], p.headroom
+    # An exported graph may be asked for a gradient that was not wanted when it was traced.
+    pairs = zip(computed, ctx.needs_input_grad, strict=False)
+    ctx.is_early = strategy == EARLY and all(done or not needed for done, needed in pairs)
+    if ctx.is_early:
+        ctx.save_for_backward(factor, row_scales, *early)
+    else:
+        p = p if p.weight.dtype == p.x.dtype else p._replace(weight=rounded)
+        ctx.save_for_backward(None if reduction == "none" else factor, summaries, row_scales, slopes, *p[:5])
+
+
+def _scale_early(ctx: Any, grad: Tensor, needs: list[bool]) -> list[MaybeTensor]:
+    factor, row_scales, *early = ctx.saved_tensors
+    scaling = (grad, factor, 1 / ctx.headroom)
+    grad_x = scale_rows(early[0], row_scales, *scaling, ctx.dtypes[0]) if needs[0] else None
+    return [grad_x, *[rescale(early[i], *scaling, ctx.dtypes[i]) if needs[i] else None for i in (1, 2)]]
+
+
+def _multiply_late(ctx: Any, grad: Tensor, needs: list[bool]) -> list[MaybeTensor]:
+    factor, summaries, row_scales, slopes, *tensors = ctx.saved_tensors
+    x_dtype, weight_dtype, _ = ctx.dtypes
+    settings = (needs, x_dtype if weight_dtype == x_dtype else accumulator(x_dtype), ctx.workspace)
+    grads = projected_loss_backward(*tensors, *ctx.options, grad, factor, summaries, row_scales, slopes, *settings)
+    return [to_dtype(grads[i], ctx.dtypes[i]) if needs[i] else None for i in range(3)]
+
+
+@projected_loss.gradient(_save)
+def _(ctx: Any, grad: Tensor) -> list[MaybeTensor]:
+    return (_scale_early if ctx.is_early else _multiply_late)(ctx, grad, list(ctx.needs_input_grad[:3]))
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: MaybeTensor = None,
+    weight: MaybeTensor = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    workspace_bytes: int | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`cross_entropy(linear(input, linear_weight, linear_bias), target, ...)` for [..., features] input.
+
+    The logits, and a float32 sum of the weight's gradient if one is kept, take about `workspace_bytes`, however many
+    tokens there are. The default runs at full speed; a small one can cost a third more arithmetic.
+    `out_dtype=torch.float32` returns the loss of a half-precision input unrounded.
+    """
+    op = "linear_cross_entropy"
+    check_floats(op, input=input, linear_weight=linear_weight, linear_bias=linear_bias, weight=weight)
+    check_indices(op, "target", target, input.device)
+    if input.dim() == 0:
+        raise shape_error(op, "input", input, "[..., features]")
+    check_shape(op, "target", target, input.shape[:-1])
+    dtype = matmul_dtype(input)
+    check_layer(op, ("linear_weight", "linear_bias"), linear_weight, linear_bias, input.shape[-1], dtype)
+    if workspace_bytes is not None and not (isinstance(workspace_bytes, int) and workspace_bytes > 0):
+        raise ValueError(complaint(op, "workspace_bytes", workspace_bytes, "None or a positive integer"))
+    if out_dtype not in (None, dtype, accumulator(dtype)):
+        raise TypeError(complaint(op, "out_dtype", out_dtype, f"{dtype}, or float32 for a half type"))
+    options = check_loss_options(
+        op, input, linear_weight.shape[0], weight, reduction, ignore_index, label_smoothing, softcap, z_loss
+    )
+
+    x, labels = as_rows(to_dtype(input, dtype)), merge_dims(target, 0, target.dim())
+    operands = (input, linear_weight, linear_bias)
+    needs = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in operands]
+    workspace = default_workspace(x, linear_weight) if workspace_bytes is None else workspace_bytes
+    strategy = choose_strategy(x, linear_weight, needs, reduction != "none", workspace)
+    settings = (reduction, out_dtype or result_dtype("nll_loss", input), strategy, needs, workspace)
+    loss = projected_loss(x, linear_weight, linear_bias, labels, weight, *options, *settings)[0]
+    return loss.view(target.shape) if reduction == "none" else loss

@@ -1,0 +1,70 @@
+"""How linear_cross_entropy spends its workspace. docs/fused-loss.md compares the strategies."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastops.ops.core.dtypes import accumulator
+
+KEEP, EARLY, RECOMPUTE = "keep", "early", "recompute"
+
+# Each chunk reads and writes the whole weight gradient. Below this, that costs more than a second product of logits.
+FEWEST_EARLY_TOKENS = 512
+_DEFAULT_TOKENS, _DEFAULT_BYTES = 4096, 512 << 20
+# Whole clusters of GEMM tiles, and whole tiles of every width.
+_TOKEN_GRANULE, _CLASS_GRANULE = 256, 768
+
+
+def _token_bytes(x: Tensor, weight: Tensor) -> int:
+    return weight.shape[0] * x.element_size()
+
+
+def _weight_gradient_bytes(x: Tensor, weight: Tensor) -> int:
+    return weight.numel() * accumulator(x.dtype).itemsize
+
+
+def _early_tokens(x: Tensor, weight: Tensor, needs: list[bool], workspace_bytes: int) -> int:
+    return (workspace_bytes - (_weight_gradient_bytes(x, weight) if needs[1] else 0)) // max(_token_bytes(x, weight), 1)
+
+
+def _even_chunk(total: int, most: int, granule: int) -> int:
+    """The size of the fewest chunks that are about equal, in whole granules where `most` allows."""
+    if total <= most or most <= 1:
+        return max(min(total, most), 1)
+    granule = granule if most >= granule else 1
+    granules = math.ceil(total / granule)
+    return math.ceil(granules / math.ceil(granules / (most // granule))) * granule
+
+
+def default_workspace(x: Tensor, weight: Tensor) -> int:
+    """Enough for the early strategy to run at full speed."""
+    return max(_DEFAULT_BYTES, _DEFAULT_TOKENS * _token_bytes(x, weight)) + _weight_gradient_bytes(x, weight)
+
+
+def choose_strategy(x: Tensor, weight: Tensor, needs: list[bool], is_scalar: bool, workspace_bytes: int) -> str:
+    if not any(needs):
+        return RECOMPUTE
+    # Kept slopes get their upstream gradient through x, and in float16 that product would underflow.
+    if x.dtype != torch.float16 and x.shape[0] * _token_bytes(x, weight) <= workspace_bytes:
+        return KEEP
+    if is_scalar and _early_tokens(x, weight, needs, workspace_bytes) >= min(x.shape[0], FEWEST_EARLY_TOKENS):
+        return EARLY
+    return RECOMPUTE
+
+
+def early_chunk(x: Tensor, weight: Tensor, needs: list[bool], workspace_bytes: int) -> int:
+    return _even_chunk(x.shape[0], _early_tokens(x, weight, needs, workspace_bytes), _TOKEN_GRANULE)
+
+
+def recomputed_block(x: Tensor, weight: Tensor, workspace_bytes: int) -> tuple[int, int]:
+    """Tokens and classes. A block with every token is best, since its part of the weight gradient is final."""
+    elements, vocabulary = max(workspace_bytes // x.element_size(), 1), weight.shape[0]
+    most_tokens = min(max(4 * math.isqrt(elements), elements // max(vocabulary, 1)), elements)
+    tokens = _even_chunk(x.shape[0], most_tokens, _TOKEN_GRANULE)
+    return tokens, _even_chunk(vocabulary, elements // tokens, _CLASS_GRANULE)
+
+
+def chunks(total: int, size: int) -> list[slice]:
+    """At least one, so that a sum over no tokens is still written."""
+    return [slice(start, min(start + size, total)) for start in range(0, max(total, 1), size)]

@@ -1,0 +1,1 @@
+"""Ops that work along rows: norms, softmax, reductions, embeddings and RoPE."""

@@ -1,0 +1,1 @@
+"""The narrow MLP, volume rendering and the sparse product."""
