@@ -50,41 +50,50 @@ struct Sm90 {
     }
   }
 
+  // One thread is slow, and the time from a free stage to its load adds to memory's latency. So every choice is made
+  // outside the loop. Of a pair, each block loads every other box of B.
+  template <bool kTransposeA, bool kTransposeB, bool kPaired>
   static FASTOPS_DEVICE void produce(Shared& shared, const Job& job, const TensorMaps& maps) {
     const Problem& p = job.p;
-    const bool paired = job.schedule.cluster == 2, gated = p.epilogue.fusion == Fusion::gate;
+    const int rank = kPaired ? blockIdx.x % 2 : 0, box_step = p.epilogue.fusion == Fusion::gate ? 0 : kN / 2;
+    const auto load_b = [](auto&&... box)
+                            FASTOPS_INLINE { kPaired ? ptx::tma_load_to_pair(box...) : ptx::tma_load(box...); };
     Cursor cursor;
     each_work(job.schedule, [&](const Work& work) FASTOPS_INLINE {
-      const auto place = [&](const Operand& operand, int inner, int outer) {
-        return Coordinates{inner, outer, operand.batch_strides[1] ? work.batch[1] : 0,
-                           operand.batch_strides[0] ? work.batch[0] : 0};
-      };
-      for (int step = work.k_begin; step < work.k_end; ++step, cursor.advance()) {
-        Stage& stage = shared.stages[cursor.stage];
-        ptx::Mbarrier& full = shared.ring.acquire(cursor, maps.stage_bytes);
-        const int k = step * kPanelCols;
-        if (p.a.transposed) {
-          for (int i = 0; i < kM / 64; ++i)
-            ptx::tma_load(stage.a + i * kSquarePanelBytes, maps.a, place(p.a, work.m + 64 * i, k), full);
-        } else {
-          ptx::tma_load(stage.a, maps.a, place(p.a, k, work.m), full);
-        }
-
-        const auto load_b = [&](int part, char* destination, const TensorMap& map, Coordinates at) {
-          if (!paired) return ptx::tma_load(destination, map, at, full);
-          if ((part + step + blockIdx.x) % 2 == 0) ptx::tma_load_to_pair(destination, map, at, full);
+      const auto batch_of = [&](const Operand& operand) {
+        return [inner = operand.batch_strides[1] ? work.batch[1] : 0,
+                outer = operand.batch_strides[0] ? work.batch[0] : 0](int col, int row) {
+          return Coordinates{col, row, inner, outer};
         };
-        if (p.b.transposed) {
-          for (int i = 0; i < kN / 64; ++i)
-            load_b(i, stage.b + i * kSquarePanelBytes, maps.b[0], place(p.b, work.n + 64 * i, k));
-        } else {
-          for (int i = 0; i < maps.b_boxes; ++i) {
-            load_b(i, stage.b + i * sizeof(stage.b) / 2, maps.b[i], place(p.b, k, work.n + (gated ? 0 : i * kN / 2)));
-          }
+      };
+      const auto in_a = batch_of(p.a), in_b = batch_of(p.b);
+      const int m = work.m, n = work.n;
+      _Pragma("unroll 1") for (int step = work.k_begin; step < work.k_end; ++step, cursor.advance()) {
+        Stage& stage = shared.stages[cursor.stage];
+        const int k = step * kPanelCols;
+        ptx::Mbarrier& full = shared.ring.acquire(cursor, maps.stage_bytes);
+    FASTOPS_UNROLL
+        for (int i = 0; i < (kTransposeA ? kM / 64 : 1); ++i) {
+          ptx::tma_load(stage.a + i * kSquarePanelBytes, maps.a, kTransposeA ? in_a(m + 64 * i, k) : in_a(k, m), full);
+        }
+        constexpr int kBoxes = kTransposeB ? kN / 64 : 2;
+        const int boxes = kTransposeB ? kBoxes : maps.b_boxes, first = kPaired && kBoxes % 2 ? rank ^ step % 2 : rank;
+        FASTOPS_UNROLL
+        for (int slot = 0; slot < kBoxes; slot += 1 + kPaired) {
+          const int i = first + slot;
+          if (i >= boxes) break;
+          load_b(stage.b + i * int(sizeof(stage.b) / kBoxes), maps.b[kTransposeB ? 0 : i], kTransposeB ? in_b(n + 64 * i, k) : in_b(k, n + i * box_step), full);
         }
       }
     });
-    if (paired) shared.ring.drain(cursor);
+    if (kPaired) shared.ring.drain(cursor);
+  }
+
+  static FASTOPS_DEVICE void produce(Shared& shared, const Job& job, const TensorMaps& maps) {
+    with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
+      if (job.schedule.cluster == 2) return produce<transpose_a.value, transpose_b.value, true>(shared, job, maps);
+      produce<transpose_a.value, transpose_b.value, false>(shared, job, maps);
+    });
   }
 
   // A spare warp of the producer's warpgroup sums one panel of A over k, as it passes through the ring. The tiles of

@@ -28,7 +28,7 @@ struct Pool {
     constexpr uint32_t kOnes = std::is_same_v<T, f16> ? 0x3c003c00 : 0x3f803f80;
     float* of_lane = sums + sum_index(kWidth, output, first_input) + threadIdx.x % kWarpSize * 4;
     Vec<float, 4> own[4] = {}, of_bias = {};
-#pragma unroll 2
+#pragma unroll 4
     for (int row = 0; row < kTileRows; row += 16) {
       uint32_t a[4], b[4];
       grad.template load_a<true>(a, output, row);

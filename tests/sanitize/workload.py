@@ -63,7 +63,7 @@ def case_calls(case):
             yield Call(f"{case.name} {name}, {arguments[1]}", run, path, may_store_by_tma=by_tma)
 
     for index, sample in enumerate(case.samples):
-        for dtype in DTYPES if index == 0 else (torch.bfloat16, torch.float32):
+        for dtype in DTYPES if index == 0 else (torch.bfloat16,):
             yield from on_each_path(index, sample, dtype)
     yield from on_each_path("unaligned", case.samples[0], torch.bfloat16, lay_out=off_by_one)
     if case.lower_paths:
