@@ -84,10 +84,8 @@ def _sequence(self: Any, input: Any, *, forked: bool = False) -> Any:
 
 
 def _has_run_to_fuse(sequence: nn.Sequential) -> bool:
-    return any(
-        _is_conv_norm(*pair) or all(qualified_name(stock_class(layer)) in _BLOCKS for layer in pair)
-        for pair in pairwise(sequence)
-    )
+    has_block = any(qualified_name(stock_class(layer)) in _BLOCKS for layer in sequence)
+    return has_block or any(_is_conv_norm(*pair) for pair in pairwise(sequence))
 
 
 def _torchvision_resnet(self: Any, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fastops
+from fastops.monitor.recording import recorded_work
 from tests.cases.activation import hardsigmoid, hardswish
 from tests.patching.comparison import assert_same, ops_called, patched_copy, results_of
 
@@ -64,7 +65,11 @@ def test_a_resnet_runs_fused():
     model = patched_copy(small_resnet())
     called = ops_called(lambda: model(torch.randn(2, 3, 32, 32)).sum().backward())
     assert not {"aten::batch_norm", "aten::relu_", "fastops::activate", "FastopsActivate"} & called
-    assert any("Forked" in name for name in called)
+    assert "FastopsConvChain" in called
+    # Only the first block's input has two gradients to add. A batch norm adds the others as it reads them.
+    with recorded_work() as calls:
+        model(torch.randn(2, 3, 32, 32)).sum().backward()
+    assert len(calls["plus"]) == 1
 
 
 def test_a_block_with_more_layers_is_left_and_still_agrees():
