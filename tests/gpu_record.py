@@ -1,6 +1,7 @@
 """gpu-record.json says which kernel sources have passed on a GPU, since CI has none.
 
-A whole test run on a GPU writes it. `python -m tests.gpu_record` lists the families that have changed since.
+A whole test run on a GPU writes it, and a later run of some tests clears those of its failures that then pass.
+ `python -m tests.gpu_record` lists the families that have changed since.
 """
 
 import json
@@ -33,6 +34,7 @@ class Recorder:
         self.is_whole_run = config.args_source == pytest.Config.ArgsSource.TESTPATHS and not picked
         self.outcomes = {}
         self.counts = defaultdict(Counter)
+        self.failing = defaultdict(list)
         self.card = None
 
     def pytest_runtest_logreport(self, report):
@@ -42,6 +44,7 @@ class Recorder:
             self.card, families = ran
             for family in families:
                 self.counts[family][self.outcomes[report.nodeid]] += 1
+                self.failing[family] += [report.nodeid] * (self.outcomes[report.nodeid] == "failed")
 
     def pytest_sessionfinish(self, session, exitstatus):
         finished = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) and not session.shouldfail
@@ -52,11 +55,23 @@ class Recorder:
                     "card": self.card,
                     "torch": torch.__version__,
                     "passed": counts["passed"],
-                    "failed": counts["failed"],
+                    "failed": sorted(self.failing[family]),
                 }
                 for family, counts in sorted(self.counts.items())
             }
             RECORD.write_text(json.dumps(record, indent=2) + "\n")
+        elif self.card and RECORD.exists():
+            clear_failures({test for test, outcome in self.outcomes.items() if outcome == "passed"})
+
+
+def clear_failures(passed):
+    record = json.loads(RECORD.read_text())
+    mended = [entry for family, entry in record.items() if entry["failed"] and entry["sources"] == digest(family)]
+    for entry in mended:
+        entry["passed"] += len(passed.intersection(entry["failed"]))
+        entry["failed"] = [test for test in entry["failed"] if test not in passed]
+    if mended:
+        RECORD.write_text(json.dumps(record, indent=2) + "\n")
 
 
 def unchecked_families():

@@ -37,12 +37,20 @@ def test_kernel_report_compiles_for_all_architectures_and_reads_spills_for_two(t
 
 
 def test_gpu_record_lists_what_changed_or_failed(tmp_path, monkeypatch):
-    record = {family: {"sources": sources.family_digest(family), "failed": 0} for family in sources.families()}
-    record["gemm"]["sources"], record["norm"]["failed"] = "older", 1
+    record = {
+        family: {"sources": sources.family_digest(family), "passed": 1, "failed": []} for family in sources.families()
+    }
+    record["gemm"] |= {"sources": "older", "failed": ["first"]}
+    record["norm"]["failed"] = ["first", "second"]
     del record["rope"]
     monkeypatch.setattr(gpu_record, "RECORD", tmp_path / "record.json")
     gpu_record.RECORD.write_text(json.dumps(record))
     assert gpu_record.unchecked_families() == ["gemm", "norm", "rope", "fusion"]
+    gpu_record.clear_failures({"first"})
+    assert "norm" in gpu_record.unchecked_families()
+    gpu_record.clear_failures({"second"})
+    assert gpu_record.unchecked_families() == ["gemm", "rope", "fusion"]
+    assert json.loads(gpu_record.RECORD.read_text())["gemm"]["failed"] == ["first"]
 
 
 @pytest.mark.skipif(emulator.why_unavailable() is not None, reason=str(emulator.why_unavailable()))

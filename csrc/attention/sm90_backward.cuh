@@ -179,7 +179,7 @@ struct Sm90Backward {
       float first_round[32];
       start_chunk(kWide ? first_round : grad_q, key_stage, 0);
       ptx::wgmma_await<1>();
-      if (follows) shared.queries.release(queries.previous_stage(), 1), shared.grads.release(grads.previous_stage(), 1);
+      if (follows) shared.queries.release(queries.previous_stage()), shared.grads.release(grads.previous_stage());
       if constexpr (kWide) {
         start_chunk(grad_q, key_stage, 1);
         await_product<1>(first_round);
@@ -283,7 +283,7 @@ struct Sm90Backward {
           }
           ptx::pin(grad_k), ptx::pin(grad_v);
         }
-        shared.keys.release(key_stage, 1);
+        shared.keys.release(key_stage);
 
         const auto store = [&](const Heads& tensor, const float (&sums)[kCols / 2], float factor) FASTOPS_INLINE {
           const int first = tile.first + key_row, col = 64 * col_block;

@@ -118,7 +118,7 @@ struct Sm90Forward {
         softmax = {};
       }
       await_product<1>(scores);
-      shared.keys.release(cursor.stage, 1);
+      shared.keys.release(cursor.stage);
 
       const auto strip = [&] { return Strip<false>{tile, tile.head, tile.first + 16 * warp, step.key}; };
       if (step.needs_mask) strip().hide(scores);
@@ -134,7 +134,7 @@ struct Sm90Forward {
       if (!step.is_idle) shared.keys.await(cursor);
       await_product<0>(out);
       ptx::pin(weights);
-      shared.values.release(stage, 1);
+      shared.values.release(stage);
       round_pairs<T>(weights, scores);
       if (opens) {
         if (count > 0) {

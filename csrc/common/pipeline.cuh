@@ -83,6 +83,12 @@ struct Ring {
     if (lane < cluster) empty[stage].arrive_in_block(lane);
   }
 
+  // Without a cluster.
+  FASTOPS_DEVICE void release(int stage) {
+    __syncwarp();
+    if (threadIdx.x % kWarpSize == 0) empty[stage].arrive();
+  }
+
   // Waits for every stage to be free. A block must outlive the releases that its cluster still sends it.
   FASTOPS_DEVICE void drain(Cursor at) {
     for (int i = 0; i < kStages; ++i, at.advance()) await_free(at);

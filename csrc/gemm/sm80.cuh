@@ -136,12 +136,13 @@ template <typename T>
 __global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid_constant__ Job job) {
   if constexpr (ptx::kHasSm80 && sizeof(T) > 0) {
     constexpr int kBuffers = 4;
-    const Work work = job.schedule.work(blockIdx.x);
     float accumulators[4][32] = {};
     with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
-      Sm80<T>::template multiply<transpose_a.value, transpose_b.value>(accumulators, job, work);
+      Sm80<T>::template multiply<transpose_a.value, transpose_b.value>(accumulators, job, job.schedule.work(blockIdx.x));
     });
     __syncthreads();  // The epilogue reuses the stages.
+    // The shuffle has the place worked out again, rather than kept in registers through the mainloop.
+    const Work work = job.schedule.work(__shfl_sync(kAllLanes, blockIdx.x, 0));
     const int warp = warp_index();
     const Strips strips{work.matrix, work.m + warp / 2 * 64, work.n + warp % 2 * job.schedule.tile_n / 2, 16};
     CopyPort<kBuffers> port{dynamic_shared<StagingPanel>() + warp * kBuffers, job.has_aligned_rows};

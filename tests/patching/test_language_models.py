@@ -271,3 +271,9 @@ def test_gpt2_drops_attention_weights_in_training_only(device):
     model, ids = patched_copy(tiny_model("gpt2", device, attn_pdrop=0.5)), tokens(device)
     assert not torch.equal(model(ids).logits, model(ids).logits)
     assert torch.equal(model.eval()(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
+def test_a_plain_batch_reads_no_value_on_the_host(family, device):
+    model, batch = patched_copy(tiny_model(family, device, use_cache=False)), plain_batch(device)
+    assert not {"aten::item", "aten::nonzero", "aten::cumsum"} & ops_called(lambda: model(**batch))

@@ -9,6 +9,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.sanitize.reports import is_false, reports_in
+
 TOOLS = ("racecheck", "initcheck", "memcheck", "synccheck")
 
 
@@ -31,9 +33,9 @@ def work(tool, share, shares, only):
 
 def sanitize(tool, share, arguments):
     log = arguments.logs / f"{tool}-{share}.log"
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--show-backtrace", "device"]
+    command = ["compute-sanitizer", "--tool", tool, "--print-limit", "0", "--show-backtrace", "device"]
     # cuda-bindings probes the driver with calls that fail. Our own statuses are all checked.
-    command += ["--report-api-errors", "no"] if tool == "memcheck" else []
+    command += ["--report-api-errors", "no", "--destroy-on-device-error", "kernel"] if tool == "memcheck" else []
     command += [
         sys.executable,
         "-m",
@@ -46,8 +48,11 @@ def sanitize(tool, share, arguments):
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     with log.open("w") as output:
         status = subprocess.call([*command, f"--only={arguments.only}"], stdout=output, stderr=output, env=environment)
-    print(f"{tool}, share {share}: {f'see {log}' if status else 'clean'}", flush=True)
-    return status
+    reports = reports_in(log.read_text(errors="replace"))
+    false = sum(map(is_false, reports))
+    has_failed = status != 0 or false < len(reports)
+    print(f"{tool}, share {share}: {f'see {log}' if has_failed else 'clean'}; {false} false reports", flush=True)
+    return has_failed
 
 
 def main():

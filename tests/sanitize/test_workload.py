@@ -24,7 +24,8 @@ def test_every_kernel_is_launched(gpu):
         for call in calls():
             call("cuda")
         torch.cuda.synchronize()
-    launched = {name for event in profile.key_averages() for name in re.findall(r"\w+_kernel\b", event.key)}
+    names = {event.name() for event in profile.profiler.kineto_results.events()}
+    launched = set(re.findall(r"\w+_kernel\b", " ".join(names)))
     missing = kernels_in_the_sources()[0] - launched
     is_hopper = torch.cuda.get_device_capability() == (9, 0)
     assert not missing or not is_hopper, sorted(missing)

@@ -11,6 +11,7 @@ import torch
 import fastops
 from fastops.models import GPT, GPTConfig, ResNet
 from tests.cases import CASES, matrix
+from tests.cases.spec import Indices, Random, Sample
 from tests.ops.comparison import DTYPES, HALF_DTYPES, as_tuple, gradients, leaves, off_by_one, upstream_for
 from tests.ops.test_gemm import SM90_PLANS
 
@@ -95,6 +96,15 @@ def image_model(optimizer_class, device):
     train(model, lambda model: fastops.functional.cross_entropy(model(x), labels), optimizer_class, momentum=0.9)
 
 
+def rarer_kernels(device):
+    """A cumulative average, decoding over split keys, and a loss that computes its logits again."""
+    read([fastops.nn.BatchNorm1d(8, momentum=None).to(device)(torch.randn(5, 8).to(device))])
+    q, k, v = (torch.randn(1, length, 2, 64).to(device, torch.bfloat16) for length in (1, 700, 700))
+    read([fastops.functional.flash_attention(q, k, v)])
+    sample = Sample(Random(40, 64), Random(500, 64), Indices(40, limit=500), reduction="none", workspace_bytes=1 << 14)
+    differentiate(fastops.functional.linear_cross_entropy, sample, torch.bfloat16, device)
+
+
 def fused_function(device):
     function = fastops.fuse(lambda x, y, b: torch.relu(x * y + b))
     for cols in (64, 67):
@@ -111,6 +121,7 @@ def calls():
     yield Call("mlp", mlp, "sm80", "sm80,3,1")
     whole = {
         "one row": partial(differentiate, fastops.functional.linear, matrix.layer((1,), 75, 1096), torch.bfloat16),
+        "rarer kernels": rarer_kernels,
         "GPT-2": partial(language_model, "gpt2", 0.0),
         "Llama with dropout": partial(language_model, "llama", 0.1),
         "ResNet with SGD": partial(image_model, fastops.optim.SGD),

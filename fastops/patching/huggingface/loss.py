@@ -13,6 +13,8 @@ from fastops import functional as F
 from fastops import nn
 from fastops.nn.fusable import has_hooks
 from fastops.ops.core.dtypes import accumulator
+from fastops.patching.huggingface.attention import NAME
+from fastops.patching.huggingface.masks import no_padding
 from fastops.patching.rule import Forward, only_runs, unusual_weights
 
 # The loss runs when the activations are at their peak, so its chunks of logits are smaller than the op's default.
@@ -74,8 +76,20 @@ def _loss(model: Any, hidden: Tensor, labels: Tensor, kwargs: dict[str, Any]) ->
     return loss if count is None else loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
 
 
+def _is_plain_batch(model: Any, kwargs: dict[str, Any]) -> bool:
+    """Whole rows of tokens for our attention, with neither padding nor packing."""
+    given = [
+        name
+        for name in ("input_ids", "attention_mask", "position_ids", "past_key_values")
+        if kwargs.get(name) is not None
+    ]
+    return given == ["input_ids"] and model.config._attn_implementation == NAME
+
+
 @can_return_tuple
 def _without_logits(model: Any, labels: Tensor, logits_to_keep: int | Tensor = 0, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling() and _is_plain_batch(model, kwargs):
+        kwargs["attention_mask"] = no_padding(kwargs["input_ids"])
     outputs = dict(model.base_model(**kwargs, return_dict=True))
     hidden = outputs.pop("last_hidden_state")
     if isinstance(logits_to_keep, Tensor):

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import prepare_padding_mask, sdpa_mask
 
+_KEEPS_ALL = "_fastops_keeps_all"
+
 
 class CausalMask(NamedTuple):
     """The options of the same names, beside `causal=True`."""
@@ -26,6 +28,13 @@ def boundaries(continues: Tensor) -> Tensor:
     """From [batch, length - 1]: whether each token but a row's first belongs with the one before. Waits for the GPU."""
     starts = torch.nn.functional.pad(~continues, (1, 0), value=True).flatten()
     return torch.cat([starts.nonzero().flatten(), starts.new_full((1,), starts.shape[0], dtype=torch.int64)])
+
+
+def no_padding(tokens: Tensor) -> Tensor:
+    """A mask that keeps every token. Given none, transformers waits for the GPU to look for packed sequences."""
+    mask = torch.ones_like(tokens, dtype=torch.bool)
+    vars(mask)[_KEEPS_ALL] = True
+    return mask
 
 
 def _is_causal_band(mask_function: Callable[..., Any], arguments: dict[str, Any]) -> bool:
@@ -57,6 +66,8 @@ def make_mask(**arguments: Any) -> CausalMask | Tensor | None:
 
     batch, queries, keys = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
     first_key, window = arguments["kv_offset"], arguments.get("local_size")
+    if not torch.compiler.is_compiling() and hasattr(padding, _KEEPS_ALL):
+        padding = None
     if padding is not None:
         padded: Any = prepare_padding_mask(padding, keys, first_key)
         padding = padded[:, first_key : first_key + keys].expand(batch, keys)
