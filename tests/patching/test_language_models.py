@@ -1,6 +1,7 @@
 """Each Hugging Face family, patched against stock, in training."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -274,6 +275,11 @@ def test_gpt2_drops_attention_weights_in_training_only(device):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
-def test_a_plain_batch_reads_no_value_on_the_host(family, device):
-    model, batch = patched_copy(tiny_model(family, device, use_cache=False)), plain_batch(device)
-    assert not {"aten::item", "aten::nonzero", "aten::cumsum"} & ops_called(lambda: model(**batch))
+def test_a_plain_batch_is_not_searched_for_packing(family, device):
+    """That search waits for the GPU."""
+    stock, batch = tiny_model(family, device, use_cache=False), plain_batch(device)
+    with mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None) as search:
+        loss = patched_copy(stock)(**batch).loss
+        assert not search.called
+        torch.testing.assert_close(loss, stock(**batch).loss)
+        assert search.called
