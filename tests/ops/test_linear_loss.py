@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fastops import functional as F
-from fastops.ops import linear_loss_plan as plan
 from fastops.ops.loss import linear_cross_entropy as op_module
+from fastops.ops.loss import linear_loss_plan as plan
 from tests.cases.linear_loss import head, reference
 from tests.cases.loss import class_weights, every_option
 from tests.cases.spec import Random
