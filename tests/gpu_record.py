@@ -37,6 +37,9 @@ class Recorder:
         self.failing = defaultdict(list)
         self.card = None
 
+    def pytest_collectreport(self, report):
+        self.is_whole_run &= not report.failed
+
     def pytest_runtest_logreport(self, report):
         if not report.passed or report.when == "call":
             self.outcomes[report.nodeid] = report.outcome

@@ -8,12 +8,15 @@ from torch import Tensor
 
 from fastops.ops.core.checks import check_floats, complaint
 from fastops.ops.core.copy import to_dtype
-from fastops.ops.core.dtypes import accumulator
+from fastops.ops.core.dtypes import FLOAT_DTYPES, accumulator
 from fastops.ops.multi_tensor import clip_to_norm, mark_modified, total_norm
 from fastops.optim.shards import Division, division_of, from_every_shard, local, placed_gradient
 
 
 def checked_gradient(op: str, parameter: Tensor) -> Tensor:
+    gradient = parameter.grad
+    if type(gradient) is Tensor and gradient.dtype in FLOAT_DTYPES and gradient.layout == torch.strided:
+        return gradient
     gradient = placed_gradient(parameter)
     check_floats(op, gradient=local(gradient))
     return gradient

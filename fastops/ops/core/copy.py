@@ -49,12 +49,15 @@ def join(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
 join.outputs(lambda parts, dtype: parts[0].new_empty(sum([part.numel() for part in parts]), dtype=dtype))
 
 
-def all_to_dtype(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
-    """For tensors of one dtype, in one launch and with no gradient."""
-    if tensors[0].dtype == dtype:
-        return tensors
-    parts = join(list(tensors), dtype).split_with_sizes([tensor.numel() for tensor in tensors])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+def all_to_dtype(matrices: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """For matrices of one dtype, in one launch and with no gradient."""
+    if matrices[0].dtype == dtype:
+        return matrices
+    joined, start, results = join(list(matrices), dtype), 0, []
+    for rows, cols in [matrix.shape for matrix in matrices]:
+        results.append(joined.as_strided((rows, cols), (cols, 1), start))
+        start += rows * cols
+    return results
 
 
 def contiguous(x: Tensor) -> Tensor:
