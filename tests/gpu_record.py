@@ -5,6 +5,7 @@ A whole test run on a GPU writes it, and a later run of some tests clears those 
 """
 
 import json
+import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -17,11 +18,18 @@ from fastops.toolchain import sources
 RECORD = Path(__file__).with_name("gpu-record.json")
 
 
+def tokens_of(text):
+    """Without layout, comments and the order of includes, whose changes need no new run."""
+    text = "\n".join(sorted(text.splitlines(), key=lambda line: line if line.startswith("#include") else ""))
+    tokens = re.findall(r'"(?:\\.|[^"\\\n])*"|//.*|\w+|\S', text)
+    return " ".join(token for token in tokens if not token.startswith("//"))
+
+
 def digest(family):
     if family == "fusion":  # Its kernels are generated, so the generator is their source.
         folder = Path(fusion.__file__).parent
         return sources.digest([*folder.glob("*.py"), *folder.glob("include/*.cuh")], [])
-    return sources.family_digest(family)
+    return sources.hash_of(map(tokens_of, sources.texts_of(sources.translation_units(family), [sources.CSRC])))
 
 
 class Recorder:

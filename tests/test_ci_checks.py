@@ -36,9 +36,14 @@ def test_kernel_report_compiles_for_all_architectures_and_reads_spills_for_two(t
     assert re.findall(r"(\S+): 40 bytes", report) == ["9.0", "8.0"] and "8.9: no such instruction" in report
 
 
+def test_gpu_record_minds_code_but_not_its_layout():
+    written = gpu_record.tokens_of('f(a,\n  "b // c");  // why')
+    assert written == gpu_record.tokens_of('f(a, "b // c");') != gpu_record.tokens_of('f(a, "b // d");')
+
+
 def test_gpu_record_lists_what_changed_or_failed(tmp_path, monkeypatch):
     record = {
-        family: {"sources": sources.family_digest(family), "passed": 1, "failed": []} for family in sources.families()
+        family: {"sources": gpu_record.digest(family), "passed": 1, "failed": []} for family in sources.families()
     }
     record["gemm"] |= {"sources": "older", "failed": ["first"]}
     record["norm"]["failed"] = ["first", "second"]

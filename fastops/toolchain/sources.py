@@ -28,8 +28,8 @@ def translation_units(family: str) -> list[Path]:
     return sorted(path for path in (CSRC / family).rglob("*") if path.suffix in (".cu", ".cpp"))
 
 
-def digest(units: Iterable[Path], include_roots: Sequence[Path]) -> str:
-    """Hashes the units and the headers they reach, by content, so that it is the same in every install."""
+def texts_of(units: Iterable[Path], include_roots: Sequence[Path]) -> list[str]:
+    """The units, and the headers that they reach."""
     texts: dict[Path, str] = {}
     pending = list(units)
     while pending:
@@ -38,7 +38,16 @@ def digest(units: Iterable[Path], include_roots: Sequence[Path]) -> str:
             texts[path] = path.read_text(encoding="utf-8")
             for name in _LOCAL_INCLUDE.findall(texts[path]):
                 pending += [root / name for root in include_roots if (root / name).is_file()][:1]
-    return hashlib.sha256("\0".join(sorted(texts.values())).encode()).hexdigest()[:16]
+    return list(texts.values())
+
+
+def hash_of(texts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(sorted(texts)).encode()).hexdigest()[:16]
+
+
+def digest(units: Iterable[Path], include_roots: Sequence[Path]) -> str:
+    """By content, so that it is the same in every install."""
+    return hash_of(texts_of(units, include_roots))
 
 
 def family_digest(family: str) -> str:
