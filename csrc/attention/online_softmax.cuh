@@ -15,8 +15,9 @@ struct OnlineSoftmax {
   static constexpr bool kChecksSigns = std::is_same_v<T, bf16> && !kLogits;
   static constexpr float kSlack = 8, kLn2 = std::numbers::ln2_v<float>;
 
-  Vec<float, 2> reference = {-kInfinity<float>, -kInfinity<float>};  // an exponent of 2 if kChecksSigns, or else a score
-  Vec<float, 2> total = {};  // this thread's share: lanes are added up only at the end
+  Vec<float, 2> reference = {-kInfinity<float>,
+                             -kInfinity<float>};  // an exponent of 2 if kChecksSigns, or else a score
+  Vec<float, 2> total = {};                       // this thread's share: lanes are added up only at the end
 
   // Turns scores into weights. Returns the factors that bring earlier sums to the new reference.
   template <int N>
@@ -27,13 +28,15 @@ struct OnlineSoftmax {
     return decay;
   }
 
-// Calls save(row, lse) in one lane for each row, and returns the factors that normalise the output.
+  // Calls save(row, lse) in one lane for each row, and returns the factors that normalise the output.
   template <typename Save>
   FASTOPS_DEVICE Vec<float, 2> finish(const Params& p, Save&& save) const {
     return Vec<float, 2>::from([&](int half) {
       const float sum = reduce_lanes<Sum>(total[half], 4);
       if (threadIdx.x % 4 == 0)
-        save(accumulator_row(2 * half), (kChecksSigns ? (reference[half] + __log2f(sum)) * kLn2 : reference[half] * (kLogits ? 1 : p.factors.scale) + __log2f(sum) * kLn2));
+        save(accumulator_row(2 * half),
+             (kChecksSigns ? (reference[half] + __log2f(sum)) * kLn2
+                           : reference[half] * (kLogits ? 1 : p.factors.scale) + __log2f(sum) * kLn2));
       return sum == 0 ? 0 : fast_reciprocal(sum) * (kLogits ? p.factors.keep : 1);
     });
   }
@@ -52,10 +55,13 @@ struct OnlineSoftmax {
   static FASTOPS_DEVICE Vec<float, 2> peaks_of(const float (&scores)[N]) {
     float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
     each_index<N - 4>([&](int i) { peaks[i % 4] = fmaxf(peaks[i % 4], scores[i + 4]); });
-    return Vec<float, 2>::from([&](int half) { return reduce_lanes<Max>(fmaxf(peaks[2 * half], peaks[2 * half + 1]), 4); });
+    return Vec<float, 2>::from(
+        [&](int half) { return reduce_lanes<Max>(fmaxf(peaks[2 * half], peaks[2 * half + 1]), 4); });
   }
 
-  FASTOPS_DEVICE Vec<float, 2> shift() const { return reference.map([](float value) { return finite_or_zero(value); }); }
+  FASTOPS_DEVICE Vec<float, 2> shift() const {
+    return reference.map([](float value) { return finite_or_zero(value); });
+  }
 
   template <int N>
   FASTOPS_DEVICE Vec<float, 2> to_exponents_by_peaks(float (&scores)[N], const Params& p) {
@@ -96,7 +102,7 @@ struct OnlineSoftmax {
       follow(peaks_of(scores) + by);
       each_index<N>([&](int i) { scores[i] -= reference[half_of(i)] - by[half_of(i)]; });
     }
-return decay;
+    return decay;
   }
 };
 

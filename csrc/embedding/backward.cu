@@ -1,8 +1,8 @@
 // grad_table[id] = sum of grad_out[token] over the tokens with that id, in token order and without atomics.
 //
 // One kernel sorts each run of tokens by id. In the second, a warp owns some pieces of one table row: its lanes search
-// one run each, and then it adds up what they found. Bound by memory: the table's gradient is written once, and grad_out is
-// read once.
+// one run each, and then it adds up what they found. Bound by memory: the table's gradient is written once, and
+// grad_out is read once.
 #include "common/index.cuh"
 #include "common/memory.cuh"
 #include "common/runtime/launch.cuh"

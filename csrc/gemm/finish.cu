@@ -1,9 +1,9 @@
-// The second kernel of a plan: adds the splits of k and runs the epilogue, and adds the shares of the row sums. The order
-// of both is fixed.
+// The second kernel of a plan: adds the splits of k and runs the epilogue, and adds the shares of the row sums. The
+// order of both is fixed.
 //
 // A thread takes four adjacent outputs, and a warp four row sums. Bound by L2, where the partial results still lie.
-#include "common/reduce.cuh"
 #include "common/memory.cuh"
+#include "common/reduce.cuh"
 #include "common/runtime/launch.cuh"
 #include "gemm/fusion.cuh"
 #include "gemm/kernels.h"
@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(kFinishThreads)
   const Epilogue& e = p.epilogue;
   const A* partial = static_cast<const A*>(partials.products);
   const int splits = partials.splits;
-  const uint64_t vectors = ceil_div(p.n, 4), thread = uint64_t{blockIdx.x - row_sum_blocks} * kFinishThreads + threadIdx.x;
+  const uint64_t vectors = ceil_div(p.n, 4),
+                 thread = uint64_t{blockIdx.x - row_sum_blocks} * kFinishThreads + threadIdx.x;
   const int64_t rows = p.matrices() * p.m, row = thread / vectors, col = (thread - row * vectors) * 4;
   ptx::await_previous_kernel();
   if (blockIdx.x < row_sum_blocks) return add_row_sums<A>(p, partials);

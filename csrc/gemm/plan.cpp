@@ -144,7 +144,8 @@ std::optional<Plan> make_shared_plan(const Gpu& gpu, const Problem& first, const
                                smaller(one.k_stages, other.k_stages) / kFewestStagesPerSplit);
     if (splits < 1) continue;
     const Plan plan = candidate(first, cost.name, splits, cluster);
-    const double clocks = larger(estimate(gpu, first, plan, cost), estimate(gpu, second, plan, cost)) + kFinishLaunchClocks;
+    const double clocks =
+        larger(estimate(gpu, first, plan, cost), estimate(gpu, second, plan, cost)) + kFinishLaunchClocks;
     if (clocks < fewest) best = plan, fewest = clocks;
   }
   return best;

@@ -125,7 +125,7 @@ class Product {
     }
   }
 
-    bool is_empty() const { return p.matrices() * p.m * p.n == 0; }
+  bool is_empty() const { return p.matrices() * p.m * p.n == 0; }
 
   Plan plan() const { return make_plan(call_.gpu(), p, path_); }
 
@@ -145,7 +145,7 @@ class Product {
 
   void finish() const { gemm::finish(call_.gpu(), p, plan_, workspace_); }
 
-// A as set_operands() left it. Another product that takes it from here spares a second padded copy.
+  // A as set_operands() left it. Another product that takes it from here spares a second padded copy.
   const Matrix& a() const { return a_; }
 
   Path path() const { return path_; }

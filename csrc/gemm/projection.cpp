@@ -63,8 +63,10 @@ struct ParameterGradients {
   Tensor weight, bias;
   std::optional<Product> product;  // with its operands set, if there is anything to compute
 
-  ParameterGradients(Call& call, const Matrix& grad, const MaybeTensor& x, MaybeDType weight_dtype, MaybeDType bias_dtype, bool allow_tf32)
-      : weight(call.optional_output(weight_dtype, {grad.cols(), x ? x->size(-1) : 0}, accumulator_of(dtype_of(grad.tensor)))),
+  ParameterGradients(Call& call, const Matrix& grad, const MaybeTensor& x, MaybeDType weight_dtype,
+                     MaybeDType bias_dtype, bool allow_tf32)
+      : weight(call.optional_output(weight_dtype, {grad.cols(), x ? x->size(-1) : 0},
+                                    accumulator_of(dtype_of(grad.tensor)))),
         bias(call.optional_output(bias_dtype, {grad.cols()}, accumulator_of(dtype_of(grad.tensor)))) {
     call.require(x.has_value() == weight_dtype.has_value(), "x and weight_dtype together");
     const bool has_weight = weight.numel() > 0;
@@ -84,7 +86,8 @@ struct ParameterGradients {
 // For two products that do not depend on each other, and whose operands are set. Either may be absent.
 void run_both(const Gpu& gpu, std::optional<Product>& first, std::optional<Product>& second, bool may_share = false) {
   std::optional<Plan> shared;
-  if (first && second && may_share) shared = make_shared_plan(gpu, first->p, second->p, smaller(first->path(), second->path()));
+  if (first && second && may_share)
+    shared = make_shared_plan(gpu, first->p, second->p, smaller(first->path(), second->path()));
   if (first) first->multiply(shared ? *shared : first->plan());
   if (second) {
     Plan plan = shared ? *shared : second->plan();
@@ -112,7 +115,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> project_backward(Tensor grad, MaybeTe
     of_x.emplace(call, grad_rows, Matrix::batched(call, *weight), allow_tf32);
     if (addend) of_x->fuse(Fusion::residual, addend);
     if (slope) of_x->fuse(second_slope ? Fusion::chain_gate : Fusion::chain, slope, second_slope);
-    of_x->p.epilogue.outputs[0] = call.buffer(grad_x).data, of_x->p.epilogue.outputs[1] = call.buffer(second_grad_x).data;
+    of_x->p.epilogue.outputs[0] = call.buffer(grad_x).data,
+    of_x->p.epilogue.outputs[1] = call.buffer(second_grad_x).data;
     of_x->set_operands();
     grad_rows = of_x->a();
   }

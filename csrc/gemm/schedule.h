@@ -76,7 +76,7 @@ class Schedule : public Tiling {
 struct Job {
   Problem p;
   Schedule schedule;
-  bool has_aligned_rows;  // in the epilogue's inputs and outputs
+  bool has_aligned_rows;        // in the epilogue's inputs and outputs
   bool is_independent = false;  // as in Plan
 };
 

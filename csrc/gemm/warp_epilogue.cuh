@@ -42,7 +42,7 @@ struct BiasShare {
     if (!bias || col >= p.n) return;
     const auto fetch = [&](const auto* first) {
       const int lane = threadIdx.x % kWarpSize, last = smaller(p.n - col, kCols) - 1;
-      FASTOPS_UNROLL
+    FASTOPS_UNROLL
       for (int i = 0; i < kCols / 32; ++i) bits[i] = first[smaller(i / 2 * 64 + 2 * lane + i % 2, last)];
     };
     bias.dtype == DType::f32 ? fetch(bias.as<uint32_t>() + col) : fetch(bias.as<uint16_t>() + col);

@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(Row::kMaxThreads, 1) norm_backward_kernel(Norm
   const A per_col = A(1) / p.cols;
   const int64_t step = int64_t{row.team.clusters()} * blockDim.y;
   // Last to first, like forward.
-  for (int64_t index = row.index + (p.rows - 1 - (row.index - threadIdx.y)) / step * step; index >= 0 && p.rows > 0; index -= step) {
+  for (int64_t index = row.index + (p.rows - 1 - (row.index - threadIdx.y)) / step * step; index >= 0 && p.rows > 0;
+       index -= step) {
     row.move_to(grid, index);
     const int64_t start = index * p.cols;
     const auto grad_y = row.fetch(p.grad_y.as<Grad>() + start);

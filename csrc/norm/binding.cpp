@@ -38,10 +38,11 @@ std::tuple<Tensor, Tensor, Tensor> normalize(Tensor x, MaybeTensor residual, May
 
 // Each optional dtype asks for one more result.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> normalize_backward(Tensor grad_y, MaybeTensor grad_summed, Tensor h,
-                                                              Tensor statistics, MaybeTensor weight, bool centered,
-                                                              std::string casting, bool needs_input,
-                                                              MaybeDType copy_dtype, MaybeDType weight_dtype,
-                                                              MaybeDType bias_dtype, MaybeTensor bias, MaybeDType y_dtype) {
+                                                                      Tensor statistics, MaybeTensor weight,
+                                                                      bool centered, std::string casting,
+                                                                      bool needs_input, MaybeDType copy_dtype,
+                                                                      MaybeDType weight_dtype, MaybeDType bias_dtype,
+                                                                      MaybeTensor bias, MaybeDType y_dtype) {
   Call call("normalize_backward", h);
   const auto [rows, cols] = call.as_rows(h);
   const DType accumulator = accumulator_of(dtype_of(h));
@@ -58,7 +59,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> normalize_backward(Tensor gra
                        .statistics = call.contiguous(statistics, 2 * rows, accumulator),
                        .weight = call.side_operand(weight, cols, accumulator),
                        .bias = call.side_operand(bias, cols, accumulator),
- .y = call.buffer(y),
+                       .y = call.buffer(y),
                        .grad_h = call.buffer(grad_h),
                        .grad_h_copy = call.buffer(grad_h_copy),
                        .grad_weight = call.buffer(grad_weight),
@@ -70,7 +71,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> normalize_backward(Tensor gra
   const int64_t partial_size = norm_partial_rows(call.gpu(), p) * cols;
   const Buffer partial = call.workspace((bool(weight_dtype) + bool(bias_dtype)) * partial_size, accumulator);
   if (weight_dtype) p.partial_weight = partial;
-  if (bias_dtype) p.partial_bias = {partial.as<char>() + (weight_dtype ? partial_size * size_of(accumulator) : 0), accumulator};
+  if (bias_dtype)
+    p.partial_bias = {partial.as<char>() + (weight_dtype ? partial_size * size_of(accumulator) : 0), accumulator};
   norm_backward(call.gpu(), p);
   return {grad_h, grad_h_copy, grad_weight, grad_bias, y};
 }

@@ -1,5 +1,5 @@
-// Tests for a norm's options stand between its loads, and would set the pace. The usual calls get kernels in which those
-// options are constants.
+// Tests for a norm's options stand between its loads, and would set the pace. The usual calls get kernels in which
+// those options are constants.
 #pragma once
 
 #include "common/row.cuh"
@@ -14,7 +14,9 @@ enum class Variant {
   autocast  // a float32 stream and float32 parameters, between half-precision products
 };
 
-constexpr bool is_plain(Variant variant) { return variant == Variant::plain_layer_norm || variant == Variant::plain_rms_norm; }
+constexpr bool is_plain(Variant variant) {
+  return variant == Variant::plain_layer_norm || variant == Variant::plain_rms_norm;
+}
 
 template <typename Half>
 constexpr DType kHalfDType = std::is_same_v<Half, f16> ? DType::f16 : DType::bf16;
@@ -23,7 +25,8 @@ constexpr DType kHalfDType = std::is_same_v<Half, f16> ? DType::f16 : DType::bf1
 template <typename T, typename U, typename Visit>
 void with_variant(Variant variant, Visit&& visit) {
   if constexpr (is_half<T> && is_half<U>) {
-    if (variant == Variant::plain_layer_norm) return visit(std::integral_constant<Variant, Variant::plain_layer_norm>{});
+    if (variant == Variant::plain_layer_norm)
+      return visit(std::integral_constant<Variant, Variant::plain_layer_norm>{});
     if (variant == Variant::plain_rms_norm) return visit(std::integral_constant<Variant, Variant::plain_rms_norm>{});
   } else if constexpr (is_half<T>) {
     if (variant == Variant::autocast) return visit(std::integral_constant<Variant, Variant::autocast>{});
@@ -36,7 +39,8 @@ inline bool lacks_or_has(Buffer buffer, DType dtype) { return !buffer || buffer.
 // `plain` says whether the operands that only one direction has allow a plain variant.
 template <typename Params>
 Variant variant_for(const Params& p, DType branch, DType stream, bool plain) {
-  if (!p.weight || p.weight.dtype != stream || !lacks_or_has(p.bias, stream) || !lacks_or_has(p.y, branch)) return Variant::general;
+  if (!p.weight || p.weight.dtype != stream || !lacks_or_has(p.bias, stream) || !lacks_or_has(p.y, branch))
+    return Variant::general;
   if (stream != branch) return p.casting == Casting::torch ? Variant::autocast : Variant::general;
   if (!plain || (p.centered ? p.casting != Casting::torch : bool(p.bias))) return Variant::general;
   return p.centered ? Variant::plain_layer_norm : Variant::plain_rms_norm;
@@ -46,7 +50,8 @@ inline Variant variant_for(const NormParams& p) { return variant_for(p, p.x.dtyp
 
 inline Variant variant_for(const NormBackwardParams& p) {
   if (!lacks_or_has(p.grad_h_copy, p.grad_y.dtype)) return Variant::general;
-  return variant_for(p, p.grad_y.dtype, p.h.dtype, !p.grad_summed && !p.grad_h_copy && !p.y && (p.centered || !p.grad_bias));
+  return variant_for(p, p.grad_y.dtype, p.h.dtype,
+                     !p.grad_summed && !p.grad_h_copy && !p.y && (p.centered || !p.grad_bias));
 }
 
 // Tells the compiler what variant_for() has found. T is the branch's type.
