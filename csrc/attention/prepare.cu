@@ -23,16 +23,18 @@ FASTOPS_DEVICE void pack_key_mask(const Sequences& s, const SequenceInputs& inpu
   int begin = s.keys, end = 0, count = 0;
   for (int word = threadIdx.x; word < s.kept_words(); word += kThreads) {
     uint32_t bits = 0;
-  FASTOPS_UNROLL
+    FASTOPS_UNROLL
     for (int bit = 0; bit < 32; ++bit) {
       const int key = 32 * word + bit;
       bits |= uint32_t{key < s.keys && given[key * inputs.key_mask_strides[1]]} << bit;
     }
     s.kept[row * s.kept_words() + word] = bits;
-    if (bits) begin = smaller(begin, 32 * word + __ffs(bits) - 1), end = 32 * word + 32 - __clz(bits), count += __popc(bits);
+    if (bits)
+      begin = smaller(begin, 32 * word + __ffs(bits) - 1), end = 32 * word + 32 - __clz(bits), count += __popc(bits);
   }
   // A double holds any int, and has the reductions.
-  const KeptKeys all{int(-reduce_thread_row<Max, double>(-begin)), int(reduce_thread_row<Max, double>(end)), int(reduce_thread_row<Sum, double>(count))};
+  const KeptKeys all{int(-reduce_thread_row<Max, double>(-begin)), int(reduce_thread_row<Max, double>(end)),
+                     int(reduce_thread_row<Sum, double>(count))};
   if (threadIdx.x == 0) s.kept_keys[row] = all;
 }
 

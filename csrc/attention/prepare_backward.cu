@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   float dots[kPasses] = {};
   for (int col = 8 * lane; col < p.out.size; col += 8 * kLanesPerQuery) {
     Packed<T, 8> left[kPasses] = {}, right[kPasses] = {};
-  FASTOPS_UNROLL
+    FASTOPS_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       if (row + pass * kQueriesPerPass >= rows) continue;
       left[pass] = load_aligned<8>(out + pass * kQueriesPerPass * p.out.row_stride + col);
@@ -59,14 +59,17 @@ __global__ void __launch_bounds__(kBlockThreads)
   const float lse = query < rows ? static_cast<const float*>(p.lse)[place] : -kInfinity<float>;
   const bool sees_keys = lse != -kInfinity<float>;
   if (p.grad_lse && sees_keys) delta -= static_cast<const float*>(p.grad_lse)[place];
-  static_cast<float*>(p.row_lse)[padded + query] = !sees_keys ? kInfinity<float> : p.is_modified() ? lse : lse * float(kLog2e);
+  static_cast<float*>(p.row_lse)[padded + query] = !sees_keys        ? kInfinity<float>
+                                                   : p.is_modified() ? lse
+                                                                     : lse * float(kLog2e);
   static_cast<float*>(p.row_delta)[padded + query] = delta;
 }
 
 void prepare_backward(const Gpu& gpu, const BackwardParams& p) {
   const Tiling tiling(p.sequences, Side::queries, kQueryPadding, p.heads, 4 * gpu.multiprocessors);
   with_half_type(p.dtype, [&]<typename T>(T) {
-    launch(prepare_backward_kernel<T>, gpu, {.blocks = tiling.items, .threads = kBlockThreads, .starts_early = true}, p, tiling, sm90_head_size(p));
+    launch(prepare_backward_kernel<T>, gpu, {.blocks = tiling.items, .threads = kBlockThreads, .starts_early = true}, p,
+           tiling, sm90_head_size(p));
   });
 }
 

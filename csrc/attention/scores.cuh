@@ -29,7 +29,8 @@ FASTOPS_DEVICE void hide_unless(float (&scores)[N], Seen&& seen) {
     const int half = part % 2, first = part / 2 * 16 + 2 * half;
     const uint32_t word = seen(half, part / 2 * 32 + accumulator_col(0));
     each_index<8>([&](int j) {
-      if (const int i = first + j / 2 * 4 + j % 2; i < N && !(word >> (j / 2 * 8 + j % 2) & 1)) scores[i] = -kInfinity<float>;
+      if (const int i = first + j / 2 * 4 + j % 2; i < N && !(word >> (j / 2 * 8 + j % 2) & 1))
+        scores[i] = -kInfinity<float>;
     });
   });
 }
@@ -77,11 +78,14 @@ struct Strip {
   FASTOPS_DEVICE int query_of(int i) const { return query + (kTransposed ? accumulator_col(i) : accumulator_row(i)); }
   FASTOPS_DEVICE int key_of(int i) const { return key + (kTransposed ? accumulator_row(i) : accumulator_col(i)); }
 
-  FASTOPS_DEVICE bool exists(int i) const { return query_of(i) < sequence.mask.queries && key_of(i) < sequence.mask.keys; }
+  FASTOPS_DEVICE bool exists(int i) const {
+    return query_of(i) < sequence.mask.queries && key_of(i) < sequence.mask.keys;
+  }
 
   FASTOPS_DEVICE int64_t offset_in(const Dense& dense, int i) const {
     const int down = 8 * half_of(i), across = i / 4 * 8 + i % 2;
-    return dense.offset(sequence.batch, head, query_of(0), key_of(0)) + dense.offset(0, 0, kTransposed ? across : down, kTransposed ? down : across);
+    return dense.offset(sequence.batch, head, query_of(0), key_of(0)) +
+           dense.offset(0, 0, kTransposed ? across : down, kTransposed ? down : across);
   }
 
   template <int N>
@@ -105,9 +109,12 @@ struct Strip {
       });
       each_index<N>([&](int i) { bias[i] = convert(elements[i]); });
     };
-    if (dense.element_bytes == 1) load_as(uint8_t{}, [](uint8_t seen) { return seen ? 0 : -kInfinity<float>; });
-    else if (dense.element_bytes == 2) load_as(T{}, [](T value) { return widen(value); });
-    else load_as(float{}, [](float value) { return value; });
+    if (dense.element_bytes == 1)
+      load_as(uint8_t{}, [](uint8_t seen) { return seen ? 0 : -kInfinity<float>; });
+    else if (dense.element_bytes == 2)
+      load_as(T{}, [](T value) { return widen(value); });
+    else
+      load_as(float{}, [](float value) { return value; });
     bool any = false;
     each_index<N>([&](int i) { any |= bias[i] != -kInfinity<float>; });
     return __any_sync(kAllLanes, any);
@@ -120,7 +127,8 @@ struct Strip {
     uint32_t kept = 0;
     each_index<8>([&](int j) {
       kept |= (kTransposed ? dropout.keeps(words[j % 2], j / 4, half_of(j), accumulator_row(0) % 2)
-                           : dropout.keeps(words[0], half_of(j), j / 4, j % 2)) << j;
+                           : dropout.keeps(words[0], half_of(j), j / 4, j % 2))
+              << j;
     });
     return kept;
   }
@@ -138,13 +146,16 @@ struct Strip {
   // Backward with every modifier. Q K^T becomes the probabilities that dropout keeps, and dO V^T becomes dS. With
   // `bias`, its gradient is left there. lse(i) and delta(i) are those of the query at index i.
   template <int N, typename Lse, typename Delta>
-  FASTOPS_DEVICE void differentiate(float (&scores)[N], float (&grads)[N], float* bias, const Params& p, Lse&& lse, Delta&& delta) const {
+  FASTOPS_DEVICE void differentiate(float (&scores)[N], float (&grads)[N], float* bias, const Params& p, Lse&& lse,
+                                    Delta&& delta) const {
     each_index<N / 8>([&](int block) FASTOPS_INLINE {
       const int first = 8 * block;
       const uint32_t kept = p.seed ? survivors(Dropout(p, sequence, head), first) : 0xff;
       Logit logits[8];
-      if (p.factors.cap > 0) each_index<8>([&](int j) { logits[j] = Logit::capped(p, scores[first + j]); });
-      else each_index<8>([&](int j) { logits[j] = Logit::scaled(p, scores[first + j]); });
+      if (p.factors.cap > 0)
+        each_index<8>([&](int j) { logits[j] = Logit::capped(p, scores[first + j]); });
+      else
+        each_index<8>([&](int j) { logits[j] = Logit::scaled(p, scores[first + j]); });
       each_index<8>([&](int j) {
         const int i = first + j;
         const float probability = fast_exp((bias ? logits[j].value + bias[i] : logits[j].value) - lse(i));
@@ -164,7 +175,9 @@ FASTOPS_DEVICE void round_pairs(uint32_t (&pairs)[N / 2], const float (&values)[
 }
 
 // From an array with a value for each column, that of the accumulator at index i. Neighbours share a load.
-FASTOPS_DEVICE float of_column(const float* values, int i) { return load_aligned<2>(values + accumulator_col(i & ~1)).get(i % 2); }
+FASTOPS_DEVICE float of_column(const float* values, int i) {
+  return load_aligned<2>(values + accumulator_col(i & ~1)).get(i % 2);
+}
 
 // A chunk of the sums of dQ lies in the order of a warpgroup's accumulators. A thread's are adjacent in runs as long as
 // one atomic add, so a warp's adds are contiguous. This is the place of the run from index i on.
@@ -176,13 +189,16 @@ FASTOPS_DEVICE int place_in_chunk(int i, int thread = threadIdx.x % 128) { retur
 // pairs, so that each holds 16 adjacent bytes. Unlike a TMA store, this needs no shared memory, and can stop at the
 // end of a packed sequence.
 template <typename T, int N>
-FASTOPS_DEVICE void store_strip(T* destination, int64_t stride, int rows, int cols, const float (&values)[N], Vec<float, 2> factors) {
+FASTOPS_DEVICE void store_strip(T* destination, int64_t stride, int rows, int cols, const float (&values)[N],
+                                Vec<float, 2> factors) {
   const int lane = threadIdx.x % 4;
   each_index<N / 8>([&](int part) FASTOPS_INLINE {
     const int half = part % 2, first = part / 2 * 16 + 2 * half;
     Packed<T, 8> packed;
     uint32_t (&words)[4] = packed.words;
-    each_index<4>([&](int j) { words[j] = ptx::narrow_pair<T>(values[first + 4 * j] * factors[half], values[first + 4 * j + 1] * factors[half]); });
+    each_index<4>([&](int j) {
+      words[j] = ptx::narrow_pair<T>(values[first + 4 * j] * factors[half], values[first + 4 * j + 1] * factors[half]);
+    });
     each_index<4>([&](int swap) {
       const int distance = 1 + swap / 2, low = swap % 2 * (3 - distance), high = low + distance;
       const bool is_high = lane & distance;

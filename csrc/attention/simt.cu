@@ -56,7 +56,8 @@ struct RowTotals {
     }
   }
 
-  // Lane j holds the weights of source row first + j. A block is summed on its own, so that rounding errors grow slowly.
+  // Lane j holds the weights of source row first + j. A block is summed on its own, so that rounding errors grow
+  // slowly.
   FASTOPS_DEVICE void add(const PerRow<T>& weights, const HeadRows<T>& source, int first) {
     RowTotals block;
     for (int j = 0; j < smaller(source.rows - first, kWarpSize); ++j) {
@@ -92,9 +93,12 @@ struct Score {
     }
     if (p.bias.data) {
       const int64_t place = p.bias.offset(s.batch, head, query, key);
-      if (p.bias.element_bytes == 1) logit = static_cast<const bool*>(p.bias.data)[place] ? logit : -kInfinity<A>;
-      else if (p.bias.element_bytes == sizeof(T)) logit += widen(static_cast<const T*>(p.bias.data)[place]);
-      else logit += static_cast<const A*>(p.bias.data)[place];
+      if (p.bias.element_bytes == 1)
+        logit = static_cast<const bool*>(p.bias.data)[place] ? logit : -kInfinity<A>;
+      else if (p.bias.element_bytes == sizeof(T))
+        logit += widen(static_cast<const T*>(p.bias.data)[place]);
+      else
+        logit += static_cast<const A*>(p.bias.data)[place];
     }
     if (p.seed) survival = Dropout(p, s, head).keeps(query, key) ? A(p.exact.keep) : 0;
   }
@@ -112,17 +116,22 @@ FASTOPS_DEVICE bool find_rows(const Params& p, const Tiling& tiling, Tile& tile)
 template <typename Visit>
 FASTOPS_DEVICE void each_key_block(const Tile& tile, Visit&& visit) {
   const int end = tile.mask.key_end(tile.first, kRows);
-  for (int key = tile.mask.key_begin(tile.first); (key = tile.mask.next_block(key, kWarpSize, end)) < end; key += kWarpSize) visit(key);
+  for (int key = tile.mask.key_begin(tile.first); (key = tile.mask.next_block(key, kWarpSize, end)) < end;
+       key += kWarpSize)
+    visit(key);
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kWarpsPerBlock * kWarpSize, 2) simt_forward_kernel(const __grid_constant__ Params p, const Tiling tiling) {
+__global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
+    simt_forward_kernel(const __grid_constant__ Params p, const Tiling tiling) {
   using A = Accumulator<T>;
   using Values = PerRow<T>;
   using Rows = HeadRows<T>;
   Tile tile;
   if (!find_rows<Side::queries>(p, tiling, tile)) return;
-  const auto of_keys = [&](const Heads& tensor) { return Rows::of_keys(tensor, tile, tile.head / p.group, tile.mask.keys); };
+  const auto of_keys = [&](const Heads& tensor) {
+    return Rows::of_keys(tensor, tile, tile.head / p.group, tile.mask.keys);
+  };
   const Rows q = Rows::of_queries(p.q, tile, tile.head), k = of_keys(p.k), v = of_keys(p.v);
 
   RowTotals<T> out;
@@ -152,17 +161,24 @@ __global__ void __launch_bounds__(kWarpsPerBlock * kWarpSize, 2) simt_forward_ke
 
 // Also leaves each query's delta for the key kernel. If neither grad_q nor grad_bias is wanted, that is all it does.
 template <typename T>
-__global__ void __launch_bounds__(kWarpsPerBlock * kWarpSize, 2) simt_query_gradient_kernel(const __grid_constant__ BackwardParams p, const Tiling tiling) {
+__global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
+    simt_query_gradient_kernel(const __grid_constant__ BackwardParams p, const Tiling tiling) {
   using A = Accumulator<T>;
   using Values = PerRow<T>;
   using Rows = HeadRows<T>;
   Tile tile;
   if (!find_rows<Side::queries>(p, tiling, tile)) return;
   const auto of_queries = [&](const Heads& tensor) { return Rows::of_queries(tensor, tile, tile.head); };
-  const auto of_keys = [&](const Heads& tensor) { return Rows::of_keys(tensor, tile, tile.head / p.group, tile.mask.keys); };
-  const Rows q = of_queries(p.q), out = of_queries(p.out), grad_out = of_queries(p.grad_out), k = of_keys(p.k), v = of_keys(p.v);
+  const auto of_keys = [&](const Heads& tensor) {
+    return Rows::of_keys(tensor, tile, tile.head / p.group, tile.mask.keys);
+  };
+  const Rows q = of_queries(p.q), out = of_queries(p.out), grad_out = of_queries(p.grad_out), k = of_keys(p.k),
+             v = of_keys(p.v);
 
-  const auto per_query = [&](const void* values) { return load<kRows>(static_cast<const A*>(values) + p.lse_offset(tile, tile.head) + tile.first, tile.mask.queries - tile.first); };
+  const auto per_query = [&](const void* values) {
+    return load<kRows>(static_cast<const A*>(values) + p.lse_offset(tile, tile.head) + tile.first,
+                       tile.mask.queries - tile.first);
+  };
   const Values lse = per_query(p.lse);
   // The same sum, in the same order, as dO V^T below: where a query sees one key, they cancel exactly.
   Values delta = Values::from([&](int r) { return grad_out.dots(tile.first, out[tile.first + r])[r]; });
@@ -170,7 +186,8 @@ __global__ void __launch_bounds__(kWarpsPerBlock * kWarpSize, 2) simt_query_grad
     const Values grad_lse = per_query(p.grad_lse);
     delta -= Values::from([&](int r) { return lse[r] == -kInfinity<A> ? 0 : grad_lse[r]; });
   }
-  if (threadIdx.x == 0) store(static_cast<A*>(p.row_delta) + p.padded_offset(tile, tile.head) + tile.first, delta, kRows);
+  if (threadIdx.x == 0)
+    store(static_cast<A*>(p.row_delta) + p.padded_offset(tile, tile.head) + tile.first, delta, kRows);
   if (!p.grad_q.data && !p.grad_bias.data) return;
 
   RowTotals<T> grad_q;
@@ -180,7 +197,9 @@ __global__ void __launch_bounds__(kWarpsPerBlock * kWarpSize, 2) simt_query_grad
     const Values weights = Values::from([&](int r) FASTOPS_INLINE {
       const Score<T> score(p, tile, tile.head, tile.first + r, key, dots[r]);
       const A grad_logit = score.probability(lse[r]) * (grads[r] * score.survival - delta[r]);
-      if (p.grad_bias.data && score.logit != -kInfinity<A>) atomicAdd(static_cast<A*>(p.grad_bias.data) + p.grad_bias.offset(tile.batch, tile.head, tile.first + r, key), grad_logit);
+      if (p.grad_bias.data && score.logit != -kInfinity<A>)
+        atomicAdd(static_cast<A*>(p.grad_bias.data) + p.grad_bias.offset(tile.batch, tile.head, tile.first + r, key),
+                  grad_logit);
       return grad_logit * score.slope;
     });
     if (p.grad_q.data) grad_q.add(weights, k, start);
@@ -189,7 +208,8 @@ __global__ void __launch_bounds__(kWarpsPerBlock * kWarpSize, 2) simt_query_grad
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kWarpsPerBlock * kWarpSize, 2) simt_key_gradient_kernel(const __grid_constant__ BackwardParams p, const Tiling tiling) {
+__global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
+    simt_key_gradient_kernel(const __grid_constant__ BackwardParams p, const Tiling tiling) {
   using A = Accumulator<T>;
   using Values = PerRow<T>;
   using Rows = HeadRows<T>;
@@ -226,7 +246,9 @@ template <typename Kernel, typename KernelParams>
 void launch_over_rows(Kernel* kernel, const Gpu& gpu, const KernelParams& p, Side side) {
   // With no sections, a block's warps take neighbouring rows of one head, and share its operands in L1.
   const Tiling tiling(p.sequences, side, kRows, side == Side::keys ? p.kv_heads : p.heads, 0);
-  launch(kernel, gpu, {.blocks = ceil_div(tiling.items, kWarpsPerBlock), .threads = kWarpSize, .thread_rows = kWarpsPerBlock}, p, tiling);
+  launch(kernel, gpu,
+         {.blocks = ceil_div(tiling.items, kWarpsPerBlock), .threads = kWarpSize, .thread_rows = kWarpsPerBlock}, p,
+         tiling);
 }
 
 void forward_simt(const Gpu& gpu, const Params& p) {

@@ -56,7 +56,8 @@ struct Strips {
 
   // this += (rows of `left` from `row` on) * right^T
   template <typename T, int kLeftRows, int kDepth>
-  FASTOPS_DEVICE void add_dots(const SharedTile<T, kLeftRows, kDepth>& left, int row, const SharedTile<T, kCols, kDepth>& right) {
+  FASTOPS_DEVICE void add_dots(const SharedTile<T, kLeftRows, kDepth>& left, int row,
+                               const SharedTile<T, kCols, kDepth>& right) {
     FASTOPS_UNROLL
     for (int k = 0; k < kDepth; k += 16) {
       uint32_t a[kStrips][4];
@@ -68,13 +69,17 @@ struct Strips {
 
   // The same, from rows that are already in registers.
   template <typename T, int kDepth>
-  FASTOPS_DEVICE void add_dots(const uint32_t (&left)[kDepth / 16][kStrips][4], const SharedTile<T, kCols, kDepth>& right) {
-    each_index<kDepth / 16>([&](int k) FASTOPS_INLINE { add_slice<T>(left[k], [&](uint32_t (&b)[4], int n) { right.load_b(b, n, 16 * k); }); });
+  FASTOPS_DEVICE void add_dots(const uint32_t (&left)[kDepth / 16][kStrips][4],
+                               const SharedTile<T, kCols, kDepth>& right) {
+    each_index<kDepth / 16>([&](int k) FASTOPS_INLINE {
+      add_slice<T>(left[k], [&](uint32_t (&b)[4], int n) { right.load_b(b, n, 16 * k); });
+    });
   }
 
   // this += weights * right. Accumulators, once rounded, are already laid out as the A operand.
   template <typename T, int kDepth>
-  FASTOPS_DEVICE void add_weighted_rows(const Strips<kStrips, kDepth>& weights, const SharedTile<T, kDepth, kCols>& right) {
+  FASTOPS_DEVICE void add_weighted_rows(const Strips<kStrips, kDepth>& weights,
+                                        const SharedTile<T, kDepth, kCols>& right) {
     FASTOPS_UNROLL
     for (int k = 0; k < kDepth; k += 16) {
       uint32_t a[kStrips][4];
@@ -89,9 +94,11 @@ struct Strips {
 
   // `first` is the warp's first row in the tensor, and `rows` counts those from there on that exist.
   template <typename T, typename Factors>
-  FASTOPS_DEVICE void write(const Heads& tensor, const Tile& tile, int first, int rows, Factors&& factors_of_strip) const {
+  FASTOPS_DEVICE void write(const Heads& tensor, const Tile& tile, int first, int rows,
+                            Factors&& factors_of_strip) const {
     each_index<kStrips>([&](int s) FASTOPS_INLINE {
-      store_strip(tensor.at<T>(tile.batch, first + 16 * s, tile.head), tensor.row_stride, rows - 16 * s, tensor.size, values[s], factors_of_strip(s));
+      store_strip(tensor.at<T>(tile.batch, first + 16 * s, tile.head), tensor.row_stride, rows - 16 * s, tensor.size,
+                  values[s], factors_of_strip(s));
     });
   }
 
@@ -113,19 +120,24 @@ struct Strips {
 
 // These start loading one head's rows of a sequence, from `row` on. Rows past its end become zeros.
 template <typename T, int kRows, int kCols>
-FASTOPS_DEVICE void fetch_queries(SharedTile<T, kRows, kCols>& into, const Heads& tensor, const Sequence& s, int head, int row) {
-  into.template fill_async<kThreads>(tensor.at<T>(s.batch, s.first_query + row, head), tensor.row_stride, s.mask.queries - row, tensor.size);
+FASTOPS_DEVICE void fetch_queries(SharedTile<T, kRows, kCols>& into, const Heads& tensor, const Sequence& s, int head,
+                                  int row) {
+  into.template fill_async<kThreads>(tensor.at<T>(s.batch, s.first_query + row, head), tensor.row_stride,
+                                     s.mask.queries - row, tensor.size);
 }
 
 template <int kLoaders = kThreads, typename T, int kRows, int kCols>
-FASTOPS_DEVICE void fetch_keys(SharedTile<T, kRows, kCols>& into, const Heads& tensor, const Sequence& s, int head, int row) {
-  into.template fill_async<kLoaders>(tensor.at<T>(s.batch, s.first_key + row, head), tensor.row_stride, s.mask.keys - row, tensor.size);
+FASTOPS_DEVICE void fetch_keys(SharedTile<T, kRows, kCols>& into, const Heads& tensor, const Sequence& s, int head,
+                               int row) {
+  into.template fill_async<kLoaders>(tensor.at<T>(s.batch, s.first_key + row, head), tensor.row_stride,
+                                     s.mask.keys - row, tensor.size);
 }
 
 // Double-buffers the blocks of K and V that a tile of queries sees, and calls visit(key, k, v) for each that the warp's
 // own queries see. Copies that the caller has started complete with the first block.
 template <int kQueries, typename T, int kKeys, int kHead, typename Visit>
-FASTOPS_DEVICE void stream_keys(SharedTile<T, kKeys, kHead> (&buffers)[2][2], const Params& p, const Tile& tile, int warp_first, Visit&& visit) {
+FASTOPS_DEVICE void stream_keys(SharedTile<T, kKeys, kHead> (&buffers)[2][2], const Params& p, const Tile& tile,
+                                int warp_first, Visit&& visit) {
   const Mask& mask = tile.mask;
   const int end = mask.key_end(tile.first, kQueries), kv_head = tile.head / p.group;
   const auto fetch = [&](int buffer, int key) FASTOPS_INLINE {
@@ -141,7 +153,8 @@ FASTOPS_DEVICE void stream_keys(SharedTile<T, kKeys, kHead> (&buffers)[2][2], co
     ptx::await_copies<0>();
     __syncthreads();
     next = fetch(buffer ^ 1, key + kKeys);
-    if (!mask.band_misses(warp_first, kQueries / kWarps, key, kKeys)) visit(key, buffers[buffer][0], buffers[buffer][1]);
+    if (!mask.band_misses(warp_first, kQueries / kWarps, key, kKeys))
+      visit(key, buffers[buffer][0], buffers[buffer][1]);
   }
   ptx::await_copies<0>();
 }

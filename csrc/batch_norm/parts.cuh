@@ -27,7 +27,7 @@ FASTOPS_DEVICE void merge_parts(const A* parts, int64_t count, int64_t channels,
   Part total{};
   for (int64_t first = threadIdx.y; first < count && channel < channels; first += kPartsInFlight * blockDim.y) {
     Part loaded[kPartsInFlight] = {};
-  FASTOPS_UNROLL
+    FASTOPS_UNROLL
     for (int i = 0; i < kPartsInFlight; ++i) {
       const int64_t part = first + i * blockDim.y;
       if (part < count) loaded[i] = Part::at(parts + part * Part::kRows * channels + channel, channels);

@@ -99,7 +99,7 @@ class Walk {
     for (int left = owned_ > 0 ? turns : 0; left > 0; left -= kBatch) {
       Place places[kBatch];
       Packed<T, kWidth> loaded[kBatch][kSources];
-    FASTOPS_UNROLL
+      FASTOPS_UNROLL
       for (int i = 0; i < kBatch; ++i, cursor += advance) {
         places[i] = locate(cursor);
         if (i >= left) places[i].count = 0;
@@ -143,8 +143,8 @@ class Walk {
     }
   }
 
-  // Adds up the block's results into its part of `parts`, which is [slices, Part::kRows, channels]. The whole block must
-  // call it.
+  // Adds up the block's results into its part of `parts`, which is [slices, Part::kRows, channels]. The whole block
+  // must call it.
   template <typename Part>
   FASTOPS_DEVICE void leave_part(Buffer parts, Part part) const {
     part = sum_thread_column<kWalkThreads>(part);
@@ -189,7 +189,8 @@ void with_walk(const Gpu& gpu, const ChannelShape& shape, std::optional<Activati
                std::initializer_list<Buffer> tensors, Visit&& visit) {
   const DType dtype = tensors.begin()->dtype;
   const WalkGrid grid(gpu, shape, dtype);
-  bool is_tuned = activation.value_or(Activation::relu) == Activation::relu && shape.channels * size_of(dtype) % 16 == 0;
+  bool is_tuned =
+      activation.value_or(Activation::relu) == Activation::relu && shape.channels * size_of(dtype) % 16 == 0;
   for (const Buffer& tensor : tensors) is_tuned &= reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
   with_float_type(dtype, [&]<typename T>(T) {
     if (shape.inner > 1) return visit(static_cast<Walk<T, Order::planes>*>(nullptr), grid);

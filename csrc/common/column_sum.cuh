@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kColumnSumThreads) column_sum_kernel(ColumnSum
   const int64_t step = p.slices * blockDim.y;
   for (int64_t row = slice * blockDim.y + threadIdx.y; row < p.rows; row += kLoadsInFlight * step) {
     Packed<T, kWidth> loaded[kLoadsInFlight];
-  FASTOPS_UNROLL
+    FASTOPS_UNROLL
     for (int i = 0; i < kLoadsInFlight; ++i) {
       loaded[i] = load_packed<kWidth>(in + (row + i * step) * p.cols, row + i * step < p.rows ? count : 0);
     }
@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(kColumnSumThreads) column_sum_kernel(ColumnSum
   if (threadIdx.y > 0) return;
   const auto rounded = Vec<A, kWidth>::from([&](int j) { return A(total[j]); });
   const bool is_second = p.second_out && outer_and_slice == 1;
-  with_pointer<A>(is_second ? p.second_out : p.out, [&](auto* out) { store(out + (is_second ? 0 : outer_and_slice * p.cols) + col, rounded, count); });
+  with_pointer<A>(is_second ? p.second_out : p.out,
+                  [&](auto* out) { store(out + (is_second ? 0 : outer_and_slice * p.cols) + col, rounded, count); });
 }
 
 template <typename T>
@@ -59,7 +60,8 @@ void launch_column_sum(const Gpu& gpu, const ColumnSum& p) {
   launch(column_sum_kernel<T>, gpu,
          {.blocks = p.outer * p.slices * ceil_div(vectors, threads),
           .threads = threads,
-          .thread_rows = kColumnSumThreads / threads, .starts_early = true},
+          .thread_rows = kColumnSumThreads / threads,
+          .starts_early = true},
          p);
 }
 

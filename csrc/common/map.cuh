@@ -69,8 +69,7 @@ FASTOPS_DEVICE void with_chosen(const Function& function, Visit&& visit) {
 // Function is called with one to three scalars, and returns a scalar, or a Vec with one entry per output.
 template <typename Types, int kOutputs, int kInputs, typename Function>
 __global__ void __launch_bounds__(kMapThreads, kOutputs > 1 ? 2 : 0)
-    map_kernel(const __grid_constant__ IndexSpace<kOutputs + kInputs> space, int64_t vectors,
-               Function function) {
+    map_kernel(const __grid_constant__ IndexSpace<kOutputs + kInputs> space, int64_t vectors, Function function) {
   using Out = typename Types::Out;
   using In = typename Types::In;
   using Last = typename Types::Last;
@@ -98,26 +97,25 @@ __global__ void __launch_bounds__(kMapThreads, kOutputs > 1 ? 2 : 0)
   for (int v = 0; v < kMapVectorsPerThread; ++v) {
     Vec<Accumulator<Out>, kWidth> outputs[kOutputs];
     with_chosen(function, [&](auto chosen) FASTOPS_INLINE {
-    FASTOPS_UNROLL
-    for (int e = 0; e < kWidth; ++e) {
-      const auto result = [&] {
-        const auto last = last_inputs[v].unpack()[e];
-        if constexpr (kInputs == 1) return chosen(last);
-        if constexpr (kInputs == 2) return chosen(inputs[v][0].unpack()[e], last);
-        if constexpr (kInputs == 3) return chosen(inputs[v][0].unpack()[e], inputs[v][1].unpack()[e], last);
-      }();
-      if constexpr (kOutputs == 1) {
-        outputs[0][e] = result;
-      } else {
-        FASTOPS_UNROLL
-        for (int i = 0; i < kOutputs; ++i) outputs[i][e] = result[i];
+      FASTOPS_UNROLL
+      for (int e = 0; e < kWidth; ++e) {
+        const auto result = [&] {
+          const auto last = last_inputs[v].unpack()[e];
+          if constexpr (kInputs == 1) return chosen(last);
+          if constexpr (kInputs == 2) return chosen(inputs[v][0].unpack()[e], last);
+          if constexpr (kInputs == 3) return chosen(inputs[v][0].unpack()[e], inputs[v][1].unpack()[e], last);
+        }();
+        if constexpr (kOutputs == 1) {
+          outputs[0][e] = result;
+        } else {
+          FASTOPS_UNROLL
+          for (int i = 0; i < kOutputs; ++i) outputs[i][e] = result[i];
+        }
       }
-    }
     });
     FASTOPS_UNROLL
     for (int i = 0; i < kOutputs; ++i) {
-      store(static_cast<Out*>(space.data[i]) + places[v].offsets[i], outputs[i], places[v].count,
-            space.strides[i][0]);
+      store(static_cast<Out*>(space.data[i]) + places[v].offsets[i], outputs[i], places[v].count, space.strides[i][0]);
     }
   }
 }
@@ -128,9 +126,10 @@ void launch_map(const Gpu& gpu, const Shape& shape, Function function, const Ope
   constexpr int kOperands = sizeof...(Operands);
   const IndexSpace<kOperands> space(shape, {&operands...});
   const int64_t vectors = count_vectors(space, Types::kWidth);
-  launch(map_kernel<Types, kOutputs, kOperands - kOutputs, Function>, gpu,
-         {.blocks = ceil_div(vectors, kMapThreads * kMapVectorsPerThread), .threads = kMapThreads, .starts_early = true}, space,
-         vectors, function);
+  launch(
+      map_kernel<Types, kOutputs, kOperands - kOutputs, Function>, gpu,
+      {.blocks = ceil_div(vectors, kMapThreads * kMapVectorsPerThread), .threads = kMapThreads, .starts_early = true},
+      space, vectors, function);
 }
 
 }  // namespace fastops

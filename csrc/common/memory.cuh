@@ -48,7 +48,7 @@ template <typename T, typename A, int N>
 FASTOPS_DEVICE Packed<T, N> pack(const Vec<A, N>& values) {
   Packed<T, N> packed;
   if constexpr (is_half<T>) {
-  FASTOPS_UNROLL
+    FASTOPS_UNROLL
     for (int i = 0; i < N; i += 2) packed.words[i / 2] = ptx::narrow_pair<T>(values[i], values[i + 1]);
   } else {
     FASTOPS_UNROLL

@@ -62,7 +62,9 @@ struct ResidentRow {
   FASTOPS_DEVICE auto fetch(const T* row, bool present = true) const {
     Packed<T, kWidth> packed[kSlots] = {};
     if (present && evicts_first) {
-      each([&](Slot s) { packed[s.index] = ptx::load_evicting_first(reinterpret_cast<const Packed<T, kWidth>*>(row + s.col)); });
+      each([&](Slot s) {
+        packed[s.index] = ptx::load_evicting_first(reinterpret_cast<const Packed<T, kWidth>*>(row + s.col));
+      });
     } else if (present) {
       each([&](Slot s) { packed[s.index] = load_aligned<kWidth>(row + s.col); });
     }
@@ -76,7 +78,9 @@ struct ResidentRow {
     Values kept[kSlots];
     FASTOPS_UNROLL
     for (int index = 0; index < kSlots; ++index) {
-      kept[index] = compute(Slot{index, column(index) < cols ? column(index) : 0, kWidth}).map([](A v) { return ptx::pinned(v); });
+      kept[index] = compute(Slot{index, column(index) < cols ? column(index) : 0, kWidth}).map([](A v) {
+        return ptx::pinned(v);
+      });
     }
     return [=](Slot s) { return kept[s.index]; };
   }

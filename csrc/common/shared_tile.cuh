@@ -45,7 +45,7 @@ struct SharedTile {
     };
     source += row * stride + col;
     if (rows >= kCount && cols >= kCols) {
-    FASTOPS_UNROLL
+      FASTOPS_UNROLL
       for (int down = 0; down < kCount; down += kRowsPerPass, source += kRowsPerPass * stride) {
         ptx::copy_async(place(down), source, 16);
       }
@@ -92,7 +92,8 @@ struct SharedTile {
   }
 
  private:
-  // `of_lane` moved down and right. The twist is applied last, to the whole address, or the compiler would keep each variant in a register.
+  // `of_lane` moved down and right. The twist is applied last, to the whole address, or the compiler would keep each
+  // variant in a register.
   FASTOPS_DEVICE uint32_t address(int of_lane, int rows, unsigned cols) const {
     constexpr unsigned kSize = sizeof(T);
     const uint32_t start = ptx::shared_address(elements) + of_lane * kSize;
@@ -109,12 +110,14 @@ struct SharedTile {
       FASTOPS_UNROLL
       for (int block = 0; block < 4; ++block) {
         // Four rows further down, the twist differs by one chunk.
-        fragment[block] = ptx::load_shared(address(offset(lane % 4, lane / 4), k + k_of(block), (outer + outer_of(block)) ^ k_of(block)));
+        fragment[block] = ptx::load_shared(
+            address(offset(lane % 4, lane / 4), k + k_of(block), (outer + outer_of(block)) ^ k_of(block)));
       }
     } else {
       const int block = lane / 8;
-      ptx::load_matrices<kTransposed>(fragment, kTransposed ? address(offset(k_of(block) + lane % 8, outer_of(block)), k, outer)
-                                                            : address(offset(outer_of(block) + lane % 8, k_of(block)), outer, k));
+      ptx::load_matrices<kTransposed>(fragment,
+                                      kTransposed ? address(offset(k_of(block) + lane % 8, outer_of(block)), k, outer)
+                                                  : address(offset(outer_of(block) + lane % 8, k_of(block)), outer, k));
     }
     if constexpr (!is_half<T>) {
       FASTOPS_UNROLL

@@ -56,7 +56,7 @@ struct Vec {
     return from([&](int i) { return a[i] op b; });                    \
   }                                                                   \
   template <typename Other>                                           \
-  FASTOPS_DEVICE Vec& operator op##=(const Other& other) {            \
+  FASTOPS_DEVICE Vec& operator op## = (const Other& other) {          \
     return *this = *this op other;                                    \
   }
   FASTOPS_VEC_OPERATOR(+)

@@ -32,7 +32,7 @@ struct FmaProduct {
         }
       };
       Vec<A, kRun> b[8];
-    FASTOPS_UNROLL
+      FASTOPS_UNROLL
       for (int j = 0; j < 8; ++j) b[j] = run(stage.b, n + accumulator_col(j / 2 * 4 + j % 2));
       FASTOPS_UNROLL
       for (int i = 0; i < 8; ++i) {

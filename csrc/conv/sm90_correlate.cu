@@ -105,7 +105,7 @@ struct Correlate {
       const PanelDescriptor<false> x(stage.x + (kNarrow ? (job.lead() + tap * job.p.rows.dilation) * row_bytes : 0));
       if (tap == 0) shared.ring.await(cursor);
       ptx::wgmma_begin();
-    FASTOPS_UNROLL
+      FASTOPS_UNROLL
       for (int k = 0; k < 4; ++k)
         ptx::wgmma<T, kPatchPixels, kTransposed, false>(results, w.at(k), x.at(k), k > 0 || step > 0);
       ptx::wgmma_commit();

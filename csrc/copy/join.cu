@@ -32,9 +32,11 @@ __global__ void __launch_bounds__(kJoinThreads) join_kernel(const __grid_constan
   ptx::await_previous_kernel();
   Packed<In, kJoinWidth> loaded[kJoinVectors];
   FASTOPS_UNROLL
-  for (int v = 0; v < kJoinVectors; ++v) loaded[v] = load_packed<kJoinWidth>(joint.source.buffer.as<In>() + start + place(v), size - place(v));
+  for (int v = 0; v < kJoinVectors; ++v)
+    loaded[v] = load_packed<kJoinWidth>(joint.source.buffer.as<In>() + start + place(v), size - place(v));
   FASTOPS_UNROLL
-  for (int v = 0; v < kJoinVectors; ++v) store(out + joint.offset + start + place(v), loaded[v].unpack(), size - place(v));
+  for (int v = 0; v < kJoinVectors; ++v)
+    store(out + joint.offset + start + place(v), loaded[v].unpack(), size - place(v));
 }
 
 void join(const Gpu& gpu, Buffer out, std::span<const Part> parts) {
@@ -50,7 +52,8 @@ void join(const Gpu& gpu, Buffer out, std::span<const Part> parts) {
     with_float_type(out.dtype, [&]<typename Out>(Out) {
       with_float_type(from, [&]<typename In>(In) {
         if constexpr (std::is_same_v<Accumulator<Out>, Accumulator<In>>) {
-          launch(join_kernel<Out, In>, gpu, {.blocks = blocks, .threads = kJoinThreads, .starts_early = true}, joints, out.as<Out>());
+          launch(join_kernel<Out, In>, gpu, {.blocks = blocks, .threads = kJoinThreads, .starts_early = true}, joints,
+                 out.as<Out>());
         }
       });
     });

@@ -61,7 +61,8 @@ __global__ void __launch_bounds__(kTransposeThreads) transpose_kernel(const __gr
 
   Packed<In, kInWidth> loaded[kTile * kTile / kInWidth / kTransposeThreads];
   each_tile_vector<kInWidth>([&](int step, int line, int place) {
-    loaded[step] = load_packed<kInWidth>(source + line * space.strides[1][0] + place, line < sides[0] ? sides[1] - place : 0);
+    loaded[step] =
+        load_packed<kInWidth>(source + line * space.strides[1][0] + place, line < sides[0] ? sides[1] - place : 0);
   });
   each_tile_vector<kInWidth>([&](int step, int line, int place) {
     FASTOPS_UNROLL

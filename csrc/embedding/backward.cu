@@ -57,7 +57,8 @@ struct Matches {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kSumThreads) embedding_backward_kernel(EmbeddingBackwardParams p, unsigned warps_per_row) {
+__global__ void __launch_bounds__(kSumThreads)
+    embedding_backward_kernel(EmbeddingBackwardParams p, unsigned warps_per_row) {
   constexpr int kWidth = kVectorWidth<T>, kLoadsInFlight = 8, kPiece = kWarpSize * kWidth;
   using A = Accumulator<T>;
   using Values = Vec<A, kWidth>;
@@ -115,8 +116,12 @@ void embedding_backward(const Gpu& gpu, const EmbeddingBackwardParams& p) {
     const int64_t pieces = ceil_div(p.width, kWarpSize * kVectorWidth<T>);
     const unsigned warps_per_row = smaller(pieces, ceil_div(kEnoughWarps, larger(p.vocabulary, 1)));
     launch(embedding_backward_kernel<T>, gpu,
-           {.blocks = ceil_div(p.vocabulary * warps_per_row, kWarps), .threads = kWarpSize, .thread_rows = kWarps, .starts_early = true}, p, warps_per_row);
-});
+           {.blocks = ceil_div(p.vocabulary * warps_per_row, kWarps),
+            .threads = kWarpSize,
+            .thread_rows = kWarps,
+            .starts_early = true},
+           p, warps_per_row);
+  });
 }
 
 }  // namespace fastops

@@ -45,9 +45,10 @@ __global__ void __launch_bounds__(kFinishThreads)
     Values total = {};
     for (int split = 0; split < splits; split += 4) {
       Packed<A, 4> loaded[4];
-  FASTOPS_UNROLL
+      FASTOPS_UNROLL
       for (int i = 0; i < 4; ++i) {
-        loaded[i] = load_packed<4>(partial + ((first_split + split + i) * rows + row) * p.n + col, split + i < splits ? count : 0);
+        loaded[i] = load_packed<4>(partial + ((first_split + split + i) * rows + row) * p.n + col,
+                                   split + i < splits ? count : 0);
       }
       FASTOPS_UNROLL
       for (int i = 0; i < 4; ++i) total += loaded[i].unpack();
@@ -72,16 +73,19 @@ __global__ void __launch_bounds__(kFinishThreads)
   }
   FASTOPS_UNROLL
   for (int i = 0; i < Function::kOutputs; ++i) {
-    if (e.outputs[i]) with_pointer<A>({e.outputs[i], e.dtype}, [&](auto* out) { store(out + offset, outputs[i], count); });
+    if (e.outputs[i])
+      with_pointer<A>({e.outputs[i], e.dtype}, [&](auto* out) { store(out + offset, outputs[i], count); });
   }
 }
 
 void launch_finish(const Gpu& gpu, const Problem& p, const Partials& partials) {
   const int64_t row_sum_blocks = partials.shares ? ceil_div(p.m, kRowSumsPerBlock) : 0;
   const int64_t vectors = partials.splits ? p.matrices() * p.m * ceil_div(p.n, 4) : 0;
-  const LaunchShape shape{.blocks = row_sum_blocks + ceil_div(vectors, kFinishThreads), .threads = kFinishThreads, .starts_early = true};
+  const LaunchShape shape{
+      .blocks = row_sum_blocks + ceil_div(vectors, kFinishThreads), .threads = kFinishThreads, .starts_early = true};
   with_fusion<true>(p.epilogue, [&]<typename Function>(Function) {
-    launch(p.dtype == DType::f64 ? finish_kernel<double, Function> : finish_kernel<float, Function>, gpu, shape, p, partials, row_sum_blocks);
+    launch(p.dtype == DType::f64 ? finish_kernel<double, Function> : finish_kernel<float, Function>, gpu, shape, p,
+           partials, row_sum_blocks);
   });
 }
 

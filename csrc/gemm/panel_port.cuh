@@ -46,10 +46,11 @@ struct CopyPort {
   FASTOPS_DEVICE void flush(const StagingPanel* panels, const Epilogue& e, const StripWindow& w, int col) const {
     if (!kAligned && (!aligned || (w.cols - col < 64 && w.cols % 8 != 0))) return flush_elements(*panels, e, w, col);
     FASTOPS_UNROLL
-    for (int i = 0; i < kOutputs; ++i) panels[i].drain<kWarpSize>(static_cast<f16*>(e.outputs[i]) + w.offset + col, w.stride, w.rows, w.cols - col);
+    for (int i = 0; i < kOutputs; ++i)
+      panels[i].drain<kWarpSize>(static_cast<f16*>(e.outputs[i]) + w.offset + col, w.stride, w.rows, w.cols - col);
   }
 
-static FASTOPS_DEVICE void commit() {}
+  static FASTOPS_DEVICE void commit() {}
 
   // Returns once all but the last kPending sets of panels may be written again.
   template <int kPending>
@@ -58,12 +59,13 @@ static FASTOPS_DEVICE void commit() {}
   }
 
  protected:
-  static FASTOPS_DEVICE void flush_elements(const StagingPanel& panel, const Epilogue& e, const StripWindow& w, int col) {
+  static FASTOPS_DEVICE void flush_elements(const StagingPanel& panel, const Epilogue& e, const StripWindow& w,
+                                            int col) {
     f16* destination = static_cast<f16*>(e.outputs[0]) + w.offset + col;
     each_element(w, col, [&](int r, int c) { destination[r * w.stride + c] = *panel.at(r, c); });
   }
 
-template <typename Visit>
+  template <typename Visit>
   static FASTOPS_DEVICE void each_element(const StripWindow& w, int col, Visit&& visit) {
 #pragma unroll 1
     for (int c = threadIdx.x % kWarpSize; c < smaller(w.cols - col, 64); c += kWarpSize) {
@@ -95,10 +97,11 @@ struct TmaPort : CopyPort<kPanels> {
     if (!kFullWidth) return CopyPort<kPanels>::template flush<kOutputs, kAligned, false>(panels, e, w, col);
     if (!kAligned && !this->aligned) return this->flush_elements(*panels, e, w, col);
     FASTOPS_UNROLL
-    for (int i = 0; i < kOutputs; ++i) ptx::tma_store_once(maps[i], {int(w.col + col), int(w.row), int(w.matrix), 0}, panels + i);
+    for (int i = 0; i < kOutputs; ++i)
+      ptx::tma_store_once(maps[i], {int(w.col + col), int(w.row), int(w.matrix), 0}, panels + i);
   }
 
-static FASTOPS_DEVICE void commit() { ptx::commit_stores(); }
+  static FASTOPS_DEVICE void commit() { ptx::commit_stores(); }
 
   template <int kPending>
   static FASTOPS_DEVICE void reclaim() {

@@ -69,8 +69,12 @@ class SimtLoader {
  private:
   static constexpr int kVectors = kSide * kDepth<T> / (4 * kThreads), kLanesAlongK = kDepth<T> / 4;
 
-  FASTOPS_DEVICE bool transposed() const { return kAccess == Access::any ? operand_.transposed : kAccess == Access::along_outer; }
-  FASTOPS_DEVICE int outer(int v) const { return transposed() ? threadIdx.x % 32 * 4 : threadIdx.x / kLanesAlongK + 64 * v; }
+  FASTOPS_DEVICE bool transposed() const {
+    return kAccess == Access::any ? operand_.transposed : kAccess == Access::along_outer;
+  }
+  FASTOPS_DEVICE int outer(int v) const {
+    return transposed() ? threadIdx.x % 32 * 4 : threadIdx.x / kLanesAlongK + 64 * v;
+  }
   FASTOPS_DEVICE int k(int v) const { return transposed() ? threadIdx.x / 32 + 8 * v : threadIdx.x % kLanesAlongK * 4; }
   FASTOPS_DEVICE int64_t outer_stride() const { return kAccess == Access::along_outer ? 1 : operand_.outer_stride; }
   FASTOPS_DEVICE int64_t k_stride() const { return kAccess == Access::along_k ? 1 : operand_.k_stride; }
@@ -95,7 +99,8 @@ FASTOPS_DEVICE void finish_patch_row(const Problem& p, Vec<A, 4> z, int64_t matr
 }
 
 template <typename T, Access kAccessA, Access kAccessB>
-__global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2) simt_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2)
+    simt_kernel(const __grid_constant__ Job job) {
   using A = Accumulator<T>;
   __shared__ SimtTile<T> a_tiles[2], b_tiles[2];
   __shared__ double row_sums[kSide];
@@ -128,19 +133,24 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2) sim
     fetch();
     FASTOPS_UNROLL
     for (int k = 0; k < kDepth<T>; ++k) {
-      const auto four = [&](const SimtTile<T>& tile, int from) { return load_aligned<4>(&tile.values[k][from]).unpack(); };
-      const Vec<A, 4> of_a[2] = {four(a_tile, row), four(a_tile, row + 64)}, of_b[2] = {four(b_tile, col), four(b_tile, col + 64)};
+      const auto four = [&](const SimtTile<T>& tile, int from) {
+        return load_aligned<4>(&tile.values[k][from]).unpack();
+      };
+      const Vec<A, 4> of_a[2] = {four(a_tile, row), four(a_tile, row + 64)},
+                      of_b[2] = {four(b_tile, col), four(b_tile, col + 64)};
       FASTOPS_UNROLL
       for (int i = 0; i < 16; ++i) accumulators[i / 2][i % 2] += of_b[i % 2] * of_a[i / 8][i / 2 % 4];
     }
   }
 
-  if (sums_rows && work.m + threadIdx.x < p.m) p.row_sums.as<A>()[work.share * p.m + work.m + threadIdx.x] = row_sums[threadIdx.x];
+  if (sums_rows && work.m + threadIdx.x < p.m)
+    p.row_sums.as<A>()[work.share * p.m + work.m + threadIdx.x] = row_sums[threadIdx.x];
 #pragma unroll 1
   for (int i = 0; i < 8; ++i) {
     FASTOPS_UNROLL
     for (int half = 0; half < 2; ++half) {
-      finish_patch_row(p, accumulators[0][half], work.matrix, work.m + row + i / 4 * 64 + i % 4, work.n + col + 64 * half);
+      finish_patch_row(p, accumulators[0][half], work.matrix, work.m + row + i / 4 * 64 + i % 4,
+                       work.n + col + 64 * half);
       FASTOPS_UNROLL
       for (int later = 1; later < 8; ++later) accumulators[later - 1][half] = accumulators[later][half];
     }
@@ -148,8 +158,10 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2) sim
 }
 
 static bool has_float_vectors(const Operand& operand, int64_t outers, int64_t k) {
-  const auto [along, across] = operand.transposed ? std::pair(operand.outer_stride, operand.k_stride) : std::pair(operand.k_stride, operand.outer_stride);
-  const int64_t steps = across | operand.batch_strides[0] | operand.batch_strides[1] | (operand.transposed ? outers : k);
+  const auto [along, across] = operand.transposed ? std::pair(operand.outer_stride, operand.k_stride)
+                                                  : std::pair(operand.k_stride, operand.outer_stride);
+  const int64_t steps =
+      across | operand.batch_strides[0] | operand.batch_strides[1] | (operand.transposed ? outers : k);
   return along == 1 && steps % 4 == 0 && reinterpret_cast<uintptr_t>(operand.data) % 16 == 0;
 }
 
@@ -158,8 +170,10 @@ void launch_simt(const Gpu& gpu, const Job& job) {
   const LaunchShape shape{.blocks = job.schedule.items(), .threads = kThreads};
   // Only float32 is worth four more kernels.
   if (p.dtype == DType::f32 && has_float_vectors(p.a, p.m, p.k) && has_float_vectors(p.b, p.n, p.k)) {
-    void (*const kernels[2][2])(Job) = {{simt_kernel<float, Access::along_k, Access::along_k>, simt_kernel<float, Access::along_k, Access::along_outer>},
-                                        {simt_kernel<float, Access::along_outer, Access::along_k>, simt_kernel<float, Access::along_outer, Access::along_outer>}};
+    void (*const kernels[2][2])(Job) = {{simt_kernel<float, Access::along_k, Access::along_k>,
+                                         simt_kernel<float, Access::along_k, Access::along_outer>},
+                                        {simt_kernel<float, Access::along_outer, Access::along_k>,
+                                         simt_kernel<float, Access::along_outer, Access::along_outer>}};
     return launch(kernels[p.a.transposed][p.b.transposed], gpu, shape, job);
   }
   with_float_type(p.dtype, [&]<typename T>(T) { launch(simt_kernel<T, Access::any, Access::any>, gpu, shape, job); });

@@ -19,7 +19,8 @@ struct LaneRows {
 
   FASTOPS_DEVICE LaneRows(const Operand& operand, const Work& work, int64_t first, int64_t extent) {
     FASTOPS_UNROLL
-    for (int half = 0; half < 2; ++half) rows[half] = tile_start<T>(operand, work, smaller(first + accumulator_row(2 * half), extent - 1));
+    for (int half = 0; half < 2; ++half)
+      rows[half] = tile_start<T>(operand, work, smaller(first + accumulator_row(2 * half), extent - 1));
   }
 
   FASTOPS_DEVICE void fetch(Packed<T, 8> (&pieces)[kPiecesInFlight][2], int64_t k, int64_t end) const {
@@ -52,7 +53,8 @@ __global__ void __launch_bounds__(kThreads, 2) skinny_kernel(const __grid_consta
       for (int i = 0; i < 4 * kPiecesInFlight; ++i) {
         const int piece = i / 4, word = i / 2 % 2 * 2, half = i % 2;
         const auto &top = a[piece][0].words, &bottom = a[piece][1].words, &right = b[piece][half].words;
-        ptx::mma<T>(sums + 4 * half, {top[word], bottom[word], top[word + 1], bottom[word + 1]}, right[word], right[word + 1]);
+        ptx::mma<T>(sums + 4 * half, {top[word], bottom[word], top[word + 1], bottom[word + 1]}, right[word],
+                    right[word + 1]);
       }
     }
     FASTOPS_UNROLL

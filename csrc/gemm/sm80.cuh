@@ -73,10 +73,11 @@ struct Sm80 {
 
     uint32_t a_fragments[2][4][4], b_fragments[2][4][4];
     const auto load_fragments = [&](const Stage& stage, int slice) {
-    FASTOPS_UNROLL
+      FASTOPS_UNROLL
       for (int i = 0; i < 4; ++i) {
         stage.a.template load_a<kTransposeA>(a_fragments[slice % 2][i], warp_m + 16 * i, slice * kStep);
-        stage.b.template load_b<kTransposeB>(b_fragments[slice % 2][i], warp_n + i / 2 * second_half + i % 2 * 16, slice * kStep);
+        stage.b.template load_b<kTransposeB>(b_fragments[slice % 2][i], warp_n + i / 2 * second_half + i % 2 * 16,
+                                             slice * kStep);
       }
     };
 
@@ -138,7 +139,8 @@ __global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid
     constexpr int kBuffers = 4;
     float accumulators[4][32] = {};
     with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
-      Sm80<T>::template multiply<transpose_a.value, transpose_b.value>(accumulators, job, job.schedule.work(blockIdx.x));
+      Sm80<T>::template multiply<transpose_a.value, transpose_b.value>(accumulators, job,
+                                                                       job.schedule.work(blockIdx.x));
     });
     __syncthreads();  // The epilogue reuses the stages.
     // The shuffle has the place worked out again, rather than kept in registers through the mainloop.
@@ -153,7 +155,8 @@ __global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid
 
 template <typename T>
 void launch_sm80(const Gpu& gpu, const Job& job) {
-  launch(sm80_kernel<T>, gpu, {.blocks = job.schedule.items(), .threads = Sm80<T>::kThreads, .shared_bytes = Sm80<T>::kSharedBytes}, job);
+  launch(sm80_kernel<T>, gpu,
+         {.blocks = job.schedule.items(), .threads = Sm80<T>::kThreads, .shared_bytes = Sm80<T>::kSharedBytes}, job);
 }
 
 }  // namespace fastops::gemm

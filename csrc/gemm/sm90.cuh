@@ -72,7 +72,7 @@ struct Sm90 {
         Stage& stage = shared.stages[cursor.stage];
         const int k = step * kPanelCols;
         ptx::Mbarrier& full = shared.ring.acquire(cursor, maps.stage_bytes);
-    FASTOPS_UNROLL
+        FASTOPS_UNROLL
         for (int i = 0; i < (kTransposeA ? kM / 64 : 1); ++i) {
           ptx::tma_load(stage.a + i * kSquarePanelBytes, maps.a, kTransposeA ? in_a(m + 64 * i, k) : in_a(k, m), full);
         }
@@ -82,7 +82,8 @@ struct Sm90 {
         for (int slot = 0; slot < kBoxes; slot += 1 + kPaired) {
           const int i = first + slot;
           if (i >= boxes) break;
-          load_b(stage.b + i * int(sizeof(stage.b) / kBoxes), maps.b[kTransposeB ? 0 : i], kTransposeB ? in_b(n + 64 * i, k) : in_b(k, n + i * box_step), full);
+          load_b(stage.b + i * int(sizeof(stage.b) / kBoxes), maps.b[kTransposeB ? 0 : i],
+                 kTransposeB ? in_b(n + 64 * i, k) : in_b(k, n + i * box_step), full);
         }
       }
     });
@@ -130,11 +131,12 @@ struct Sm90 {
       const PanelDescriptor<kTransposeB> b(stage.b);
       shared.ring.await(cursor);
       ptx::wgmma_begin();
-    FASTOPS_UNROLL
+      FASTOPS_UNROLL
       for (int k = 0; k < 4; ++k) {
         FASTOPS_UNROLL
         for (int s = 0; s < kStrips; ++s) {
-          ptx::wgmma<T, kN, kTransposeA, kTransposeB>(accumulators[s], a.at(k, s), b.at(k), k > 0 || step > work.k_begin);
+          ptx::wgmma<T, kN, kTransposeA, kTransposeB>(accumulators[s], a.at(k, s), b.at(k),
+                                                      k > 0 || step > work.k_begin);
         }
       }
       ptx::wgmma_commit();
@@ -233,7 +235,8 @@ inline TensorMap operand_map(const Gpu& gpu, const Problem& p, const Operand& op
   const bool transposed = operand.transposed;
   return make_tensor_map(gpu, {.data = operand.data,
                                .sizes = {transposed ? outer : p.k, transposed ? p.k : outer, batch(1), batch(0)},
-                               .strides = {transposed ? operand.k_stride : operand.outer_stride, operand.batch_strides[1], operand.batch_strides[0]},
+                               .strides = {transposed ? operand.k_stride : operand.outer_stride,
+                                           operand.batch_strides[1], operand.batch_strides[0]},
                                .box_rows = transposed ? 64 : box_rows});
 }
 

@@ -42,7 +42,7 @@ struct BiasShare {
     if (!bias || col >= p.n) return;
     const auto fetch = [&](const auto* first) {
       const int lane = threadIdx.x % kWarpSize, last = smaller(p.n - col, kCols) - 1;
-    FASTOPS_UNROLL
+      FASTOPS_UNROLL
       for (int i = 0; i < kCols / 32; ++i) bits[i] = first[smaller(i / 2 * 64 + 2 * lane + i % 2, last)];
     };
     bias.dtype == DType::f32 ? fetch(bias.as<uint32_t>() + col) : fetch(bias.as<uint16_t>() + col);
@@ -53,7 +53,8 @@ struct BiasShare {
     if (!p.epilogue.bias) return;
     const DType dtype = p.epilogue.bias.dtype;
     const auto mine = Vec<float, kCols / 32>::from([&](int i) {
-      return dtype == DType::f16 ? widen(f16{uint16_t(bits[i])}) : __uint_as_float(bits[i] << (dtype == DType::bf16 ? 16 : 0));
+      return dtype == DType::f16 ? widen(f16{uint16_t(bits[i])})
+                                 : __uint_as_float(bits[i] << (dtype == DType::bf16 ? 16 : 0));
     });
     FASTOPS_UNROLL
     for (int i = 0; i < kCols / 2; i += 4) {
@@ -112,14 +113,17 @@ FASTOPS_DEVICE void finish_columns(const float (&accumulators)[kValues], int fir
 }
 
 template <typename Out, typename Function, typename Port, int kValues>
-FASTOPS_DEVICE void finish_strip(const float (&accumulators)[kValues], const Problem& p, int64_t matrix, int64_t row, int64_t col, Port& port) {
+FASTOPS_DEVICE void finish_strip(const float (&accumulators)[kValues], const Problem& p, int64_t matrix, int64_t row,
+                                 int64_t col, Port& port) {
   constexpr int kCols = Function::kGated ? kValues : 2 * kValues;  // The second half is the up projection.
   constexpr int kUnits = sizeof(Out) / 2, kPanelCols = 64 / kUnits, kPanels = ceil_div(kCols, kPanelCols);
   // A set is the panels of all the outputs. One set drains while the others are filled.
   constexpr int kSets = Port::kBuffers / Function::kOutputs, kDraining = kSets > 2 ? 1 : 0;
   constexpr bool kAligned = !std::is_same_v<Function, Plain> && !std::is_same_v<Function, AddResidual>;
   const Epilogue& e = p.epilogue;
-  const StripWindow window{.matrix = matrix, .row = row, .col = col * kUnits,
+  const StripWindow window{.matrix = matrix,
+                           .row = row,
+                           .col = col * kUnits,
                            .offset = ((matrix * p.m + row) * e.stride + col) * kUnits,
                            .stride = e.stride * kUnits,
                            .rows = static_cast<int>(smaller(p.m - row, 16)),
@@ -148,19 +152,21 @@ FASTOPS_DEVICE void finish_strip(const float (&accumulators)[kValues], const Pro
     }
     constexpr int kWidth = smaller(kPanelCols, kCols - panel.value * kPanelCols);
     FASTOPS_UNROLL
-    for (int c = 0; c < kWidth; c += 16) finish_columns<Out, Function, Port>(accumulators, (panel * kPanelCols + c) / 2, set_of(panel), c);
+    for (int c = 0; c < kWidth; c += 16)
+      finish_columns<Out, Function, Port>(accumulators, (panel * kPanelCols + c) / 2, set_of(panel), c);
     port.publish();
     if (Function::kOutputs == 1 || e.outputs[1]) {
       port.template flush<Function::kOutputs, kAligned, kWidth == kPanelCols>(set_of(panel), e, window, 64 * panel);
     } else {
       port.template flush<1, kAligned, kWidth == kPanelCols>(set_of(panel), e, window, 64 * panel);
     }
-port.commit();
+    port.commit();
   });
 }
 
 template <typename T, bool kFusesAll, typename Port, int kStrips, int kValues>
-FASTOPS_DEVICE void finish_strips(float (&accumulators)[kStrips][kValues], const Problem& p, const Strips& at, Port& port) {
+FASTOPS_DEVICE void finish_strips(float (&accumulators)[kStrips][kValues], const Problem& p, const Strips& at,
+                                  Port& port) {
   if (at.col >= p.n) return;
   // The loop stays rolled, and moves each strip to the front, because the fusions are long.
 #pragma unroll 1
@@ -174,7 +180,8 @@ FASTOPS_DEVICE void finish_strips(float (&accumulators)[kStrips][kValues], const
       with_fusion<kFusesAll>(p.epilogue, [&](auto function) FASTOPS_INLINE { finish(T{}, function); });
     }
     FASTOPS_UNROLL
-    for (int i = 0; i < (kStrips - 1) * kValues; ++i) accumulators[i / kValues][i % kValues] = accumulators[i / kValues + 1][i % kValues];
+    for (int i = 0; i < (kStrips - 1) * kValues; ++i)
+      accumulators[i / kValues][i % kValues] = accumulators[i / kValues + 1][i % kValues];
   }
 }
 

@@ -96,7 +96,8 @@ FASTOPS_DEVICE void exponentiate_strip(float (&z)[kValues], const ExponentialPar
   for (int half = 0; half < 2; ++half) {
     const TileTotals totals{reduce_lanes<Max>(largest[half], 4), reduce_lanes<Sum>(others[half], 4)};
     const int64_t token = row + accumulator_row(2 * half);
-    if (p.totals && threadIdx.x % 4 == 0 && token < block.tokens) p.totals[token * p.tiles + col / kTileClasses] = totals;
+    if (p.totals && threadIdx.x % 4 == 0 && token < block.tokens)
+      p.totals[token * p.tiles + col / kTileClasses] = totals;
   }
 }
 

@@ -29,8 +29,9 @@ struct StoredToken {
     const int whole = is_aligned_for<kWidth>(logits) ? classes / kWidth * kWidth : 0;
     for (int col = threadIdx.x * kWidth; col < whole; col += kLoadsInFlight * step) {
       Packed<T, kWidth> loaded[kLoadsInFlight];
-    FASTOPS_UNROLL
-      for (int i = 0; i < kLoadsInFlight; ++i) loaded[i] = col + i * step < whole ? load_aligned<kWidth>(logits + col + i * step) : Packed<T, kWidth>{};
+      FASTOPS_UNROLL
+      for (int i = 0; i < kLoadsInFlight; ++i)
+        loaded[i] = col + i * step < whole ? load_aligned<kWidth>(logits + col + i * step) : Packed<T, kWidth>{};
       FASTOPS_UNROLL
       for (int i = 0; i < kLoadsInFlight; ++i) {
         if (col + i * step < whole) visit(col + i * step, kWidth, capped(loaded[i].unpack()));
@@ -43,7 +44,8 @@ struct StoredToken {
 
   FASTOPS_DEVICE Values weights(int col, int count) const {
     if (!block.class_weight) return Values::filled(1).first(count, 0);
-    return with_pointer<A>(block.class_weight, [&](const auto* w) { return load<kWidth>(w + block.first_class + col, count); });
+    return with_pointer<A>(block.class_weight,
+                           [&](const auto* w) { return load<kWidth>(w + block.first_class + col, count); });
   }
 
   FASTOPS_DEVICE Values with_target(int col, const Values& values, A at_target) const {

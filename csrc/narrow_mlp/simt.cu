@@ -109,7 +109,7 @@ FASTOPS_DEVICE void add_parameter_gradients(const Params& p, int depth, const Ti
     const bool is_bias = item >= layer.outputs * layer.inputs;
     const int output = is_bias ? item - layer.outputs * layer.inputs : item / layer.inputs, col = item % layer.inputs;
     typename Tile<T>::Values total = {};
-  FASTOPS_UNROLL
+    FASTOPS_UNROLL
     for (int v = 0; v < kVectors; ++v) total += is_bias ? grad.get(output, v) : grad.get(output, v) * input.get(col, v);
     sums[is_bias ? width * width + output : output * width + col] += total.sum();
   }
@@ -118,7 +118,8 @@ FASTOPS_DEVICE void add_parameter_gradients(const Params& p, int depth, const Ti
 
 // Tile 0 holds a layer's input. Tile d + 1 holds what layer d gave, until the gradient of that replaces it.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) backward_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    backward_kernel(const __grid_constant__ Params p) {
   using Rows = Tile<T>;
   const int last = p.network.depth - 1, width = p.plan.width;
   const Rows input(p, 0);
@@ -139,7 +140,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) backward_k
       const T* transposed = p.packed.as<T>() + depth * p.plan.packed_per_layer() + width * width;
       below.fill(layer.inputs, [&](int col, int vector) {
         const auto of_input = grad.combine(layer.outputs, vector, transposed + col, width);
-        return depth == 0 ? of_input : of_input * below.get(col, vector).map([&](auto z) { return Rows::activated(p, z).slope; });
+        return depth == 0 ? of_input
+                          : of_input * below.get(col, vector).map([&](auto z) { return Rows::activated(p, z).slope; });
       });
     }
     if (p.grad_x) input.store(p.grad_x, first, p.rows, p.network.layers[0].inputs);
@@ -149,13 +151,20 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) backward_k
 
 void forward(const Gpu& gpu, const Params& p) {
   with_float_type(p.x.dtype, [&]<typename T>(T) {
-    launch(forward_kernel<T>, gpu, {.blocks = ceil_div(p.rows, Tile<T>::kRows), .threads = kThreads, .shared_bytes = shared_bytes(p.plan.width, 2)}, p);
+    launch(forward_kernel<T>, gpu,
+           {.blocks = ceil_div(p.rows, Tile<T>::kRows),
+            .threads = kThreads,
+            .shared_bytes = shared_bytes(p.plan.width, 2)},
+           p);
   });
 }
 
 void backward(const Gpu& gpu, const Params& p) {
   with_float_type(p.x.dtype, [&]<typename T>(T) {
-    launch(backward_kernel<T>, gpu, {.blocks = p.plan.blocks, .threads = kThreads, .shared_bytes = shared_bytes(p.plan.width, p.network.depth + 1)}, p);
+    launch(
+        backward_kernel<T>, gpu,
+        {.blocks = p.plan.blocks, .threads = kThreads, .shared_bytes = shared_bytes(p.plan.width, p.network.depth + 1)},
+        p);
   });
 }
 

@@ -32,7 +32,7 @@ struct Pool {
     for (int row = 0; row < kTileRows; row += 16) {
       uint32_t a[4], b[4];
       grad.template load_a<true>(a, output, row);
-    FASTOPS_UNROLL
+      FASTOPS_UNROLL
       for (int i = 0; i < 4; i += 2) {
         input.template load_b<true>(b, first_input + 8 * i, row);
         ptx::mma<T>(own[i].values, a, b[0], b[1]);
@@ -41,7 +41,8 @@ struct Pool {
       if (with_bias) ptx::mma<T>(of_bias.values, a, kOnes, kOnes);
     }
     FASTOPS_UNROLL
-    for (int i = 0; i < 16; i += ptx::kAtomicFloats) ptx::add_floats(of_lane + i / 4 * kWarpSize * 4 + i % 4, &own[i / 4][i % 4]);
+    for (int i = 0; i < 16; i += ptx::kAtomicFloats)
+      ptx::add_floats(of_lane + i / 4 * kWarpSize * 4 + i % 4, &own[i / 4][i % 4]);
     if (with_bias && threadIdx.x % 4 < 2) {
       const bool is_lower = threadIdx.x % 2;
       atomicAdd(sums + kWidth * kWidth + output + accumulator_row(2 * is_lower), is_lower ? of_bias[2] : of_bias[0]);
@@ -53,21 +54,26 @@ struct Pool {
 #pragma unroll 1
     for (int patch = warp; patch / kAcross * kPatchRows < layer.outputs; patch += kThreads / kWarpSize) {
       const int first_input = patch % kAcross * kChunk;
-      if (first_input < layer.inputs) add_patch(sums, patch / kAcross * kPatchRows, first_input, layer.bias && first_input == 0);
+      if (first_input < layer.inputs)
+        add_patch(sums, patch / kAcross * kPatchRows, first_input, layer.bias && first_input == 0);
     }
   }
 };
 
 template <typename T, int kWidth>
-__global__ void __launch_bounds__(kThreads, kWidth < kMaxWidth ? kBlocksPerMultiprocessor : 1) backward_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads, kWidth < kMaxWidth ? kBlocksPerMultiprocessor : 1)
+    backward_kernel(const __grid_constant__ Params p) {
   if constexpr (ptx::kHasSm80) {
     using Rows = Strip<T, kWidth>;
     using Piece = Rows::Piece;
     auto& pool = *dynamic_shared<Pool<T, kWidth>>();
     const Network& network = p.network;
     const int warp = warp_index(), last = network.depth - 1, inputs = network.layers[0].inputs;
-    Piece* stash = p.stash ? p.stash.as<Piece>() + blockIdx.x * last * Rows::kPieces * kThreads : reinterpret_cast<Piece*>(&pool + 1);
-    const auto stashed = [&](int depth, int piece) -> Piece& { return stash[(depth * Rows::kPieces + piece) * kThreads + threadIdx.x]; };
+    Piece* stash = p.stash ? p.stash.as<Piece>() + blockIdx.x * last * Rows::kPieces * kThreads
+                           : reinterpret_cast<Piece*>(&pool + 1);
+    const auto stashed = [&](int depth, int piece) -> Piece& {
+      return stash[(depth * Rows::kPieces + piece) * kThreads + threadIdx.x];
+    };
 
     for (int64_t tile = blockIdx.x; tile * kTileRows < p.rows; tile += gridDim.x) {
       const int64_t first = tile * kTileRows + 16 * warp;
@@ -109,7 +115,8 @@ __global__ void __launch_bounds__(kThreads, kWidth < kMaxWidth ? kBlocksPerMulti
             Rows::each([&](int i) { pool.put(pool.input, warp, i, x.pieces[i]); });
           }
           __syncthreads();
-          pool.add_layer(p.sums.as<float>() + (blockIdx.x * network.depth + depth) * p.plan.sums_per_layer(), network.layers[depth], warp);
+          pool.add_layer(p.sums.as<float>() + (blockIdx.x * network.depth + depth) * p.plan.sums_per_layer(),
+                         network.layers[depth], warp);
         }
       }
     }
@@ -119,7 +126,8 @@ __global__ void __launch_bounds__(kThreads, kWidth < kMaxWidth ? kBlocksPerMulti
 void backward(const Gpu& gpu, const Params& p) {
   const int shared_bytes = backward_shared_bytes(p.plan.width, p.stash ? 0 : p.network.depth - 1);
   with_strip_type(p, [&]<typename T, int kWidth>(T, Constant<kWidth>) {
-    launch(backward_kernel<T, kWidth>, gpu, {.blocks = p.plan.blocks, .threads = kThreads, .shared_bytes = shared_bytes}, p);
+    launch(backward_kernel<T, kWidth>, gpu,
+           {.blocks = p.plan.blocks, .threads = kThreads, .shared_bytes = shared_bytes}, p);
   });
 }
 

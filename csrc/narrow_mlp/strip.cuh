@@ -31,13 +31,16 @@ struct Strip {
 
   // From row `first` on of a [rows, cols] matrix, with zeros beyond it. L1 is left to the weights.
   FASTOPS_DEVICE void load(Buffer matrix, int64_t first, int64_t rows, int cols) {
-    each_place(matrix, first, rows, cols, [&](int i, T* place) { pieces[i] = ptx::load_evicting_first(reinterpret_cast<const Piece*>(place)); },
-               [&](int i, T* place, int count) { pieces[i] = load_packed<8>(place, count); });
+    each_place(
+        matrix, first, rows, cols,
+        [&](int i, T* place) { pieces[i] = ptx::load_evicting_first(reinterpret_cast<const Piece*>(place)); },
+        [&](int i, T* place, int count) { pieces[i] = load_packed<8>(place, count); });
   }
 
   FASTOPS_DEVICE void store(Buffer matrix, int64_t first, int64_t rows, int cols) const {
-    each_place(matrix, first, rows, cols, [&](int i, T* place) { ptx::store_vector(place, pieces[i].words); },
-               [&](int i, T* place, int count) { store_packed(place, pieces[i], count); });
+    each_place(
+        matrix, first, rows, cols, [&](int i, T* place) { ptx::store_vector(place, pieces[i].words); },
+        [&](int i, T* place, int count) { store_packed(place, pieces[i], count); });
   }
 
   // strip = strip * matrix^T + bias, for a packed matrix. Every warp reads the same few kilobytes, which stay in L1.
@@ -65,7 +68,8 @@ struct Strip {
       FASTOPS_UNROLL
       for (int i = 0; i < 8 * kCount; ++i) {
         const int s = i / 8, half = i / 4 % 2, word = i % 4;
-        results[s].pieces[2 * to + half].words[word] = ptx::narrow_pair<T>(sums[s][word][2 * half], sums[s][word][2 * half + 1]);
+        results[s].pieces[2 * to + half].words[word] =
+            ptx::narrow_pair<T>(sums[s][word][2 * half], sums[s][word][2 * half + 1]);
       }
     }
     FASTOPS_UNROLL
@@ -122,7 +126,8 @@ struct Strip {
 
  private:
   template <typename Whole, typename Ragged>
-  static FASTOPS_DEVICE void each_place(Buffer matrix, int64_t first, int64_t rows, int cols, Whole&& whole, Ragged&& ragged) {
+  static FASTOPS_DEVICE void each_place(Buffer matrix, int64_t first, int64_t rows, int cols, Whole&& whole,
+                                        Ragged&& ragged) {
     T* corner = matrix.as<T>() + first * cols;
     if (rows - first >= 16 && cols == kWidth && is_aligned_for<8>(corner)) {
       return each([&](int i) { whole(i, corner + row_of(i) * kWidth + col_of(i)); });

@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(kTableThreads)
 }
 
 template <typename Combine>
-__global__ void __launch_bounds__(1024) total_norm_kernel(const double* partial, int64_t chunks, double p, const float* divisor, Buffer norm) {
+__global__ void __launch_bounds__(1024)
+    total_norm_kernel(const double* partial, int64_t chunks, double p, const float* divisor, Buffer norm) {
   double total = 0;
 #pragma unroll 8
   for (int64_t i = threadIdx.x; i < chunks; i += blockDim.x) total = Combine{}(total, partial[i]);
@@ -67,7 +68,8 @@ __global__ void __launch_bounds__(kTableThreads)
   chunk.each([&](int at) { chunk.template store<T>(0, at, chunk.template load<T>(0, at).unpack() * factor); });
 }
 
-void total_norm(const Gpu& gpu, const std::vector<Bundle<1>>& bundles, double p, const float* divisor, double* partial, Buffer norm) {
+void total_norm(const Gpu& gpu, const std::vector<Bundle<1>>& bundles, double p, const float* divisor, double* partial,
+                Buffer norm) {
   const auto run = [&]<typename Combine>(Combine) {
     int64_t chunks = 0;
     for_each_table(bundles, [&]<typename T>(T, const Table<1>& table) {

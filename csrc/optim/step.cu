@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kTableThreads)
     const auto parameters = chunk.template load<T>(kParameter, at), gradients = chunk.template load<T>(kGradient, at);
     Packed<State, kWidth> masters, states[kUsedStates] = {};
     if constexpr (kHasMaster) masters = chunk.template load<State>(kMaster, at);
-  FASTOPS_UNROLL
+    FASTOPS_UNROLL
     for (int k = 0; k < kUsedStates; ++k) {
       if (has[k]) states[k] = chunk.template load<State>(kFirstState + k, at);
     }
@@ -88,11 +88,13 @@ void optimizer_step(const Gpu& gpu, const std::vector<Bundle<kStepArrays>>& bund
   for_each_table(bundles, [&]<typename T>(T, const StepTable& table) {
     if (table.bundles[0].arrays[kStepCount]) {
       StepCounts counts;
-      for (int i = 0; i < table.count; ++i) counts.of_tensor[i] = static_cast<float*>(table.bundles[i].arrays[kStepCount]);
+      for (int i = 0; i < table.count; ++i)
+        counts.of_tensor[i] = static_cast<float*>(table.bundles[i].arrays[kStepCount]);
       launch(count_step_kernel, gpu, {.blocks = 1, .threads = table.count, .starts_early = true}, counts, settings);
     }
-    launch(settings.has_masters ? step_kernel_for<T, Accumulator<T>>(settings.rule) : step_kernel_for<T, T>(settings.rule),
-           gpu, {.blocks = table.chunks(), .threads = kTableThreads, .starts_early = true}, table, settings);
+    launch(
+        settings.has_masters ? step_kernel_for<T, Accumulator<T>>(settings.rule) : step_kernel_for<T, T>(settings.rule),
+        gpu, {.blocks = table.chunks(), .threads = kTableThreads, .starts_early = true}, table, settings);
   });
 }
 

@@ -83,7 +83,8 @@ struct Place {
 
 // Writes the losses, or else each block's sums of the losses and of the weights.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 4) pointwise_forward_kernel(const __grid_constant__ Comparison p, LossSums* of_block) {
+__global__ void __launch_bounds__(kThreads, 4)
+    pointwise_forward_kernel(const __grid_constant__ Comparison p, LossSums* of_block) {
   LossSums sums{};
   const int64_t step = int64_t{gridDim.x} * kThreads;
   for (int64_t vector = int64_t{blockIdx.x} * kThreads + threadIdx.x; vector < p.vectors; vector += step) {
@@ -98,7 +99,8 @@ __global__ void __launch_bounds__(kThreads, 4) pointwise_forward_kernel(const __
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 1) pointwise_backward_kernel(const __grid_constant__ Comparison p, Buffer factor) {
+__global__ void __launch_bounds__(kThreads, 1)
+    pointwise_backward_kernel(const __grid_constant__ Comparison p, Buffer factor) {
   using A = Accumulator<T>;
   const int64_t vector = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (vector >= p.vectors) return;
@@ -110,9 +112,11 @@ __global__ void __launch_bounds__(kThreads, 1) pointwise_backward_kernel(const _
   place.write(kGradTarget, compared.by_target * scale);
 }
 
-static Comparison comparison(const PointwiseLoss& p, const Strided* upstream, const Strided* out, const Strided* grad_target) {
+static Comparison comparison(const PointwiseLoss& p, const Strided* upstream, const Strided* out,
+                             const Strided* grad_target) {
   const Strided absent{{}, Shape(p.shape.size(), 0)};
-  std::array<const Strided*, kOperands> operands{&p.input, &p.target, &p.weight, &p.positive_weight, upstream, out, grad_target};
+  std::array<const Strided*, kOperands> operands{&p.input, &p.target, &p.weight,  &p.positive_weight,
+                                                 upstream, out,       grad_target};
   for (const Strided*& operand : operands) operand = operand && operand->buffer ? operand : &absent;
   Comparison result{.space = {p.shape, operands}, .distance = p.distance, .beta = p.beta, .per_beta = 1 / p.beta};
   for (int i = 0; i < kOperands; ++i) result.dtypes[i] = operands[i]->buffer.dtype;
@@ -142,7 +146,8 @@ void pointwise_backward(const Gpu& gpu, const PointwiseLoss& p, const Strided& g
                         const Strided& grad_input, const Strided& grad_target) {
   const Comparison c = comparison(p, &grad, &grad_input, &grad_target);
   with_float_type(p.input.buffer.dtype, [&]<typename T>(T) {
-    launch(pointwise_backward_kernel<T>, gpu, {.blocks = ceil_div(c.vectors, kThreads), .threads = kThreads}, c, factor);
+    launch(pointwise_backward_kernel<T>, gpu, {.blocks = ceil_div(c.vectors, kThreads), .threads = kThreads}, c,
+           factor);
   });
 }
 

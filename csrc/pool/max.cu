@@ -68,7 +68,8 @@ __global__ void __launch_bounds__(kPoolThreads)
         const auto values = fetched.unpack();
         FASTOPS_UNROLL
         for (int i = 0; i < kLanes; ++i) {
-          if (values[i] > largest[i] || values[i] != values[i]) largest[i] = values[i], places[i] = numbering.of(row, col);
+          if (values[i] > largest[i] || values[i] != values[i])
+            largest[i] = values[i], places[i] = numbering.of(row, col);
         }
       });
   Values::at(y, grid.thread() * kLanes) = Values::of(largest);

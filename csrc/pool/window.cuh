@@ -124,7 +124,7 @@ FASTOPS_DEVICE void each_pixel(Range rows, Range cols, Fetch&& fetch, Fold&& fol
   for (int row = rows.begin; row < rows.end; row += rows.step) {
     for (int first = cols.begin; first < cols.end; first += kBatch * cols.step) {
       decltype(fetch(0, 0)) fetched[kBatch];
-  FASTOPS_UNROLL
+      FASTOPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         if (const int col = first + i * cols.step; col < cols.end) fetched[i] = fetch(row, col);
       }

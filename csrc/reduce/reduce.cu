@@ -40,14 +40,15 @@ FASTOPS_DEVICE auto fold(const T* in, int64_t stride, int64_t first, int64_t ste
   for (int64_t at = first; at < end; at += kLoadsInFlight * step) {
     int counts[kLoadsInFlight];
     Packed<T, kWidth> loaded[kLoadsInFlight];
-  FASTOPS_UNROLL
+    FASTOPS_UNROLL
     for (int i = 0; i < kLoadsInFlight; ++i) {
       counts[i] = at + i * step < end ? count_at(at + i * step) : 0;
       loaded[i] = load_packed<kWidth>(in + (at + i * step) * stride, counts[i]);
     }
     // Missing elements load as zeros, which a sum need not mask. Adding by batches slows the growth of its error.
     const auto unpacked = [&](int i) {
-      return Folded<Op, A, kWidth>{kIdentity == 0 ? loaded[i].unpack() : loaded[i].unpack().first(counts[i], kIdentity)};
+      return Folded<Op, A, kWidth>{kIdentity == 0 ? loaded[i].unpack()
+                                                  : loaded[i].unpack().first(counts[i], kIdentity)};
     };
     auto batch = unpacked(0);
     FASTOPS_UNROLL
@@ -65,8 +66,9 @@ __global__ void __launch_bounds__(kThreads) reduce_along_kernel(ReduceParams p) 
   const int64_t result = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, outer = result / p.slices;
   const int64_t first = (result - outer * p.slices) * blockDim.x + threadIdx.x;
   ptx::await_previous_kernel();
-  const auto folded = fold<Op>(p.in.as<T>() + outer * p.length, 1, first * kWidth, p.slices * blockDim.x * kWidth,
-                               outer < p.outer ? p.length : 0, [&](int64_t at) { return smaller(p.length - at, kWidth); });
+  const auto folded =
+      fold<Op>(p.in.as<T>() + outer * p.length, 1, first * kWidth, p.slices * blockDim.x * kWidth,
+               outer < p.outer ? p.length : 0, [&](int64_t at) { return smaller(p.length - at, kWidth); });
   A total = folded.values[0];
   FASTOPS_UNROLL
   for (int i = 1; i < kWidth; ++i) total = Op{}(total, folded.values[i]);
@@ -140,10 +142,12 @@ struct Share {
 };
 
 void mark_maxima(const Gpu& gpu, const Shape& shape, const Strided& marks, const Strided& x, const Strided& maximum) {
-  with_float_type(x.buffer.dtype, [&]<typename T>(T) { launch_map<MapTypes<T>>(gpu, shape, Mark{}, marks, x, maximum); });
+  with_float_type(x.buffer.dtype,
+                  [&]<typename T>(T) { launch_map<MapTypes<T>>(gpu, shape, Mark{}, marks, x, maximum); });
 }
 
-void share_among_marks(const Gpu& gpu, const Shape& shape, const Strided& marks, const Strided& grad, const Strided& ties) {
+void share_among_marks(const Gpu& gpu, const Shape& shape, const Strided& marks, const Strided& grad,
+                       const Strided& ties) {
   with_float_type(marks.buffer.dtype, [&]<typename T>(T) {
     launch_map<MapTypes<T, T, Accumulator<T>>>(gpu, shape, Share{}, marks, marks, grad, ties);
   });

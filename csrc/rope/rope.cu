@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeParams p) {
     u = a * cos - b * sin;
     v = b * cos + a * sin;
   } else {
-  FASTOPS_UNROLL
+    FASTOPS_UNROLL
     for (int i = 0; i < kWidth; ++i) {
       A* both = 2 * i < kWidth ? &u[2 * i] : &v[2 * i - kWidth];
       const A a = both[0], b = both[1];

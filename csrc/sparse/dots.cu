@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kThreads, 2) dots_kernel(DotParams p) {
 
 void dots_at_entries(const Gpu& gpu, const DotParams& p) {
   with_float_type(p.out.dtype, [&]<typename T>(T) {
-    const int lanes = next_power_of_two(smaller(ceil_div(p.width, kVectorWidth<T>), kWarpSize)), groups = kThreads / lanes;
+    const int lanes = next_power_of_two(smaller(ceil_div(p.width, kVectorWidth<T>), kWarpSize)),
+              groups = kThreads / lanes;
     const bool is_aligned = has_aligned_rows(p.left, p.width) && has_aligned_rows(p.right, p.width);
     launch(is_aligned ? dots_kernel<T, true> : dots_kernel<T, false>, gpu,
            {.blocks = ceil_div(p.entries, groups * kEntriesPerGroup), .threads = lanes, .thread_rows = groups}, p);

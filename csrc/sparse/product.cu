@@ -38,7 +38,7 @@ struct RowSums {
     for (; length > 0; length -= kLoadsInFlight, columns += kLoadsInFlight, values += kLoadsInFlight) {
       std::make_unsigned_t<Index> sources[kLoadsInFlight], highest = 0;
       T factors[kLoadsInFlight];
-    FASTOPS_UNROLL
+      FASTOPS_UNROLL
       for (int i = 0; i < kLoadsInFlight; ++i) {
         sources[i] = i < length ? columns[i] : 0;
         factors[i] = i < length ? values[i] : T{};
@@ -48,7 +48,8 @@ struct RowSums {
       Packed<T, kWidth> loaded[kLoadsInFlight] = {};
       FASTOPS_UNROLL
       for (int i = 0; i < kLoadsInFlight; ++i) {
-        if (i < length) loaded[i] = load_vector<kAligned>(p.dense.as<T>() + col + uint32_t(sources[i]) * p.width, count);
+        if (i < length)
+          loaded[i] = load_vector<kAligned>(p.dense.as<T>() + col + uint32_t(sources[i]) * p.width, count);
       }
       Values of_batch = {};  // Nested, so that rounding errors grow slowly.
       FASTOPS_UNROLL
@@ -75,7 +76,8 @@ struct RowSums {
 
 // A piece serves the row in which it starts, up to that row's end.
 template <typename T, typename Index, bool kAligned>
-__global__ void __launch_bounds__(kThreads, kAligned ? kBlocksPerMultiprocessor : 1) sum_pieces_kernel(const __grid_constant__ ProductParams p) {
+__global__ void __launch_bounds__(kThreads, kAligned ? kBlocksPerMultiprocessor : 1)
+    sum_pieces_kernel(const __grid_constant__ ProductParams p) {
   const RowSums<T, Index, kAligned> sums(p);
   const Csr& matrix = p.matrix;
   const int64_t start = sums.item * kPieceLength;
@@ -87,7 +89,8 @@ __global__ void __launch_bounds__(kThreads, kAligned ? kBlocksPerMultiprocessor 
 }
 
 template <typename T, typename Index, bool kAligned>
-__global__ void __launch_bounds__(kThreads, kAligned ? kBlocksPerMultiprocessor : 1) sum_rows_kernel(const __grid_constant__ ProductParams p) {
+__global__ void __launch_bounds__(kThreads, kAligned ? kBlocksPerMultiprocessor : 1)
+    sum_rows_kernel(const __grid_constant__ ProductParams p) {
   const RowSums<T, Index, kAligned> sums(p);
   if (sums.item >= p.matrix.rows) return;
   const auto [begin, end] = checked_span(p.matrix.offsets, sums.item, p.matrix.rows, p.matrix.entries);

@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kWarpSize) deal_kernel(Pass pass) {
     const Entry entry = pass.from[exists ? first + threadIdx.x : first];
     const int digit = pass.digit_of(entry.col);
     unsigned alike = __ballot_sync(kAllLanes, exists);
-  FASTOPS_UNROLL
+    FASTOPS_UNROLL
     for (int bit = 1; bit < kDigits; bit *= 2) {
       const unsigned with_bit = __ballot_sync(kAllLanes, digit & bit);
       alike &= digit & bit ? with_bit : ~with_bit;
@@ -95,13 +95,15 @@ __global__ void __launch_bounds__(kThreads) write_csr_kernel(const Entry* sorted
     out.values.as<T>()[index] = narrow<T>(entry.value);
   }
   if (index <= out.rows) {
-    out.offsets.as<int64_t>()[index] = last_where(out.entries + 1, [&](int64_t count) { return sorted[count - 1].col < index; });
+    out.offsets.as<int64_t>()[index] =
+        last_where(out.entries + 1, [&](int64_t count) { return sorted[count - 1].col < index; });
   }
 }
 
 void list_entries(const Gpu& gpu, const Csr& matrix, Entry* list) {
   with_float_type(matrix.values.dtype, [&]<typename T>(T) {
-    launch(list_entries_kernel<T>, gpu, {.blocks = ceil_div(matrix.entries, kThreads), .threads = kThreads}, matrix, list);
+    launch(list_entries_kernel<T>, gpu, {.blocks = ceil_div(matrix.entries, kThreads), .threads = kThreads}, matrix,
+           list);
   });
 }
 
