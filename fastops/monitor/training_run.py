@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils.data import DistributedSampler
 
 from fastops import checkpoint
 from fastops.checkpoint import generators
@@ -45,6 +46,15 @@ class _RandomStates:
             raise ValueError(f"the run had {len(by_rank)} processes, and now has {self._ranks.count}")
         self.at_epoch_start = by_rank[self._ranks.own]["epoch"]
         generators.restore(by_rank[self._ranks.own]["now"], self.gpus)
+
+
+def _distributed_samplers(source: object) -> Iterator[DistributedSampler[Any]]:
+    """One may lie inside a batch sampler, and its loader inside a Prefetcher."""
+    if isinstance(source, DistributedSampler):
+        yield source
+    for name in ("loader", "batch_sampler", "sampler"):
+        if (inner := getattr(source, name, None)) is not None:
+            yield from _distributed_samplers(inner)
 
 
 class TrainingRun:
@@ -122,7 +132,7 @@ class TrainingRun:
         first_epoch, done = divmod(self.step, max(len(cast(Sized, loader)), 1))
         gpus = self._random.gpus
         for epoch in range(first_epoch, epochs):
-            if isinstance(sampler := getattr(loader, "sampler", None), torch.utils.data.DistributedSampler):
+            for sampler in _distributed_samplers(loader):
                 sampler.set_epoch(epoch)
             now = generators.capture(gpus)
             if epoch == first_epoch and done:

@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import fastops
 from examples import cifar_resnet, gpt_lm, mnist_cnn
 from fastops.checkpoint import CheckpointError
+from fastops.data import Prefetcher
 from fastops.monitor import RunError, TrainingRun
 from fastops.monitor.history import History
 from tests.data.samples import cifar_files, mnist_files, striped, write
@@ -108,9 +110,18 @@ def test_a_forked_worker_can_still_be_terminated(tmp_path):
     assert worker.exitcode == 128 + signal.SIGTERM
 
 
-def test_a_distributed_sampler_shuffles_anew_in_each_epoch():
-    sampler = torch.utils.data.DistributedSampler(range(20), num_replicas=2, rank=0)
-    first, second = TrainingRun(None).batches(torch.utils.data.DataLoader(range(20), 10, sampler=sampler), epochs=2)
+LOADERS = {
+    "sampler": lambda sampler: DataLoader(range(20), 10, sampler=sampler),
+    "batch sampler": lambda sampler: DataLoader(range(20), batch_sampler=BatchSampler(sampler, 10, False)),
+    "whole batches": lambda sampler: DataLoader(torch.arange(20), None, sampler=BatchSampler(sampler, 10, False)),
+    "prefetched": lambda sampler: Prefetcher(DataLoader(range(20), 10, sampler=sampler), "cpu"),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_distributed_sampler_shuffles_anew_in_each_epoch(kind):
+    loader = LOADERS[kind](DistributedSampler(range(20), num_replicas=2, rank=0))
+    first, second = TrainingRun(None).batches(loader, epochs=2)
     assert not torch.equal(first, second)
 
 
