@@ -59,8 +59,9 @@ class ImageBatches:
         for name, value, least in (("batch_size", batch_size, 1), ("crop_padding", crop_padding, 0)):
             if not hasattr(value, "__index__") or not least <= value < _SIZE_LIMIT:
                 raise ValueError(complaint(_NAME, name, repr(value), f"an integer from {least} up, below 2^30"))
+        device = images.device if device is None else device
         self.mean, self.std = (
-            _per_channel(name, value, images.shape[1], name == "std").to(device or images.device, accumulator(dtype))
+            _per_channel(name, value, images.shape[1], name == "std").to(device, accumulator(dtype))
             for name, value in (("mean", mean), ("std", std))
         )
         self.images, self.labels = images.to(self.mean.device), labels.to(self.mean.device).contiguous()

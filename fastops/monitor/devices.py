@@ -7,7 +7,9 @@ DeviceLike = torch.device | str | None
 
 def resolve(device: DeviceLike) -> torch.device:
     """The CPU, or a GPU with its index. The default is the current GPU, if there is one."""
-    chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    chosen = torch.device(device)
     if chosen.type == "cpu":
         return torch.device("cpu")
     if chosen.type != "cuda" or (chosen.index or 0) >= torch.cuda.device_count():

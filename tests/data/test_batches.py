@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import itertools
 
 import pytest
@@ -65,6 +66,12 @@ def test_each_epoch_shuffles_anew_and_a_seed_repeats_it(device, drop_last, sizes
     torch.testing.assert_close(first[0][0], images.to(device)[first[0][1]] / 255)
     torch.manual_seed(3)
     torch.testing.assert_close(list(batches), first)
+
+
+def test_a_device_of_zero_is_the_first_gpu():
+    with contextlib.nullcontext() if torch.cuda.is_available() else pytest.raises((RuntimeError, AssertionError)):
+        images = ImageBatches(*data(4), 2, device=0).images
+    assert not torch.cuda.is_available() or images.device == torch.device("cuda:0")
 
 
 def test_each_epoch_augments_anew(device):

@@ -50,6 +50,13 @@ def test_misuse_is_named():
         fastops.profile("cuda:99")
 
 
+def test_a_device_of_zero_is_not_the_default(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises((ValueError, RuntimeError)):
+        fastops.profile(0)
+
+
 def test_times_add_up_and_stay_below_the_ceilings(gpu):
     x, weight = (torch.randn(rows, 4096, device="cuda", dtype=torch.float16) for rows in (16384, 4096))
 
