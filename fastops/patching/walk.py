@@ -1,7 +1,7 @@
 """patch and unpatch: they decide for every module first, and only then change any."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Iterable
 
 from torch import nn
 
@@ -34,7 +34,7 @@ def _obstacle(module: nn.Module, rule: Rule, is_sharded: bool) -> str | None:
     return unusual_weights(module, is_sharded=is_sharded) or rule.obstacle(module)
 
 
-def patch(model: nn.Module, *, skip: Collection[str] = (), strict: bool = False) -> Report:
+def patch(model: nn.Module, *, skip: Iterable[str] = (), strict: bool = False) -> Report:
     """Moves the modules of this one model onto our kernels, in place, and reports what was replaced and what was left.
 
     Args:
@@ -42,7 +42,7 @@ def patch(model: nn.Module, *, skip: Collection[str] = (), strict: bool = False)
         strict: raises PatchError, and changes nothing, if a module that was not skipped would be left.
     """
     _check_model("patch", model)
-    skip = [skip] if isinstance(skip, str) else skip
+    skip = [skip] if isinstance(skip, str) else list(skip)
     for family in skip:
         check_choice("patch", "a family in skip", family, FAMILIES)
 

@@ -75,6 +75,11 @@ def test_a_second_call_takes_up_what_is_new():
     assert second.replaced == {**first.replaced, "1": "norm"} and not second.left
 
 
+@pytest.mark.parametrize("form", [lambda name: name, lambda name: iter([name])], ids=["string", "iterator"])
+def test_skip_takes_a_name_or_any_iterable(form):
+    assert fastops.patch(network(), skip=form("norm")).left == {"1": "norm is skipped"}
+
+
 def test_our_own_layers_are_neither_reported_nor_undone():
     model = fastops.models.GPT(fastops.models.GPTConfig(8, 8, 1, 8, 1))
     before, report = classes(model), fastops.patch(model, strict=True)
