@@ -14,7 +14,7 @@ from torch import Tensor
 from fastops import nn, toolchain
 from fastops.nn.conv_norm import conv_norms
 from fastops.nn.fusable import has_hooks
-from fastops.ops.core.checks import shape_error
+from fastops.ops.core.checks import complaint, shape_error
 from fastops.ops.elementwise.fork import Pair, fork
 
 CNN_FAMILIES = ("conv", "batch_norm", "pool", "reduce", "gemm", "elementwise", "loss", "copy")
@@ -74,6 +74,8 @@ class ResNet(torch.nn.Module):
 
     def __init__(self, depths: Sequence[int], *, bottleneck: bool, num_classes: int = 1000, width: int = 64) -> None:
         super().__init__()
+        if len(depths) != 4 or min(depths) < 1:
+            raise ValueError(complaint("models.ResNet", "depths", depths, "four positive integers"))
         self.conv1 = nn.Conv2d(3, width, 7, stride=2, padding=3, bias=False)
         self.bn1 = nn.BatchNorm2d(width)
         self.relu = nn.ReLU()  # Fused into bn1. It is here so that children() still spells out the network.

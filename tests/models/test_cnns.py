@@ -163,3 +163,9 @@ def test_a_wrong_shape_is_refused(name):
     model, images, _ = tiny(name, "cpu")
     with pytest.raises(ValueError, match=r"the shape of images is \(\d+, \d+, \d+\); expected \[batch, "):
         model(images[0])
+
+
+@pytest.mark.parametrize("depths", [(1, 1, 1), (1, 1, 1, 1, 1), (1, 1, 1, 0)])
+def test_a_resnet_has_four_stages_with_blocks(depths):
+    with pytest.raises(ValueError, match=r"depths is .*; expected four positive integers"):
+        ResNet(depths, bottleneck=False, width=4)
