@@ -1,12 +1,28 @@
 """The feed-forward half of a transformer block.
 
-The MLPs pass their layers' weights to one fused op, so hooks on those layers do not run.
+The MLPs pass their layers' weights to one fused op, so hooks on those layers do not run. If a layer has been replaced,
+as by an adapter, they call the layers instead.
 """
+
+from typing import Any
 
 from torch import Tensor, nn
 
 from fastops import functional as F
 from fastops.nn.drop_in import Linear
+from fastops.ops.core.checks import check_choice
+from fastops.ops.elementwise.activation import ACTIVATIONS, activation
+
+
+def is_linear(layer: Any) -> bool:
+    """Whether its `weight` and `bias` say all that it computes. An adapter has them too, and adds to their product."""
+    forward = type(layer).forward
+    return forward is Linear.forward or forward is nn.Linear.forward
+
+
+def activate(op: str, x: Tensor, name: str) -> Tensor:
+    check_choice(op, "activation", name, ACTIVATIONS)
+    return activation(x, None, name, 0.0, 0.0)
 
 
 class SwiGLU(nn.Module):
@@ -24,7 +40,10 @@ class MLP(nn.Module):
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.mlp(x, self.up.weight, self.up.bias, self.down.weight, self.down.bias, activation=self.activation)
+        up, down = self.up, self.down
+        if is_linear(up) and is_linear(down):
+            return F.mlp(x, up.weight, up.bias, down.weight, down.bias, activation=self.activation)
+        return down(activate("nn.MLP", up(x), self.activation))
 
 
 class GatedMLP(nn.Module):
@@ -38,4 +57,8 @@ class GatedMLP(nn.Module):
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.gated_mlp(x, self.gate.weight, self.up.weight, self.down.weight, activation=self.activation)
+        layers: Any = self._modules  # Attributes would take longer than the checks.
+        gate, up, down = layers["gate"], layers["up"], layers["down"]
+        if is_linear(gate) and is_linear(up) and is_linear(down):
+            return F.gated_mlp(x, gate.weight, up.weight, down.weight, activation=self.activation)
+        return down(F.mul(activate("nn.GatedMLP", gate(x), self.activation), up(x)))

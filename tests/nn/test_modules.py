@@ -1,5 +1,6 @@
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -67,6 +68,41 @@ def test_dropout_only_while_training(device, module):
 def test_swiglu(device):
     gate, up = torch.randn(2, 3, 8, device=device)
     torch.testing.assert_close(nn.SwiGLU()(gate, up), gate * gate.sigmoid() * up)
+
+
+class Doubled(torch.nn.Module):
+    """Like a LoRA adapter, it shows the weights of the layer inside it."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.weight, self.bias = layer, layer.weight, layer.bias
+
+    def forward(self, x):
+        return 2 * self.layer(x)
+
+
+MLPS = {
+    "plain": (partial(nn.MLP, 8, 16), ["up", "down"]),
+    "gated": (partial(nn.GatedMLP, 8, 16), ["gate", "up", "down"]),
+    "narrow": (partial(nn.NarrowMLP, 8, 16, 16, 4), ["layers.0", "layers.2"]),
+}
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind, (_, names) in MLPS.items() for name in names])
+def test_an_mlp_calls_an_adapter(device, kind, name, activation):
+    adapted, x = MLPS[kind][0](activation=activation).to(device), torch.randn(3, 8, device=device)
+    merged = copy.deepcopy(adapted)
+    for parameter in merged.get_submodule(name).parameters():
+        parameter.detach().mul_(2)
+    adapted.set_submodule(name, Doubled(adapted.get_submodule(name)))
+    torch.testing.assert_close(adapted(x), merged(x))
+
+
+@pytest.mark.parametrize("kind", MLPS)
+def test_an_mlp_compiles_whole(device, kind):
+    mlp, x = MLPS[kind][0]().to(device), torch.randn(3, 8, device=device)
+    torch.testing.assert_close(torch.compile(mlp, fullgraph=True, backend="eager")(x), mlp(x))
 
 
 def test_linear_cross_entropy_passes_its_options(device):
