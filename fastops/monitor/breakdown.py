@@ -26,6 +26,9 @@ class Row:
         per_second = amount / self.milliseconds * 1e3
         return f"{per_second / 1e12:.3g} T{unit}" if per_second >= 1e11 else f"{per_second / 1e9:.3g} G{unit}"
 
+    def percent_of_ceiling(self) -> str:
+        return "" if self.of_ceiling is None else f"{self.of_ceiling:.0%}"
+
 
 def against_ceilings(
     calls: Sequence[Work], milliseconds: float, flop_rate: Callable[[torch.dtype], float], byte_rate: float
@@ -35,6 +38,10 @@ def against_ceilings(
     moving = [call.bytes / byte_rate for call in calls]
     least_seconds = sum(map(max, computing, moving))
     return "compute" if sum(computing) > sum(moving) else "memory", least_seconds * 1e3 / milliseconds
+
+
+def idle_milliseconds(rows: Sequence[Row], milliseconds: float) -> float:
+    return max(milliseconds - sum(row.milliseconds for row in rows), 0.0)
 
 
 def idle_label(is_gpu: bool) -> str:
@@ -54,7 +61,6 @@ def table(rows: Sequence[Row], milliseconds: float, is_gpu: bool) -> str:
         members = [row for row in rows if row.is_ours == is_ours]
         lines.append(line(heading, sum(row.calls for row in members), sum(row.milliseconds for row in members)))
         for row in members:
-            ceiling = "" if row.of_ceiling is None else f"{row.of_ceiling:.0%}"
-            lines.append(line(f"  {row.name}", row.calls, row.milliseconds, row.rate(), ceiling))
-    idle = max(milliseconds - sum(row.milliseconds for row in rows), 0.0)
+            lines.append(line(f"  {row.name}", row.calls, row.milliseconds, row.rate(), row.percent_of_ceiling()))
+    idle = idle_milliseconds(rows, milliseconds)
     return "\n".join([*lines, line(idle_label(is_gpu), "", idle), line("total", "", milliseconds)])

@@ -65,7 +65,7 @@ class Profile:
 
     @property
     def idle_milliseconds(self) -> float:
-        return max(self.milliseconds - sum(row.milliseconds for row in self.rows), 0.0)
+        return breakdown.idle_milliseconds(self.rows, self.milliseconds)
 
     @cached_property
     def rows(self) -> list[Row]:

@@ -38,6 +38,11 @@ def _is_our_kernel(op: Event) -> bool:
     return name.startswith(_PREFIX) and bool(getattr(OPERATORS.get(name.removeprefix(_PREFIX)), "family", None))
 
 
+def _does_work(op: Event) -> bool:
+    """Unlike a composite or a node of autograd, which only call others."""
+    return _is_our_kernel(op) or op["name"].startswith("aten::")
+
+
 def _responsible_ops(events: list[Event]) -> Iterator[tuple[Event, Event]]:
     """Each host op, and what answers for it: the outermost of our kernels or ATen's ops around it, or itself."""
     ops = [event for event in events if event.get("cat") == "cpu_op"]
@@ -45,7 +50,7 @@ def _responsible_ops(events: list[Event]) -> Iterator[tuple[Event, Event]]:
     for op in sorted(ops, key=lambda op: (op["tid"], op["ts"], -op["dur"])):
         if outer and (outer["tid"] != op["tid"] or op["ts"] >= outer["ts"] + outer["dur"]):
             outer = None
-        if not outer and (_is_our_kernel(op) or op["name"].startswith("aten::")):
+        if not outer and _does_work(op):
             outer = op
         yield op, outer or op
 
@@ -78,7 +83,7 @@ def _gpu_spans(events: list[Event], device_index: int) -> Iterator[_Span]:
 
 def _cpu_spans(events: list[Event]) -> Iterator[_Span]:
     for op, responsible in _responsible_ops(events):
-        if op is responsible and (_is_our_kernel(op) or op["name"].startswith("aten::")):
+        if op is responsible and _does_work(op):
             owner = Owner(op["name"].removeprefix(_PREFIX), _is_our_kernel(op))
             yield _Span(op["ts"], op["ts"] + op["dur"], op["tid"], owner, id(op))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastops.monitor.breakdown import Row, idle_label
+from fastops.monitor.breakdown import Row, idle_label, idle_milliseconds
 from fastops.monitor.history import History, Series
 
 GIB = 2**30
@@ -109,7 +109,7 @@ def card(run: Run) -> str:
 
 
 def _op_line(row: Row, whole: float, longest: float, color: str) -> str:
-    ceiling = "" if row.of_ceiling is None else f"{row.of_ceiling:.0%}"
+    ceiling = row.percent_of_ceiling()
     return (
         f'<tr><td class="op" title="{escape(row.name)}">{escape(row.name)}</td><td>{row.calls or ""}</td>'
         f"<td>{row.milliseconds:.2f}</td><td>{row.milliseconds / whole:.1%}</td>"
@@ -125,7 +125,7 @@ def op_table(run: Run) -> str:
     if rest := profile.rows[_ROWS_SHOWN:]:
         calls, milliseconds = sum(row.calls for row in rest), sum(row.milliseconds for row in rest)
         lines.append((Row(f"{len(rest)} more", False, calls, milliseconds), "var(--faint)"))
-    idle = max(whole - sum(row.milliseconds for row in profile.rows), 0)
+    idle = idle_milliseconds(profile.rows, whole)
     lines.append((Row(idle_label(is_gpu), False, 0, idle), "var(--faint)"))
     longest = max(row.milliseconds for row, _ in lines)
     foreign = sum(row.milliseconds for row in profile.rows if not row.is_ours)
