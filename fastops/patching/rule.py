@@ -13,6 +13,9 @@ FAMILIES = (
     *("attention", "rope", "mlp", "block", "custom"),
 )
 
+# In a patched instance, and in a derived class: the class that was there before.
+STOCK = "_fastops_stock"
+
 Forward = Callable[..., Any]
 Obstacle = Callable[[Any], str | None]
 
@@ -36,7 +39,7 @@ def qualified_name(cls: type) -> str:
 
 def stock_class(module: nn.Module) -> Any:
     """For a rule's forward, which may hand a call back to the class that it stands in for."""
-    return getattr(type(module), "_fastops_stock", type(module))
+    return getattr(type(module), STOCK, type(module))
 
 
 def only_runs(module: Any, forward: Forward) -> bool:
@@ -47,11 +50,11 @@ def only_runs(module: Any, forward: Forward) -> bool:
     return type(module).forward is forward and not has_hooks(module)
 
 
-def unusual_weights(module: nn.Module, *, is_sharded: bool = True) -> str | None:
-    """FSDP2's parameters are DTensors only between calls, so `is_sharded` lets those pass."""
+def unusual_weights(module: nn.Module, *, allow_dtensors: bool = True) -> str | None:
+    """FSDP2's parameters are DTensors only between calls, so a module that it manages may have them."""
     for name, parameter in module.named_parameters(recurse=False):
         if hasattr(parameter, "device_mesh"):
-            if not is_sharded:
+            if not allow_dtensors:
                 return f"its {name} is a DTensor that FSDP does not manage"
         elif type(parameter) not in (nn.Parameter, Tensor):
             return f"its {name} is a {type(parameter).__name__}, as in a quantised layer"

@@ -11,15 +11,12 @@ from typing import Any
 
 from torch import nn
 
-from fastops.patching.rule import Forward, Rule
-
-# In a patched instance, and in a derived class: the class that was there before.
-_STOCK = "_fastops_stock"
+from fastops.patching.rule import STOCK, Forward, Rule
 
 
 def patched_from(module: nn.Module) -> type[nn.Module] | None:
     """Reads `vars`, since a wrapper may answer for the attributes of the module inside it."""
-    return vars(module).get(_STOCK) or vars(type(module)).get(_STOCK)
+    return vars(module).get(STOCK) or vars(type(module)).get(STOCK)
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
@@ -43,7 +40,7 @@ def _derived(stock: Any, forward: Forward) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (stock, forward), self.__getstate__()
 
-    members = {"forward": forward, _STOCK: stock, "__reduce_ex__": reduce, "__module__": __package__}
+    members = {"forward": forward, STOCK: stock, "__reduce_ex__": reduce, "__module__": __package__}
     return type(stock.__name__, (stock,), members)
 
 
@@ -51,7 +48,7 @@ def _derived(stock: Any, forward: Forward) -> type[nn.Module]:
 def _method(stock: Any, patched: Forward) -> Forward:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A library that has wrapped this function goes on calling it after unpatch.
-        return (patched if _STOCK in self.__dict__ else stock.forward)(self, *args, **kwargs)
+        return (patched if STOCK in self.__dict__ else stock.forward)(self, *args, **kwargs)
 
     # Trainer and generate read the signature. functools.wraps would let accelerate unwrap down to the stock forward.
     forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
@@ -67,19 +64,19 @@ def install(module: nn.Module, rule: Rule, model: nn.Module) -> None:
             module.forward = MethodType(_method(stock, rule.forward), module)  # type: ignore[method-assign]
         else:
             module.__class__ = rule.subclass or _derived(stock, rule.forward)
-    vars(module)[_STOCK] = stock
+    vars(module)[STOCK] = stock
     rule.enter(module, model)
 
 
 def is_removable(module: nn.Module, stock: Any, rule: Rule) -> bool:
     """False once something else, such as FSDP2 or a parametrization, has derived a class from ours."""
     cls = type(module)
-    return cls is rule.subclass or _STOCK in vars(cls) or getattr(cls, "forward", None) is stock.forward
+    return cls is rule.subclass or STOCK in vars(cls) or getattr(cls, "forward", None) is stock.forward
 
 
 def remove(module: nn.Module, stock: Any, rule: Rule) -> None:
     rule.leave(module)
-    vars(module).pop(_STOCK, None)
+    vars(module).pop(STOCK, None)
     if type(module).forward is not stock.forward:
         module.__class__ = stock
     elif rule.forward is not None:

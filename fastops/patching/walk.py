@@ -31,7 +31,7 @@ def _rule_of(stock: type[nn.Module]) -> Rule:
 def _obstacle(module: nn.Module, rule: Rule, is_sharded: bool) -> str | None:
     if rule.forward is not None and swap.has_foreign_forward(module):
         return "something else has replaced its forward"
-    return unusual_weights(module, is_sharded=is_sharded) or rule.obstacle(module)
+    return unusual_weights(module, allow_dtensors=is_sharded) or rule.obstacle(module)
 
 
 def patch(model: nn.Module, *, skip: Iterable[str] = (), strict: bool = False) -> Report:

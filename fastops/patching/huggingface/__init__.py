@@ -1,6 +1,6 @@
 """Rules for transformers. Only this package imports it, and only a model from it brings this package in.
 
-The families name their classes and attributes alike, so one forward serves each kind of module in all of them.
+The architectures name their classes and attributes alike, so one forward serves each kind of module in all of them.
 """
 
 import functools
@@ -29,7 +29,7 @@ _LIKE_GEMMA = {
     "RMSNorm": Rule(("norm",), layers.gemma_norm),
     "TextScaledWordEmbedding": Rule(("embedding",), layers.scaled_embedding, obstacle=unsupported_option),
 }
-_FAMILIES = {
+_ARCHITECTURES = {
     **dict.fromkeys(("Llama", "Mistral", "Qwen2", "Qwen3"), _LIKE_LLAMA),
     "Gemma2": _LIKE_GEMMA,
     "Gemma3": {part: rule for part, rule in _LIKE_GEMMA.items() if part != "Model"},  # Gemma3Model also takes images.
@@ -37,13 +37,19 @@ _FAMILIES = {
 }
 
 
-def _name(family: str, part: str) -> str:
-    return f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}{part}"
+def _name(architecture: str, part: str) -> str:
+    return f"transformers.models.{architecture.lower()}.modeling_{architecture.lower()}.{architecture}{part}"
 
 
-_LANGUAGE_MODELS = {_name(family, "LMHeadModel" if family == "GPT2" else "ForCausalLM") for family in _FAMILIES}
+_LANGUAGE_MODELS = {
+    _name(architecture, "LMHeadModel" if architecture == "GPT2" else "ForCausalLM") for architecture in _ARCHITECTURES
+}
 _RULES = {
-    **{_name(family, part): rule for family, parts in _FAMILIES.items() for part, rule in parts.items()},
+    **{
+        _name(architecture, part): rule
+        for architecture, parts in _ARCHITECTURES.items()
+        for part, rule in parts.items()
+    },
     **{qualified_name(cls): Rule(("activation",), forward) for cls, forward in layers.ACTIVATIONS.items()},
     "transformers.pytorch_utils.Conv1D": Rule(("linear",), layers.transposed_linear),
 }

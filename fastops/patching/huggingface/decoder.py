@@ -1,4 +1,4 @@
-"""Forwards for the attention module and the decoder layer of the families with RoPE."""
+"""Forwards for the attention module and the decoder layer of the architectures with RoPE."""
 
 import sys
 from typing import Any
