@@ -3,14 +3,12 @@
 import argparse
 import dataclasses
 import importlib
-import json
 import re
-import sys
 from pathlib import Path
 
 import torch
 
-from benchmarks.harness import group_rows, run_race, table_row
+from benchmarks.harness import group_rows, require_gpu, run_race, save_report, table_row
 
 SUITES = ("gemm", "mlp", "attention", "ragged", "memory_bound", "loss", "optimizers", "steps", "conv", "cnn")
 SUITES += ("patched", "captured", "scaling", "fusion", "specialised")
@@ -24,10 +22,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite {', '.join(sorted(unknown))}")
-    if not torch.cuda.is_available():
-        sys.exit("benchmarks: no GPU was found")
+    require_gpu()
 
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    arguments.out.mkdir(parents=True, exist_ok=True)  # A bad folder should fail before the races.
     setting = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
     print(f"{setting['card']}, torch {setting['torch']}")
     for suite in arguments.suites or SUITES:
@@ -39,7 +36,7 @@ def main() -> None:
                 print(table_row(results[-1]), flush=True)
         print(*group_rows(results), sep="\n")
         report = {**setting, "results": [dataclasses.asdict(result) for result in results]}
-        (arguments.out / f"{suite}.json").write_text(json.dumps(report, indent=1) + "\n")
+        save_report(arguments.out / f"{suite}.json", report)
 
 
 main()

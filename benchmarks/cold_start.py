@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.harness import require_gpu, save_report
 from fastops.toolchain import jobs
 from fastops.toolchain.cache import LOG
 
@@ -70,12 +71,11 @@ def main() -> None:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is a dry run, with no build")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder for cold_start.json")
     arguments = parser.parse_args()
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        sys.exit("benchmarks: no GPU was found")
-    report = json.dumps(measure(arguments.device), indent=1)
-    print(report)
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    (arguments.out / "cold_start.json").write_text(report + "\n")
+    if arguments.device == "cuda":
+        require_gpu()
+    report = measure(arguments.device)
+    print(json.dumps(report, indent=1))
+    save_report(arguments.out / "cold_start.json", report)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import fastops
+from benchmarks.harness import require_gpu
 from benchmarks.twin import PlainGPT
 from examples.gpt_lm import Corpus, evaluate, learning_rate, mixed_precision, random_batch, read_text
 from fastops.models import GPT, GPTConfig
@@ -46,6 +47,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--style", choices=STYLES, help="default: both")
     arguments = parser.parse_args()
+    require_gpu()
     corpus = Corpus(read_text(arguments.data), torch.device("cuda"))
     for style in [arguments.style] if arguments.style else STYLES:
         torch.manual_seed(0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.gemm import LARGE_SHAPES, THIN_SHAPES
-from benchmarks.harness import Runner, time_on_gpu
+from benchmarks.harness import Runner, require_gpu, time_on_gpu
 from fastops import functional as F
 
 TILES = {"wide": (128, 256), "ping_pong": (128, 192), "square": (192, 192), "medium": (128, 128), "thin": (64, 64)}
@@ -46,6 +46,7 @@ def survey(label: str, a: Tensor, b: Tensor) -> None:
 
 
 def main() -> None:
+    require_gpu()
     print("microseconds, fastest first")
     for m, n, k in [*LARGE_SHAPES, (16384, 768, 768), (1024, 1024, 1024), (4096, 512, 128), *THIN_SHAPES]:
         x, weight, grad = (

@@ -1,11 +1,14 @@
 """Checks a result, then times it beside its peers, in turns, so that they share the card's temperature."""
 
 import gc
+import json
 import math
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,6 +58,16 @@ class Result:
 
     def speedup(self, peer: str) -> float:
         return self.milliseconds[peer] / self.milliseconds[OURS]
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("benchmarks: no GPU was found")
+
+
+def save_report(path: Path, report: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(report, indent=1) + "\n")
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0) -> Tensor:

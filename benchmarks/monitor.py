@@ -1,9 +1,7 @@
 """On the GPT-2 124M step: what logging costs, and whether the profiler's times add up to the step's."""
 
 import argparse
-import json
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,7 +10,7 @@ from pathlib import Path
 import torch
 
 import fastops
-from benchmarks.harness import Runner, time_on_gpu
+from benchmarks.harness import Runner, require_gpu, save_report, time_on_gpu
 from benchmarks.steps import WORKLOADS, training_step
 from fastops.models import GPT
 from fastops.monitor import Profile, RunLog
@@ -56,8 +54,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help=f"of {STEPS} steps, with and without the log")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder for monitor.json")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("benchmarks: no GPU was found")
+    require_gpu()
 
     config, batch = WORKLOADS["GPT-2 124M"]
     data = torch.randint(config.vocab_size, (2, batch, config.context_length), device="cuda")
@@ -94,8 +91,7 @@ def main() -> None:
     print(f"uncaptured: {in_log:.3f} ms of the host's time in a step of {uncaptured:.1f} ms: {in_log / uncaptured:.2%}")
     print(f"a profiled step: {with_profile:.0f} ms; one in {PROFILE_EVERY} costs {report['profiling_cost']:+.2%}")
     print(f"GPU time: {on_gpu:.3f} ms by events, {total:.3f} ms by the ops' times: {total / on_gpu - 1:+.2%}")
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    (arguments.out / "monitor.json").write_text(json.dumps(report, indent=1) + "\n")
+    save_report(arguments.out / "monitor.json", report)
 
 
 if __name__ == "__main__":
