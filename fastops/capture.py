@@ -244,7 +244,7 @@ class CapturedStep:
 def capture(step: Callable[..., Any], *batch: Any, state: Stateful | Iterable[Stateful]) -> CapturedStep:
     """Records `step(*batch)` as a CUDA graph, and returns a function that replays it on batches of the same shapes.
 
-    `state` lists the modules, optimizers, GradScalers and tensors that the step changes. They, and the random
+    `state` lists the modules, optimizers, GradScalers and tensors that the step changes. They, and torch's random
     generators, are left as they were. Off CUDA, the function makes the same checks and calls the step.
     """
     if not callable(step):
