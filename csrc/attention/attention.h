@@ -77,7 +77,8 @@ struct BackwardParams : Params {
   // Workspaces, by padded query.
   void *row_lse, *row_delta;
   float* grad_q_sums;  // null if dQ has a kernel of its own: chunks of 64 queries by 64 columns
-  uint32_t* turns;     // if deterministic, for each chunk: the end of the last key block that has added to it
+  uint32_t* flags;     // on the sm90 path, one for each chunk: zero until something has been stored in it
+  bool deterministic;
 
   constexpr int64_t padded_offset(const Sequence& s, int head) const {
     return (int64_t{s.batch} * heads + head) * sequences.padded_queries() + s.first_padded_query;

@@ -116,7 +116,7 @@ class Attention {
       call.require(count > 0 && count < (kUnlimited - s.queries) / kQueryPadding,
                    "at least one boundary, and fewer than 4 million");
       s.packed = count;
-      inputs.query_starts = call.indices(*options.query_starts, count),
+      inputs.query_starts = call.indices(*options.query_starts, count);
       inputs.key_starts = call.indices(*options.key_starts, count);
       s.query_starts = workspace<int32_t>(2 * (count + 1)), s.key_starts = s.query_starts + count + 1;
     }
@@ -227,8 +227,8 @@ void attend_backward(MaybeTensor grad_q, MaybeTensor grad_k, MaybeTensor grad_v,
   p.row_lse = floats + sums, p.row_delta = floats + sums + rows;
   if (sums_grad_q) p.grad_q_sums = floats;
   if (path == Path::sm80) return backward_sm80(call.gpu(), p);
-  p.next_item = attention.workspace<uint32_t>(1 + (deterministic ? sums / kChunkSize : 0));
-  if (deterministic) p.turns = p.next_item + 1;
+  p.next_item = attention.workspace<uint32_t>(1 + sums / kChunkSize);
+  p.flags = p.next_item + 1, p.deterministic = deterministic;
   backward_sm90(call.gpu(), p);
 }
 
@@ -244,7 +244,7 @@ void append_to_cache_(Tensor k_cache, Tensor v_cache, Tensor lengths, Tensor k, 
     call.require(shape_of(cache) == Shape{p.batch, p.capacity, p.heads, cache.size(3)} &&
                      shape_of(fresh) == Shape{p.batch, p.rows, p.heads, cache.size(3)},
                  "matching shapes");
-    p.cache[i] = heads_of(call, cache),
+    p.cache[i] = heads_of(call, cache);
     p.fresh[i] = heads_of(call, has_contiguous_rows(fresh) ? fresh : call.copy_of(fresh));
   }
   call.require(dtype_of(lengths) == DType::i32 && lengths.is_contiguous(), "contiguous int32 lengths");

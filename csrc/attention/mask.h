@@ -29,7 +29,7 @@ struct Mask {
   constexpr Span band_of(int query) const { return {key_begin(query), key_end(query)}; }
   constexpr Span queries_seeing(int key) const { return {query_begin(key), keeps(key) ? query_end(key) : 0}; }
 
-  // Only if there is padding. Bits past the last key mean nothing.
+  // Only if `kept` is set. Bits past the last key mean nothing.
   constexpr uint32_t kept_from(int key) const {
     const unsigned bit = first_bit + smaller(key, keys);
     return (kept[bit / 32] | uint64_t{kept[bit / 32 + 1]} << 32) >> bit % 32;

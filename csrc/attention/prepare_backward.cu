@@ -2,7 +2,7 @@
 //   delta = sum(dO * O) - dlse
 // A query that is padding, or sees no key, gets an infinite lse, and so zero probabilities.
 //
-// Eight lanes share a query. Bound by memory: it reads O and dO, and zeroes the sums of dQ.
+// Eight lanes share a query. Bound by memory: it reads O and dO, and on the sm80 path zeroes the sums of dQ.
 #include "attention/attention.h"
 #include "common/memory.cuh"
 #include "common/reduce.cuh"
@@ -19,17 +19,17 @@ __global__ void __launch_bounds__(kBlockThreads)
   ptx::await_previous_kernel();
   if (p.next_item && blockIdx.x + threadIdx.x == 0) *p.next_item = 0;
   Tile tile;
-  // Last to first, so that the sums which are needed first stay in L2.
+  // Last to first, so that what is needed first stays in L2.
   if (!tiling.locate<Side::queries, kQueryPadding>(p.sequences, tiling.items - 1 - blockIdx.x, tile)) return;
   const int row = threadIdx.x / kLanesPerQuery, lane = threadIdx.x % kLanesPerQuery;
   const int rows = tile.mask.queries - tile.first;
   const int64_t padded = p.padded_offset(tile, tile.head) + tile.first;
 
-  if (p.grad_q_sums) {
+  if (p.flags) {
+    if (threadIdx.x < kQueryPadding * sum_cols / kChunkSize) p.flags[padded * sum_cols / kChunkSize + threadIdx.x] = 0;
+  } else if (p.grad_q_sums) {
     for (int i = 4 * threadIdx.x; i < kQueryPadding * sum_cols; i += 4 * kBlockThreads)
       store_aligned(p.grad_q_sums + padded * sum_cols + i, Packed<float, 4>{});
-    if (p.turns && threadIdx.x < kQueryPadding * sum_cols / kChunkSize)
-      p.turns[padded * sum_cols / kChunkSize + threadIdx.x] = 0;
   }
 
   const T* out = p.out.at<T>(tile.batch, tile.first_query + tile.first + row, tile.head);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention/dropout.cuh"
-#include "common/ptx/atomic.cuh"
 #include "common/reduce.cuh"
 #include "common/shared_tile.cuh"
 
@@ -15,12 +14,6 @@ constexpr int half_of(int index) { return index / 2 % 2; }
 template <int kCount, typename Value, int N>
 FASTOPS_DEVICE Value (&part_of(Value (&values)[N], int index))
     [kCount] { return *reinterpret_cast<Value(*)[kCount]>(values + index * kCount); }
-
-template <int N, typename Visit>
-FASTOPS_DEVICE void each_index(Visit&& visit) {
-  FASTOPS_UNROLL
-  for (int i = 0; i < N; ++i) visit(i);
-}
 
 // Sets to -inf what seen(half, col) does not allow. That returns a word for the 32 columns from `col` on.
 template <int N, typename Seen>
@@ -177,37 +170,6 @@ FASTOPS_DEVICE void round_pairs(uint32_t (&pairs)[N / 2], const float (&values)[
 // From an array with a value for each column, that of the accumulator at index i. Neighbours share a load.
 FASTOPS_DEVICE float of_column(const float* values, int i) {
   return load_aligned<2>(values + accumulator_col(i & ~1)).get(i % 2);
-}
-
-// A chunk of the sums of dQ lies in the order of a warpgroup's accumulators. A thread's are adjacent in runs as long as
-// one atomic add, so a warp's adds are contiguous. This is the place of the run from index i on.
-constexpr int kChunkRun = ptx::kAtomicFloats;
-
-FASTOPS_DEVICE int place_in_chunk(int i, int thread = threadIdx.x % 128) { return i * 128 + thread * kChunkRun; }
-
-// Stores the part of values * factors[half] that lies within `rows` and `cols`. The four lanes of a row first swap
-// pairs, so that each holds 16 adjacent bytes. Unlike a TMA store, this needs no shared memory, and can stop at the
-// end of a packed sequence.
-template <typename T, int N>
-FASTOPS_DEVICE void store_strip(T* destination, int64_t stride, int rows, int cols, const float (&values)[N],
-                                Vec<float, 2> factors) {
-  const int lane = threadIdx.x % 4;
-  each_index<N / 8>([&](int part) FASTOPS_INLINE {
-    const int half = part % 2, first = part / 2 * 16 + 2 * half;
-    Packed<T, 8> packed;
-    uint32_t (&words)[4] = packed.words;
-    each_index<4>([&](int j) {
-      words[j] = ptx::narrow_pair<T>(values[first + 4 * j] * factors[half], values[first + 4 * j + 1] * factors[half]);
-    });
-    each_index<4>([&](int swap) {
-      const int distance = 1 + swap / 2, low = swap % 2 * (3 - distance), high = low + distance;
-      const bool is_high = lane & distance;
-      const uint32_t received = __shfl_xor_sync(kAllLanes, is_high ? words[low] : words[high], distance);
-      words[low] = is_high ? received : words[low], words[high] = is_high ? words[high] : received;
-    });
-    const int row = accumulator_row(first), col = part / 2 * 32 + 8 * lane;
-    if (row < rows && col < cols) store_aligned(destination + row * stride + col, packed);
-  });
 }
 
 }  // namespace fastops::attention

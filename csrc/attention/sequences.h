@@ -58,7 +58,7 @@ struct Sequences {
     s.mask.low = diagonal - before, s.mask.high = diagonal + after;
     if (kept) {
       const auto [begin, end, count] = kept_keys[row];
-      s.mask.first_kept = larger(begin - s.first_key, 0),
+      s.mask.first_kept = larger(begin - s.first_key, 0);
       s.mask.keys = smaller(larger(end - s.first_key, 0), s.mask.keys);
       if (count < end - begin) s.mask.kept = kept + int64_t{row} * kept_words(), s.mask.first_bit = s.first_key;
     }

@@ -1,7 +1,7 @@
 // What the mma.sync attention kernels share: their instantiations, their tile, and the two kinds of matrix product.
 #pragma once
 
-#include "attention/scores.cuh"
+#include "attention/results.cuh"
 #include "common/runtime/launch.cuh"
 
 namespace fastops::attention {

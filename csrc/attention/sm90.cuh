@@ -1,7 +1,8 @@
-// What the Hopper attention kernels share: tiles as TMA delivers them, the two kinds of product, and the work queue.
+// What the Hopper attention kernels share: tiles as TMA delivers them, the two kinds of product, the way out for
+// results, and the work queue.
 #pragma once
 
-#include "attention/scores.cuh"
+#include "attention/results.cuh"
 #include "common/pipeline.cuh"
 
 namespace fastops::attention {
@@ -46,11 +47,42 @@ FASTOPS_DEVICE void add_weighted_rows(float (&sums)[N], const uint32_t (&weights
   });
 }
 
-// Waits for all but the last kPending groups, of which the oldest must not be the one that writes `result`.
+// Waits for all but the last kPending groups, none of which may write `result`.
 template <int kPending, int N>
 FASTOPS_DEVICE void await_product(float (&result)[N]) {
   ptx::wgmma_await<kPending>();
   ptx::pin(result);
+}
+
+// Where a strip begins in a tensor, and how many rows its sequence has from there on.
+struct StripPlace {
+  int batch, row, head, rows;
+};
+
+// Does what store_strip() does, but by TMA, so that the warp does not wait for memory. `staging` is busy until the
+// warp's next reclaim_staging().
+template <typename T, int N>
+FASTOPS_DEVICE void send_strip(StagedStrip<T>* staging, const TensorMap& map, const Heads& tensor, StripPlace at,
+                               const float (&values)[N], Vec<float, 2> factors) {
+  each_index<N / 8>([&](int part) FASTOPS_INLINE {
+    const auto scaled = Vec<float, 8>::from([&](int i) { return values[8 * part + i] * factors[half_of(i)]; });
+    ptx::store_matrices(staging[part / 4].address_of_a(0, part % 4 * 16), pack<T>(scaled).words);
+  });
+  ptx::publish_shared_writes();
+  __syncwarp();
+  each_index<N / 32>([&](int panel) FASTOPS_INLINE {
+    const int col = panel * kPanelCols;
+    if (at.rows >= 16) return ptx::tma_store_once(map, {col, at.row, at.head, at.batch}, staging + panel);
+    // TMA would not stop at the end of a packed sequence.
+    staging[panel].template drain<kWarpSize>(tensor.at<T>(at.batch, at.row, at.head) + col, tensor.row_stride, at.rows,
+                                             tensor.size - col);
+  });
+  ptx::commit_stores();
+}
+
+FASTOPS_DEVICE void reclaim_staging() {
+  ptx::await_store_reads<0>();
+  __syncwarp();
 }
 
 // Takes the next tile that no block has yet; false when there is none.

@@ -8,12 +8,13 @@
 #pragma once
 
 #include "attention/sm90.cuh"
+#include "attention/sm90_query_sums.cuh"
 #include "attention/units.h"
 
 namespace fastops::attention {
 
 struct BackwardMaps {
-  TensorMap q, k, v, grad_out;
+  TensorMap q, k, v, grad_out, grad_k, grad_v;
 };
 
 // How the two consumer warpgroups divide a step:
@@ -28,6 +29,8 @@ struct Sm90Backward {
   // A step's dQ is formed at the start of the next, so that handing it over hides under that step's products. The
   // warpgroups take turns to start those, which keeps them out of step.
   static constexpr bool kDefersChunk = !kWide, kTakesTurns = !kWide && !kModified;
+  // Between tiles, a warp's rows of dS are free, and have room for dK and dV at this size alone.
+  static constexpr bool kStagesResults = kHead == 64;
   static constexpr int kRounds = kWide ? 2 : 1;
   static constexpr int kKeyStages = kHead == 64 ? 2 : 1, kQueryStages = kHead == 128 ? 3 : 2,
                        kGradStages = kWide ? 1 : kQueryStages;
@@ -119,27 +122,19 @@ struct Sm90Backward {
     }
   }
 
-  // If deterministic, tiles add to a chunk in the order of their keys. That is the order in which they are drawn, so
-  // the earliest unfinished tile never waits.
   static FASTOPS_DEVICE void write_chunks(Shared& shared, const BackwardParams& p, int consumer) {
     int parity = 0;
     each_work(shared, [&](const Work& work, int key_stage) FASTOPS_INLINE {
-      shared.keys.empty[key_stage].arrive();
-      const Tile& tile = work.tile;
-      int previous = p.turns && work.query_blocks ? tile.first - kKeys : -1;
-      while (previous >= 0 && !tile.mask.keeps_any(previous, kKeys)) previous -= kKeys;
-      const int previous_end = previous < 0 ? 0 : tile.mask.query_end(previous, kKeys);
-
+      shared.keys.release(key_stage);
+      const ChunkWriter writer(p, work.tile, kKeys, work.query_blocks > 0);
       work.each_step(p.group, [&](int head, int query) FASTOPS_INLINE {
         for (int round = 0; round < kRounds; ++round, parity ^= 1) {
-          const int64_t chunk = (p.padded_offset(tile, head) + query) / 64 * (kHead / 64) + chunk_of(consumer, round);
-          if (query < previous_end) ptx::await_flag(p.turns + chunk, previous + kKeys);
-          shared.chunk_full[consumer].wait(parity);
-          ptx::bulk_add(p.grad_q_sums + chunk * kChunkSize, shared.grad_q[consumer], sizeof(shared.grad_q[0]));
-          ptx::commit_stores();
-          ptx::await_store_reads<0>();
+          const int64_t chunk =
+              (p.padded_offset(work.tile, head) + query) / 64 * (kHead / 64) + chunk_of(consumer, round);
+          const bool is_first = writer.await_turn(chunk, query, shared.chunk_full[consumer], parity);
+          writer.write(chunk, shared.grad_q[consumer], is_first);
           shared.chunk_free[consumer].arrive();
-          if (p.turns) ptx::await_stores(), ptx::set_flag(p.turns + chunk, tile.first + kKeys);
+          writer.pass_turn(chunk, is_first);
         }
       });
     });
@@ -170,8 +165,7 @@ struct Sm90Backward {
                       Packed<float, 4>{grad_q[4 * i], grad_q[4 * i + 1], grad_q[4 * i + 2], grad_q[4 * i + 3]});
       });
       ptx::publish_shared_writes();
-      __syncwarp();
-      if (threadIdx.x % kWarpSize == 0) shared.chunk_full[index].arrive();
+      shared.chunk_full[index].arrive();
     }
 
     // Of the step before. If there was none, the result is not used.
@@ -217,6 +211,7 @@ struct Sm90Backward {
       // The products of the first half start while the second is worked on. A few exponentials fill the wait for dP.
       constexpr int kParts = 2, kPart = kQueries / 2 / kParts, kAhead = kModified ? 0 : kQueries / 8;
 
+      if (kStagesResults && !follows) reclaim_staging();
       await_product<1>(scores);
       if (needs_mask) strip(0).hide(scores);
       if constexpr (kAhead > 0) {
@@ -263,7 +258,20 @@ struct Sm90Backward {
       if (!kDefersChunk) start_last_chunk(grad_q, key_stage, true), await_product<0>(grad_q), hand_over_last(grad_q);
     }
 
-    FASTOPS_DEVICE void run() {
+    FASTOPS_DEVICE void write_result(int panel, const TensorMap& map, const Heads& tensor, const Tile& tile,
+                                     const float (&sums)[kCols / 2], float factor) {
+      const int first = tile.first + key_row, col = 64 * col_block;
+      const StripPlace at{tile.batch, tile.first_key + first, tile.head, tile.stored_keys - first};
+      if constexpr (kStagesResults) {
+        auto* staging = reinterpret_cast<StagedStrip<T>*>(shared.grad_scores[parity].panels[panel].at(key_row, 0));
+        send_strip(staging, map, tensor, at, sums, {factor, factor});
+      } else {
+        store_strip(tensor.at<T>(at.batch, at.row, at.head) + col, tensor.row_stride, at.rows, tensor.size - col, sums,
+                    {factor, factor});
+      }
+    }
+
+    FASTOPS_DEVICE void run(const BackwardMaps& maps) {
       if (kTakesTurns && index == 1) ptx::pass_barrier(2, 2 * kWarpgroupSize);
       each_work(shared, [&](const Work& work, int key_stage) FASTOPS_INLINE {
         const Tile& tile = work.tile;
@@ -285,14 +293,11 @@ struct Sm90Backward {
         }
         shared.keys.release(key_stage);
 
-        const auto store = [&](const Heads& tensor, const float (&sums)[kCols / 2], float factor) FASTOPS_INLINE {
-          const int first = tile.first + key_row, col = 64 * col_block;
-          store_strip(tensor.at<T>(tile.batch, tile.first_key + first, tile.head) + col, tensor.row_stride,
-                      tile.stored_keys - first, tensor.size - col, sums, {factor, factor});
-        };
-        store(p.grad_k, grad_k, p.factors.scale);
-        store(p.grad_v, grad_v, kModified ? p.factors.keep : 1);
+        if (kStagesResults) reclaim_staging();
+        write_result(0, maps.grad_k, p.grad_k, tile, grad_k, p.factors.scale);
+        write_result(1, maps.grad_v, p.grad_v, tile, grad_v, kModified ? p.factors.keep : 1);
       });
+      if (kStagesResults) reclaim_staging();
     }
   };
 };
@@ -308,9 +313,10 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
     const int warp = warp_index();
     if (threadIdx.x == 0) {
       ptx::prefetch(maps.q), ptx::prefetch(maps.k), ptx::prefetch(maps.v), ptx::prefetch(maps.grad_out);
-      shared.keys.init(kConsumerWarps + 2), shared.queries.init(kConsumerWarps), shared.grads.init(kConsumerWarps);
+      constexpr int kReaders = kConsumerWarps * kWarpSize;
+      shared.keys.init(kReaders + 2), shared.queries.init(kReaders), shared.grads.init(kReaders);
       for (int consumer = 0; consumer < 2; ++consumer)
-        shared.chunk_full[consumer].init(4), shared.chunk_free[consumer].init(1);
+        shared.chunk_full[consumer].init(kWarpgroupSize), shared.chunk_free[consumer].init(1);
       ptx::publish_barriers();
     }
     __syncthreads();
@@ -323,7 +329,7 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
       if (role == 2 && ptx::elect_one()) Kernel::produce(shared, p, tiling, maps);
     } else {
       ptx::grow_registers<232>();
-      typename Kernel::Consumer{shared, p, warp}.run();
+      typename Kernel::Consumer{shared, p, warp}.run(maps);
     }
   }
 }
@@ -333,9 +339,12 @@ void launch_backward_sm90(const Gpu& gpu, const BackwardParams& p) {
   const auto run = [&]<int kHead>(Constant<kHead>) {
     using Kernel = Sm90Backward<T, kHead, kModified>;
     const Tiling tiling(p.sequences, Side::keys, Kernel::kKeys, p.kv_heads, gpu.multiprocessors);
-    const BackwardMaps maps{
-        map_of(gpu, p, p.q, Side::queries, Kernel::kQueries), map_of(gpu, p, p.k, Side::keys, Kernel::kKeys),
-        map_of(gpu, p, p.v, Side::keys, Kernel::kKeys), map_of(gpu, p, p.grad_out, Side::queries, Kernel::kQueries)};
+    const BackwardMaps maps{map_of(gpu, p, p.q, Side::queries, Kernel::kQueries),
+                            map_of(gpu, p, p.k, Side::keys, Kernel::kKeys),
+                            map_of(gpu, p, p.v, Side::keys, Kernel::kKeys),
+                            map_of(gpu, p, p.grad_out, Side::queries, Kernel::kQueries),
+                            map_of(gpu, p, p.grad_k, Side::keys, 16),
+                            map_of(gpu, p, p.grad_v, Side::keys, 16)};
     launch(sm90_backward_kernel<T, kHead, kModified>, gpu, persistent_shape<Kernel>(gpu, tiling), p, tiling, maps);
   };
   const int head_size = sm90_head_size(p);

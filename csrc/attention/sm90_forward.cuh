@@ -16,7 +16,7 @@
 namespace fastops::attention {
 
 struct ForwardMaps {
-  TensorMap q, k, v;
+  TensorMap q, k, v, out;
 };
 
 template <typename T, int kHead, int kConsumers, bool kModified>
@@ -25,7 +25,8 @@ struct Sm90Forward {
   static constexpr int kStages = kHead == 64 ? 3 : 2, kQueryBuffers = kHead == 256 ? 1 : kStages;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
-  static constexpr int kTiles = 8;  // more than the producer can run ahead
+  static constexpr bool kStagesOutput = kHead < 256;  // The widest heads leave no shared memory for it.
+  static constexpr int kTiles = 8;                    // more than the producer can run ahead
 
   // What the producer tells the consumers about the keys in a stage.
   struct alignas(8) Step {
@@ -35,6 +36,7 @@ struct Sm90Forward {
   struct Shared {
     Panels<T, kQueries, kHead> q[kQueryBuffers];
     Panels<T, kKeys, kHead> k[kStages], v[kStages];
+    StagedStrip<T> out[kStagesOutput ? 4 * kConsumers * kHead / kPanelCols : 1];
     Ring<kStages> keys, values;
     Step steps[kStages];
     Tile tiles[kTiles];
@@ -87,7 +89,19 @@ struct Sm90Forward {
     send_values();
   }
 
-  static FASTOPS_DEVICE void consume(Shared& shared, const Params& p, int warp) {
+  static FASTOPS_DEVICE void write_output(Shared& shared, const Params& p, const ForwardMaps& maps, const Tile& tile,
+                                          int warp, const float (&out)[kHead / 2], Vec<float, 2> factors) {
+    const int first = tile.first + 16 * warp;
+    const StripPlace at{tile.batch, tile.first_query + first, tile.head, tile.mask.queries - first};
+    if constexpr (kStagesOutput) {
+      reclaim_staging();
+      send_strip(shared.out + warp * (kHead / kPanelCols), maps.out, p.out, at, out, factors);
+    } else {
+      store_strip(p.out.at<T>(at.batch, at.row, at.head), p.out.row_stride, at.rows, p.out.size, out, factors);
+    }
+  }
+
+  static FASTOPS_DEVICE void consume(Shared& shared, const Params& p, const ForwardMaps& maps, int warp) {
     const int consumer = warp / 4;
     const auto pass_turn = [&] { ptx::pass_barrier(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
     if (consumer == kConsumers - 1) pass_turn();
@@ -137,12 +151,8 @@ struct Sm90Forward {
       shared.values.release(stage);
       round_pairs<T>(weights, scores);
       if (opens) {
-        if (count > 0) {
-          const int first = closed.first + 16 * warp;
-          store_strip(p.out.at<T>(closed.batch, closed.first_query + first, closed.head), p.out.row_stride,
-                      closed.mask.queries - first, p.out.size, out, factors);
-        }
-        if (step.is_idle) return;
+        if (count > 0) write_output(shared, p, maps, closed, warp, out, factors);
+        if (step.is_idle) return reclaim_staging();
         each_index<kHead / 2>([&](int i) { out[i] = 0; });
       } else {
         rescale(out, factors);
@@ -163,7 +173,7 @@ __global__ void __launch_bounds__((kConsumers + 1) * kWarpgroupSize, 1)
     const int warp = warp_index();
     if (threadIdx.x == 0) {
       ptx::prefetch(maps.q), ptx::prefetch(maps.k), ptx::prefetch(maps.v);
-      shared.keys.init(4 * kConsumers), shared.values.init(4 * kConsumers);
+      shared.keys.init(kConsumers * kWarpgroupSize), shared.values.init(kConsumers * kWarpgroupSize);
       ptx::publish_barriers();
     }
     __syncthreads();
@@ -174,7 +184,7 @@ __global__ void __launch_bounds__((kConsumers + 1) * kWarpgroupSize, 1)
       if (warp % 4 == 0 && ptx::elect_one()) Kernel::produce(shared, p, tiling, maps);
     } else {
       ptx::grow_registers<Kernel::kConsumerRegisters>();
-      Kernel::consume(shared, p, warp);
+      Kernel::consume(shared, p, maps, warp);
     }
   }
 }
@@ -186,7 +196,7 @@ void launch_forward_sm90(const Gpu& gpu, const Params& p) {
     const Tiling tiling(p.sequences, Side::queries, Kernel::kQueries, p.heads, gpu.multiprocessors);
     const ForwardMaps maps{map_of(gpu, p, p.q, Side::queries, Kernel::kQueries),
                            map_of(gpu, p, p.k, Side::keys, Kernel::kKeys),
-                           map_of(gpu, p, p.v, Side::keys, Kernel::kKeys)};
+                           map_of(gpu, p, p.v, Side::keys, Kernel::kKeys), map_of(gpu, p, p.out, Side::queries, 16)};
     launch(sm90_forward_kernel<T, kHead, kConsumers, kModified>, gpu, persistent_shape<Kernel>(gpu, tiling), p, tiling,
            maps);
   };

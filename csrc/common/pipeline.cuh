@@ -56,10 +56,10 @@ struct Ring {
   using Cursor = RingCursor<kStages>;
   ptx::Mbarrier full[kStages], empty[kStages];
 
-  FASTOPS_DEVICE void init(int releasing_warps) {
+  FASTOPS_DEVICE void init(int arrivals) {
     for (int stage = 0; stage < kStages; ++stage) {
       full[stage].init(1);
-      empty[stage].init(releasing_warps);
+      empty[stage].init(arrivals);
     }
   }
 
@@ -78,16 +78,14 @@ struct Ring {
 
   FASTOPS_DEVICE void await(Cursor at) { full[at.stage].wait(at.parity); }
 
+  // Arrives once for the warp, in each block of the cluster.
   FASTOPS_DEVICE void release(int stage, int cluster) {
     const int lane = threadIdx.x % kWarpSize;
     if (lane < cluster) empty[stage].arrive_in_block(lane);
   }
 
-  // Without a cluster.
-  FASTOPS_DEVICE void release(int stage) {
-    __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) empty[stage].arrive();
-  }
+  // Arrives once for each thread. That costs no more, and lets racecheck see what each has read.
+  FASTOPS_DEVICE void release(int stage) { empty[stage].arrive(); }
 
   // Waits for every stage to be free. A block must outlive the releases that its cluster still sends it.
   FASTOPS_DEVICE void drain(Cursor at) {

@@ -30,7 +30,10 @@ struct Layer {
   // Runs weight_gradient(), and adds its splits into `out`.
   void sum_weight_gradient(Problem product, Buffer out) const {
     const int splits = weight_gradient_splits(call.gpu(), product);
-    const Buffer partial = call.workspace(splits * product.all_filters_size(), accumulator_of(p.dtype));
+    const int64_t count = splits * product.all_filters_size();
+    const Buffer partial = call.workspace(count, accumulator_of(p.dtype));
+    // The depthwise kernel leaves the padding of its channels unwritten, and the sum would read it.
+    if (is_depthwise() && product.in_pitch() != product.in_channels) fill_with_zeros(call.gpu(), partial, count);
     product.w.data = partial.data;
     weight_gradient(call.gpu(), product, splits);
     sum_rows(call.gpu(), partial, splits, product.all_filters_size(), 1, out);

@@ -4,7 +4,7 @@
 // transposed into a panel by stmatrix, and stored by TMA, which clips them.
 #pragma once
 
-#include "common/ptx/transposed_store.cuh"
+#include "common/ptx/sm90.cuh"
 #include "common/reduce.cuh"
 #include "conv/moments.cuh"
 #include "conv/sm90.cuh"
@@ -38,7 +38,7 @@ class PatchWriter {
     store<true>(results, corner, first_channel, sums);
     FASTOPS_UNROLL
     for (int half = 0; half < 2; ++half) {
-      sums[half].sum = reduce_lanes<Sum>(sums[half].sum, 4),
+      sums[half].sum = reduce_lanes<Sum>(sums[half].sum, 4);
       sums[half].squares = reduce_lanes<Sum>(sums[half].squares, 4);
       if (lane() % 4 == 0 && channel + 8 * half < p_.out_channels)
         sums[half].write(p_.moments, patch, p_.out_channels, channel + 8 * half, count);

@@ -8,8 +8,6 @@ namespace fastops::conv {
 
 constexpr int kStemThreads = 256;
 
-FASTOPS_DEVICE uint64_t thread_in_grid() { return uint64_t{blockIdx.x} * kStemThreads + threadIdx.x; }
-
 FASTOPS_DEVICE Pixel pixel_at(uint64_t index, uint32_t rows, uint32_t cols) {
   const uint64_t line = index / cols, image = line / rows;
   return {int(image), int(line - image * rows), int(index - line * cols)};

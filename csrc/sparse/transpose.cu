@@ -24,8 +24,6 @@ struct Pass {
   FASTOPS_DEVICE int64_t& count(int digit, int64_t run) const { return counts[digit * (runs + 1) + run]; }
 };
 
-FASTOPS_DEVICE int64_t thread_in_grid() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
-
 template <typename T>
 __global__ void __launch_bounds__(kThreads) list_entries_kernel(Csr matrix, Entry* list) {
   const int64_t position = thread_in_grid();

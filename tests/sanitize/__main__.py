@@ -20,6 +20,7 @@ def work(tool, share, shares, only):
     from tests.sanitize.workload import calls
 
     torch.set_num_threads(1)
+    torch.zeros(1, device="cuda")  # The tool reports a share that never reaches the GPU.
     # initcheck does not see TMA's stores, and so would report every read of what they wrote.
     wanted = [
         call for call in calls() if re.search(only, str(call)) and not (tool == "initcheck" and call.may_store_by_tma)

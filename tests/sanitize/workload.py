@@ -16,6 +16,7 @@ from tests.ops.comparison import DTYPES, HALF_DTYPES, as_tuple, gradients, leave
 from tests.ops.test_gemm import SM90_PLANS
 
 TMA_WRITERS = ("linear", "matmul", "mlp", "gated_mlp", "conv1d", "conv2d", "linear_cross_entropy")
+TMA_WRITERS += ("flash_attention", "packed_flash_attention", "scaled_dot_product_attention")
 
 
 def read(tensors):

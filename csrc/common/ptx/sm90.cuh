@@ -69,8 +69,8 @@ FASTOPS_DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tens
 // Loads the box at `at` and reports its bytes to `barrier`. Elements out of bounds arrive as zeros.
 FASTOPS_DEVICE void tma_load(void* destination, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];" ::
-          "r"(shared_address(destination)),
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(destination)),
       "l"(&map), "r"(shared_address(&barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
       : "memory");
 }
@@ -99,6 +99,13 @@ FASTOPS_DEVICE void store_matrices(uint32_t row_address, const uint32_t (&m)[4])
                : "memory");
 }
 
+// The inverse of load_matrices<true>(): lane 8i + c gives the address of column c of matrix i.
+FASTOPS_DEVICE void store_matrices_transposed(uint32_t column_address, const uint32_t (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(column_address),
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
 // Makes this thread's writes to shared memory visible to TMA and wgmma.
 FASTOPS_DEVICE void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -116,6 +123,13 @@ FASTOPS_DEVICE void tma_store_once(const TensorMap& map, Coordinates at, const v
       "@elected cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1]; }" ::"l"(&map),
       "r"(shared_address(source)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
       : "memory");
+}
+
+// The inverse of bulk_load().
+FASTOPS_DEVICE void bulk_store(void* destination, const void* source, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
 }
 
 // Adds a range of shared memory to global memory, atomically for each float. It counts as a store.
@@ -139,6 +153,12 @@ FASTOPS_DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group 0;" 
 // A flag in global memory, by which one block hands its finished stores to another.
 FASTOPS_DEVICE void set_flag(uint32_t* flag, uint32_t value) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+// Sets a flag that is zero to `value`, and returns what it was.
+FASTOPS_DEVICE uint32_t claim_flag(uint32_t* flag, uint32_t value) {
+  asm volatile("atom.acquire.gpu.global.cas.b32 %0, [%1], 0, %0;" : "+r"(value) : "l"(flag) : "memory");
+  return value;
 }
 
 FASTOPS_DEVICE void await_flag(const uint32_t* flag, uint32_t value) {

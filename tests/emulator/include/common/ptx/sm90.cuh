@@ -16,11 +16,11 @@ T* twin_in_block(T* mine, int rank) {
 }
 
 struct alignas(8) Mbarrier {
-  uint8_t phase, arrivals;
+  uint16_t phase : 1, arrivals : 15;
   int16_t pending;
   int32_t bytes;
 
-  void init(int count) { *this = {0, static_cast<uint8_t>(count), static_cast<int16_t>(count), 0}; }
+  void init(int count) { *this = {0, static_cast<uint16_t>(count), static_cast<int16_t>(count), 0}; }
   void arrive() { update(1, 0); }
   void arrive_in_block(int rank) { twin_in_block(this, rank)->arrive(); }
   void arrive_expecting(int expected) { update(1, expected); }
@@ -108,6 +108,20 @@ inline void store_matrices(uint32_t row_address, const uint32_t (&m)[4]) {
   });
 }
 
+inline void store_matrices_transposed(uint32_t column_address, const uint32_t (&m)[4]) {
+  struct Operands {
+    const uint32_t* values;
+    uint16_t* column;
+  } mine{m, reinterpret_cast<uint16_t*>(emulator::shared_pointer(column_address, 16))};
+  emulator::collective(mine, [](Operands** lanes) {
+    for (int lane = 0; lane < 32; ++lane) {
+      for (int i = 0; i < 8; ++i) {
+        lanes[i / 2 * 8 + lane % 4 * 2 + i % 2]->column[lane / 4] = lanes[lane]->values[i / 2] >> i % 2 * 16;
+      }
+    }
+  });
+}
+
 inline void publish_shared_writes() {}
 
 // Reads shared memory only at the wait, and never if the thread exits first.
@@ -129,6 +143,11 @@ inline void tma_store_once(const TensorMap& map, Coordinates at, const void* sou
   if (elect_one()) tma_store(map, at, source);
 }
 
+inline void bulk_store(void* destination, const void* source, int bytes) {
+  check_range(destination, source, bytes);
+  emulator::current->queues->stores.add([=] { std::memcpy(destination, source, bytes); });
+}
+
 inline void bulk_add(float* destination, const float* source, int bytes) {
   check_range(destination, source, bytes);
   emulator::current->queues->stores.add([=] {
@@ -146,6 +165,12 @@ void await_store_reads() {
 inline void await_stores() { await_store_reads<0>(); }
 
 inline void set_flag(uint32_t* flag, uint32_t value) { *flag = value; }
+
+inline uint32_t claim_flag(uint32_t* flag, uint32_t value) {
+  const uint32_t seen = *flag;
+  if (seen == 0) *flag = value;
+  return seen;
+}
 
 // Blocks run one after another, so a flag that is not yet set never will be.
 inline void await_flag(const uint32_t* flag, uint32_t value) {
