@@ -18,7 +18,8 @@ Buffer part_of(void* workspace, const Problem& p, int64_t offset) {
   return {static_cast<char*>(workspace) + offset * size_of(accumulator), accumulator};
 }
 
-void launch_tiles(const Gpu& gpu, const Problem& p, const Plan& plan) {
+void launch_tiles(Gpu gpu, const Problem& p, const Plan& plan) {
+  if (plan.multiprocessors) gpu.multiprocessors = plan.multiprocessors;
   const Job job{p, Schedule(p, plan), p.epilogue.has_aligned_rows(), plan.is_independent};
   if (plan.tile == TileName::simt) return launch_simt(gpu, job);
   if (plan.tile == TileName::skinny) return launch_skinny(gpu, job);

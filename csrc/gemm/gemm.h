@@ -1,7 +1,7 @@
 // outputs = epilogue(A * B + bias), for a batch of matrices.
 #pragma once
 
-#include <optional>
+#include <utility>
 
 #include "common/activation.h"
 #include "common/dtype.h"
@@ -70,6 +70,7 @@ struct Plan {
   // The product neither reads nor writes what the kernel before it writes, and that kernel is one of ours. On Hopper it
   // then takes each multiprocessor as soon as that is free.
   bool is_independent = false;
+  int multiprocessors = 0;  // that it may take, if not all
 };
 
 inline Path path_for(const Gpu& gpu, const Problem& p, bool allow_tf32) {
@@ -81,8 +82,10 @@ inline Path path_for(const Gpu& gpu, const Problem& p, bool allow_tf32) {
 
 Plan make_plan(const Gpu& gpu, const Problem& p, Path path);
 
-// One plan for two products that then share the GPU in a single wave, if that is quicker than a plan for each.
-std::optional<Plan> make_shared_plan(const Gpu& gpu, const Problem& first, const Problem& second, Path path);
+// For two products that do not depend on each other: one after the other, or if that is quicker, side by side on a part
+// of the GPU each. The second then needs fewer splits, and an operand that they share is read from memory once.
+std::pair<Plan, Plan> make_plans(const Gpu& gpu, const Problem& first, Path first_path, const Problem& second,
+                                 Path second_path);
 
 // In elements of the accumulator type.
 int64_t workspace_size(const Problem& p, const Plan& plan);

@@ -1,4 +1,4 @@
-// The launchers of the single kernels. Each instantiation has a translation unit, so that they build in parallel.
+// The launchers of the single kernels. They are instantiated in units/, so that they build in parallel.
 #pragma once
 
 #include "gemm/schedule.h"

@@ -95,20 +95,22 @@ bool forced_plan(const Problem& p, std::span<const TileCost> costs, Plan& plan) 
   return false;
 }
 
-}  // namespace
+struct Choice {
+  Plan plan;
+  double clocks = 0;  // 0 if it was not chosen by them
+};
 
-Plan make_plan(const Gpu& gpu, const Problem& p, Path path) {
+Choice choose(const Gpu& gpu, const Problem& p, Path path) {
   using Costs = std::span<const TileCost>;
   Costs costs = path == Path::sm90 ? Costs(kSm90Costs) : path == Path::sm80 ? Costs(kSm80Costs) : Costs(kSimtCosts);
-  Plan best{};
-  if (forced_plan(p, costs, best)) return best;
-  if (path == Path::simt && smaller(p.m, p.n) == 1 && p.k > 0) return exact_vector_plan(p);
+  Choice best{};
+  if (forced_plan(p, costs, best.plan)) return best;
+  if (path == Path::simt && smaller(p.m, p.n) == 1 && p.k > 0) return {exact_vector_plan(p)};
   if (path != Path::simt && suits_skinny(p)) costs = kSkinnyCosts;
 
-  double fewest = -1;
   const auto consider = [&](const Plan& plan, const TileCost& cost) {
     const double clocks = estimate(gpu, p, plan, cost);
-    if (fewest < 0 || clocks < fewest) best = plan, fewest = clocks;
+    if (best.clocks == 0 || clocks < best.clocks) best = {plan, clocks};
   };
   for (const TileCost& cost : costs) {
     const TileShape tile = shape_of(cost.name);
@@ -127,26 +129,35 @@ Plan make_plan(const Gpu& gpu, const Problem& p, Path path) {
   return best;
 }
 
-std::optional<Plan> make_shared_plan(const Gpu& gpu, const Problem& first, const Problem& second, Path path) {
-  std::optional<Plan> best;
-  if (path != Path::sm90) return best;
-  double fewest = 0;
-  for (const Problem* p : {&first, &second}) {
-    const Plan alone = make_plan(gpu, *p, path);
-    const auto cost = std::ranges::find(kSm90Costs, alone.tile, &TileCost::name);
-    if (cost == std::end(kSm90Costs)) return best;
-    fewest += estimate(gpu, *p, alone, *cost);
-  }
+}  // namespace
+
+Plan make_plan(const Gpu& gpu, const Problem& p, Path path) { return choose(gpu, p, path).plan; }
+
+std::pair<Plan, Plan> make_plans(const Gpu& gpu, const Problem& first, Path first_path, const Problem& second,
+                                 Path second_path) {
+  const Choice one = choose(gpu, first, first_path), other = choose(gpu, second, second_path);
+  std::pair best{one.plan, other.plan};
+  double fewest = one.clocks + other.clocks;
+  const auto is_large = [](const Choice& choice) {
+    return choice.clocks > 0 && shape_of(choice.plan.tile).consumers > 1;
+  };
+  if (!is_large(one) || !is_large(other)) return best;
+
+  // The second takes a single wave, on about its share of the multiprocessors.
+  const auto work = [](const Problem& p) { return double(p.m) * p.n * p.k; };
+  const double share = gpu.multiprocessors * work(second) / (work(first) + work(second));
   for (const TileCost& cost : kSm90Costs) {
-    const int cluster = shape_of(cost.name).consumers > 1 ? 2 : 1;
-    const Tiling one(first, {cost.name, 1, cluster}), other(second, {cost.name, 1, cluster});
-    const int splits = smaller(gpu.multiprocessors / cluster / (one.items() + other.items()),
-                               smaller(one.k_stages, other.k_stages) / kFewestStagesPerSplit);
-    if (splits < 1) continue;
-    const Plan plan = candidate(first, cost.name, splits, cluster);
-    const double clocks =
-        larger(estimate(gpu, first, plan, cost), estimate(gpu, second, plan, cost)) + kFinishLaunchClocks;
-    if (clocks < fewest) best = plan, fewest = clocks;
+    if (shape_of(cost.name).consumers < 2) continue;
+    const Tiling tiling(second, {cost.name, 1, 2});
+    const int splits = smaller(std::lround(share / (2 * tiling.items())), tiling.k_stages / kFewestStagesPerSplit);
+    Gpu rest = gpu;
+    rest.multiprocessors -= 2 * tiling.items() * splits;
+    if (splits < 1 || rest.multiprocessors < 2) continue;
+    const Plan beside = candidate(second, cost.name, splits, 2);
+    Choice choice = choose(rest, first, first_path);
+    choice.plan.multiprocessors = rest.multiprocessors;
+    const double clocks = larger(choice.clocks, estimate(gpu, second, beside, cost)) + kFinishLaunchClocks;
+    if (clocks < fewest) best = {choice.plan, beside}, fewest = clocks;
   }
   return best;
 }

@@ -84,18 +84,16 @@ struct ParameterGradients {
 };
 
 // For two products that do not depend on each other, and whose operands are set. Either may be absent.
-void run_both(const Gpu& gpu, std::optional<Product>& first, std::optional<Product>& second, bool may_share = false) {
-  std::optional<Plan> shared;
-  if (first && second && may_share)
-    shared = make_shared_plan(gpu, first->p, second->p, smaller(first->path(), second->path()));
-  if (first) first->multiply(shared ? *shared : first->plan());
-  if (second) {
-    Plan plan = shared ? *shared : second->plan();
-    plan.is_independent = first.has_value();
-    second->multiply(plan);
+void run_both(const Gpu& gpu, std::optional<Product>& first, std::optional<Product>& second) {
+  if (first && second) {
+    auto [first_plan, second_plan] = make_plans(gpu, first->p, first->path(), second->p, second->path());
+    second_plan.is_independent = true;
+    first->multiply(first_plan), second->multiply(second_plan);
+    first->finish(), second->finish();
+  } else if (std::optional<Product>& only = first ? first : second) {
+    only->multiply(only->plan());
+    only->finish();
   }
-  if (first) first->finish();
-  if (second) second->finish();
 }
 
 // The gradient of x needs the weight, and is multiplied by each slope, or added to the addend.
@@ -115,7 +113,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> project_backward(Tensor grad, MaybeTe
     of_x.emplace(call, grad_rows, Matrix::batched(call, *weight), allow_tf32);
     if (addend) of_x->fuse(Fusion::residual, addend);
     if (slope) of_x->fuse(second_slope ? Fusion::chain_gate : Fusion::chain, slope, second_slope);
-    of_x->p.epilogue.outputs[0] = call.buffer(grad_x).data,
+    of_x->p.epilogue.outputs[0] = call.buffer(grad_x).data;
     of_x->p.epilogue.outputs[1] = call.buffer(second_grad_x).data;
     of_x->set_operands();
     grad_rows = of_x->a();
@@ -132,7 +130,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> parameter_gradients(Tensor grad, Tens
   Call call("parameter_gradients", grad);
   ParameterGradients one(call, Matrix::flattened(call, grad), x, weight_dtype, bias_dtype, allow_tf32);
   ParameterGradients other(call, Matrix::flattened(call, other_grad), other_x, weight_dtype, bias_dtype, allow_tf32);
-  run_both(call.gpu(), one.product, other.product, true);
+  run_both(call.gpu(), one.product, other.product);
   return {one.weight, one.bias, other.weight, other.bias};
 }
 

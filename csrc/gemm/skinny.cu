@@ -1,8 +1,8 @@
 // Products of at most 16 rows, as in decoding, with k contiguous in both operands.
 //
-// A block owns a 16x16 tile and its warps share out k, so there is no second kernel to add up splits. Operands go from
-// global memory straight into mma.sync: the order of k does not matter, so a lane may take any 16 bytes, provided that
-// it takes the same from A and from B. Bound by memory: the bytes of B.
+// A block owns a 16x16 tile and its warps share out k, so it seldom needs a second kernel to add splits. Operands go
+// from global memory straight into mma.sync: the order of k does not matter, so a lane may take any 16 bytes, provided
+// that it takes the same from A and from B. Bound by memory: the bytes of B.
 #include "common/runtime/launch.cuh"
 #include "common/shared_tile.cuh"
 #include "gemm/kernels.h"

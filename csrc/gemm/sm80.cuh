@@ -135,7 +135,7 @@ struct Sm80 {
 
 template <typename T>
 __global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid_constant__ Job job) {
-  if constexpr (ptx::kHasSm80 && sizeof(T) > 0) {
+  if constexpr (ptx::kHasSm80 && sizeof(T) > 0) {  // Only a test that depends on T discards the body.
     constexpr int kBuffers = 4;
     float accumulators[4][32] = {};
     with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {

@@ -163,7 +163,6 @@ struct Sm90 {
       const int tile = tiles_seen++;
       if (kPingPong && tile % 2 != consumer) return cursor.skip(work.k_end - work.k_begin);
       const Strips strips{work.matrix, work.m + 16 * (kPingPong ? warp % 4 : warp), work.n, 64};
-      prefetch_inputs<kStrips, kN>(job.p, strips);
       const BiasShare<kN> bias(job.p, work.n);
       if (kPingPong && tile > 0) shared.turn[consumer].wait((tile - 1) / 2 % 2);
       Accumulators accumulators;

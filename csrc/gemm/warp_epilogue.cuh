@@ -16,21 +16,6 @@ struct Strips {
   int row_step;
 };
 
-// Called before the mainloop, so that the epilogue finds its inputs in L2.
-template <int kStrips, int kCols>
-FASTOPS_DEVICE void prefetch_inputs(const Problem& p, const Strips& at) {
-  const Epilogue& e = p.epilogue;
-  const int lane = threadIdx.x % kWarpSize, element_bytes = size_of(e.dtype);
-  const int64_t row = at.row + lane / 16 * at.row_step + lane % 16;
-  if (!e.inputs[0] || lane >= 16 * kStrips || row >= p.m) return;
-  const int64_t start = ((at.matrix * p.m + row) * e.stride + at.col) * element_bytes;
-#pragma unroll 1
-  for (int line = 0, end = smaller(p.n - at.col, kCols) * element_bytes; line < end; line += 128) {
-    ptx::prefetch_to_l2(static_cast<const char*>(e.inputs[0]) + start + line);
-    if (e.inputs[1]) ptx::prefetch_to_l2(static_cast<const char*>(e.inputs[1]) + start + line);
-  }
-}
-
 // A lane reads two columns in each 64, and shuffles hand them to the threads that need them. They stay as they were
 // loaded until then, so that a mainloop can hide the wait.
 template <int kCols>

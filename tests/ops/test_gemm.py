@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastops import functional as F
-from fastops.ops.matrix.projection import parameter_gradients
+from fastops.ops.matrix.projection import parameter_gradients, project_backward
 from tests.cases import matrix
 from tests.cases.spec import Random
 from tests.ops.comparison import (
@@ -213,3 +213,17 @@ def test_two_layers_parameter_gradients(kernels, monkeypatch, path):
     layers = [[x.double() for x in layer] for layer in (operands[:2], operands[2:])]
     exact = [total.float() for grad, x in layers for total in (grad.T @ x, grad.sum(0))]
     torch.testing.assert_close(list(results), exact, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("sizes", [(16384, 768, 3072), (4100, 1024, 1000), (9000, 520, 776)], ids=str)
+def test_a_layer_s_two_gradients_side_by_side(gpu, sizes):
+    """The weight has few enough tiles for each product to take a part of the GPU. Small integers add up exactly."""
+    rows, outputs, inputs = sizes
+    grad, x, weight = (
+        torch.randint(-1, 2, shape, device="cuda").bfloat16()
+        for shape in ((rows, outputs), (rows, inputs), (outputs, inputs))
+    )
+    of_x, _, *of_layer = project_backward(grad, x, weight, torch.float32, torch.float32, None, None, None, False)
+    grad, x, weight = grad.double(), x.double(), weight.double()
+    exact = [(grad @ weight).bfloat16(), (grad.T @ x).float(), grad.sum(0).float()]
+    torch.testing.assert_close([of_x, *of_layer], exact, rtol=0, atol=0)
