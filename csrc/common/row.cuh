@@ -117,8 +117,9 @@ inline LaunchShape team_shape(int64_t rows, int64_t threads_needed, int blocks, 
 }
 
 // Picks the layout and the team, and calls visit(Row*, shape, grid) with a null pointer that carries the type. The
-// shape has enough blocks for all the rows.
-template <typename A, int kWidth, RowBudget kBudget, typename Visit>
+// shape has enough blocks for all the rows. kExactLayouts adds kernels for the rows that whole warps fill exactly, with
+// all of the budget or with three quarters.
+template <typename A, int kWidth, RowBudget kBudget, bool kExactLayouts = false, typename Visit>
 void with_row_layout(const Gpu& gpu, const RowOperands& p, Visit&& visit) {
   const bool hopper = best_path(gpu) == Path::sm90;
   const int max_blocks = hopper ? smaller(kBudget.persistent ? 2 : kMaxTeamBlocks, gpu.multiprocessors / 2) : 1;
@@ -130,13 +131,24 @@ void with_row_layout(const Gpu& gpu, const RowOperands& p, Visit&& visit) {
     for (const auto& buffers : {p.fetched, p.others}) {
       for (Buffer buffer : buffers) aligned &= reinterpret_cast<uintptr_t>(buffer.data) % 16 == 0;
     }
-    const int64_t threads = ceil_div(vectors, kSlots), blocks = larger(ceil_div(threads, kBudget.max_threads), 1);
-    if (aligned && blocks <= (kBudget.persistent ? max_blocks : 1)) {
+    const auto try_layout = [&]<int kVector, int kCount, bool kExact>(Constant<kVector>, Constant<kCount>,
+                                                                      std::bool_constant<kExact>) {
+      const int64_t threads = ceil_div(p.cols, kVector * kCount);
+      const int64_t blocks = larger(ceil_div(threads, kBudget.max_threads), 1);
+      if (!aligned || blocks > (kBudget.persistent && !kExact ? max_blocks : 1)) return false;
+      if (kExact && (p.cols == 0 || p.cols % (kVector * kCount * kWarpSize) != 0)) return false;
       LaunchShape shape = team_shape(p.rows, threads, blocks, kBudget.usual_threads);
       shape.shared_bytes = sizeof(TeamScratch<A>);
-      using Layout = ResidentRow<A, kWidth, kSlots, kBudget.max_threads, kBudget.persistent>;
-      return visit(static_cast<Row<Layout>*>(nullptr), shape, RowGrid{p.rows, p.cols, shape.cluster});
+      using Layout = ResidentRow<A, kVector, kCount, kBudget.max_threads, kBudget.persistent && !kExact, kExact>;
+      visit(static_cast<Row<Layout>*>(nullptr), shape, RowGrid{p.rows, p.cols, shape.cluster});
+      return true;
+    };
+    if constexpr (kExactLayouts) {
+      constexpr int kQuarter = kSlots * kWidth / 4, kVector = smaller(kWidth, kQuarter);
+      if (try_layout(Constant<kWidth>{}, Constant<kSlots>{}, std::true_type{})) return;
+      if (try_layout(Constant<kVector>{}, Constant<3 * kQuarter / kVector>{}, std::true_type{})) return;
     }
+    if (try_layout(Constant<kWidth>{}, Constant<kSlots>{}, std::false_type{})) return;
   }
 
   int slot_bytes = 0, blocks = 1;

@@ -34,11 +34,14 @@ struct Slot {
   bool staged = false;
 };
 
-template <typename A, int kWidth, int kSlots, int kThreads, bool kClustered>
+// If kExact, the row fills every slot of whole warps. A thread's slots then lie at constant distances, and need no
+// tests.
+template <typename A, int kWidth, int kSlots, int kThreads, bool kClustered, bool kExact = false>
 struct ResidentRow {
   using Scalar = A;
   using Values = Vec<A, kWidth>;
   static constexpr int kMaxThreads = kThreads;
+  static constexpr bool kIsResident = true;
   Team<A> team;
   unsigned cols;
   bool evicts_first;
@@ -47,13 +50,20 @@ struct ResidentRow {
       : team(kClustered ? grid.team_blocks : 1), evicts_first(!kClustered && grid.evicts_first) {}
   FASTOPS_DEVICE void begin(int64_t length) { cols = length; }
   FASTOPS_DEVICE void align_to(const void*) {}
-  FASTOPS_DEVICE unsigned column(int index) const { return (index * team.size() + team.member()) * kWidth; }
+
+  FASTOPS_DEVICE int64_t column(int index) const {
+    const unsigned member = team.member(), lane = member % kWarpSize;
+    if (kExact) return int64_t{((member - lane) * kSlots + lane) * kWidth} + index * kWarpSize * kWidth;
+    return (index * team.size() + member) * kWidth;
+  }
+  FASTOPS_DEVICE bool has(int index) const { return kExact || unsigned(column(index)) < cols; }
 
   template <typename Visit>
   FASTOPS_DEVICE void each(Visit&& visit) const {
+    if (kExact && cols == 0) return;
     FASTOPS_UNROLL
     for (int index = 0; index < kSlots; ++index) {
-      if (column(index) < cols) visit(Slot{index, column(index), kWidth});
+      if (has(index)) visit(Slot{index, column(index), kWidth});
     }
   }
 
@@ -78,9 +88,8 @@ struct ResidentRow {
     Values kept[kSlots];
     FASTOPS_UNROLL
     for (int index = 0; index < kSlots; ++index) {
-      kept[index] = compute(Slot{index, column(index) < cols ? column(index) : 0, kWidth}).map([](A v) {
-        return ptx::pinned(v);
-      });
+      kept[index] =
+          compute(Slot{index, has(index) ? column(index) : 0, kWidth}).map([](A v) { return ptx::pinned(v); });
     }
     return [=](Slot s) { return kept[s.index]; };
   }
@@ -117,6 +126,7 @@ struct StagedRow {
   using Scalar = A;
   using Values = Vec<A, kWidth>;
   static constexpr int kMaxThreads = kMaxTeamThreads;
+  static constexpr bool kIsResident = false;
   Team<A> team;
   int64_t cols;
   unsigned head;  // the columns before the first whole vector

@@ -4,8 +4,10 @@
 //
 // Blocks are persistent. A thread keeps the same columns from row to row, so it sums them in registers; each block
 // leaves one partial row, and a second kernel adds those in a fixed order. Bound by memory.
-#include "common/column_sum.cuh"
+#pragma once
+
 #include "common/row.cuh"
+#include "norm/units.h"
 #include "norm/variant.cuh"
 
 namespace fastops {
@@ -67,40 +69,22 @@ __global__ void __launch_bounds__(Row::kMaxThreads, 1) norm_backward_kernel(Norm
   grad_bias.finish(row, p.partial_bias.as<A>());
 }
 
-// Calls visit(kernel, shape, grid, the number of partial rows).
-template <typename Visit>
-static void with_kernel(const Gpu& gpu, const NormBackwardParams& p, Visit&& visit) {
-  with_mixed_types(p.grad_y.dtype, p.h.dtype, [&]<typename Grad, typename H>(Grad, H) {
-    with_row_layout<Accumulator<H>, kVectorWidth<Grad, H>, kBackwardBudget>(
-        gpu, {p.rows, p.cols, {p.grad_y, p.h, p.grad_summed}, {p.weight, p.bias}},
-        [&]<typename Row>(Row*, LaunchShape shape, RowGrid grid) {
-          const int resident = kBackwardBudget.max_threads / (shape.threads * shape.thread_rows);
-          shape.blocks = smaller(shape.blocks, resident * gpu.multiprocessors / shape.cluster * shape.cluster);
-          shape.starts_early = true;
-          with_variant<Grad, H>(variant_for(p), [&](auto variant) {
-            visit(norm_backward_kernel<Grad, H, Row, decltype(variant)::value>, shape, grid,
-                  Row::ColumnTotals::rows(shape));
-          });
+template <typename Grad, typename H>
+int64_t launch_norm_backward(const Gpu& gpu, const NormBackwardParams& p, bool launches) {
+  int64_t partial_rows = 0;
+  with_row_layout<Accumulator<H>, kVectorWidth<Grad, H>, kBackwardBudget, is_half<Grad>>(
+      gpu, {p.rows, p.cols, {p.grad_y, p.h, p.grad_summed}, {p.weight, p.bias}},
+      [&]<typename Row>(Row*, LaunchShape shape, RowGrid grid) {
+        const int resident = Row::kMaxThreads / (shape.threads * shape.thread_rows);
+        shape.blocks = smaller(shape.blocks, resident * gpu.multiprocessors / shape.cluster * shape.cluster);
+        shape.starts_early = true;
+        partial_rows = Row::ColumnTotals::rows(shape);
+        if (!launches) return;
+        with_variant<Grad, H, Row>(variant_for(p), [&](auto variant) {
+          launch(norm_backward_kernel<Grad, H, Row, decltype(variant)::value>, gpu, shape, p, grid);
         });
-  });
-}
-
-int64_t norm_partial_rows(const Gpu& gpu, const NormBackwardParams& p) {
-  int64_t count = 0;
-  with_kernel(gpu, p, [&](auto, LaunchShape, RowGrid, int64_t partial_rows) { count = partial_rows; });
-  return count;
-}
-
-void norm_backward(const Gpu& gpu, const NormBackwardParams& p) {
-  with_kernel(gpu, p, [&](auto kernel, LaunchShape shape, RowGrid grid, int64_t partial_rows) {
-    launch(kernel, gpu, shape, p, grid);
-    const auto add_up = p.h.dtype == DType::f64 ? launch_column_sum<double> : launch_column_sum<float>;
-    if (p.grad_weight) {
-      add_up(gpu, {p.partial_weight, p.grad_weight, p.grad_bias ? 2 : 1, partial_rows, p.cols, 1, p.grad_bias});
-    } else if (p.grad_bias) {
-      add_up(gpu, {p.partial_bias, p.grad_bias, 1, partial_rows, p.cols});
-    }
-  });
+      });
+  return partial_rows;
 }
 
 }  // namespace fastops

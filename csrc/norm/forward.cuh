@@ -2,7 +2,10 @@
 //
 // A team of threads owns one row and keeps it on the chip. The variance is taken about the mean, since E[h^2] - mean^2
 // cancels. Bound by memory: each operand moves once.
+#pragma once
+
 #include "common/row.cuh"
+#include "norm/units.h"
 #include "norm/variant.cuh"
 
 namespace fastops {
@@ -46,18 +49,17 @@ __global__ void __launch_bounds__(Row::kMaxThreads, is_plain(kVariant) ? 2 : 1)
   });
 }
 
-void norm_forward(const Gpu& gpu, const NormParams& p) {
-  with_mixed_types(p.x.dtype, p.residual.dtype, [&]<typename X, typename Residual>(X, Residual) {
-    with_row_layout<Accumulator<X>, kVectorWidth<X, Residual>, kForwardBudget>(
-        gpu, {p.rows, p.cols, {p.x, p.residual}, {p.weight, p.bias}},
-        [&]<typename Row>(Row*, LaunchShape shape, RowGrid grid) {
-          if (!p.residual) grid.pace_reads_of(p.x.dtype);
-          shape.starts_early = true;
-          with_variant<X, Residual>(variant_for(p), [&](auto variant) {
-            launch(norm_forward_kernel<X, Residual, Row, decltype(variant)::value>, gpu, shape, p, grid);
-          });
+template <typename X, typename Residual>
+void launch_norm_forward(const Gpu& gpu, const NormParams& p) {
+  with_row_layout<Accumulator<X>, kVectorWidth<X, Residual>, kForwardBudget, is_half<X>>(
+      gpu, {p.rows, p.cols, {p.x, p.residual}, {p.weight, p.bias}},
+      [&]<typename Row>(Row*, LaunchShape shape, RowGrid grid) {
+        if (!p.residual) grid.pace_reads_of(p.x.dtype);
+        shape.starts_early = true;
+        with_variant<X, Residual, Row>(variant_for(p), [&](auto variant) {
+          launch(norm_forward_kernel<X, Residual, Row, decltype(variant)::value>, gpu, shape, p, grid);
         });
-  });
+      });
 }
 
 }  // namespace fastops

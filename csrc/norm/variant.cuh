@@ -21,14 +21,15 @@ constexpr bool is_plain(Variant variant) {
 template <typename Half>
 constexpr DType kHalfDType = std::is_same_v<Half, f16> ? DType::f16 : DType::bf16;
 
-// Calls visit() with the variant as a constant, for a kernel on a branch of type T and a stream of type U.
-template <typename T, typename U, typename Visit>
+// Calls visit() with the variant as a constant, for a kernel on a branch of type T and a stream of type U. Staged
+// rows are rare, and take the general kernel.
+template <typename T, typename U, typename Row, typename Visit>
 void with_variant(Variant variant, Visit&& visit) {
-  if constexpr (is_half<T> && is_half<U>) {
+  if constexpr (Row::kIsResident && is_half<T> && is_half<U>) {
     if (variant == Variant::plain_layer_norm)
       return visit(std::integral_constant<Variant, Variant::plain_layer_norm>{});
     if (variant == Variant::plain_rms_norm) return visit(std::integral_constant<Variant, Variant::plain_rms_norm>{});
-  } else if constexpr (is_half<T>) {
+  } else if constexpr (Row::kIsResident && is_half<T>) {
     if (variant == Variant::autocast) return visit(std::integral_constant<Variant, Variant::autocast>{});
   }
   visit(std::integral_constant<Variant, Variant::general>{});

@@ -142,6 +142,26 @@ def test_add_rms_norm_at_real_widths(backend, width):
     )
 
 
+@pytest.mark.parametrize("stream", [None, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("width", [384, 512, 768, 1024, 2304, 3072, 8192])
+def test_rows_that_fill_their_warps_exactly(kernels, width, stream):
+    """The count of rows leaves the last block part empty."""
+    rows = 1061 if kernels.name == "cuda" else 11
+    x = random(rows, width, device=kernels.device, dtype=torch.bfloat16)
+    parameters = [random(width, device=kernels.device, dtype=stream or x.dtype) for _ in range(2)]
+    if stream is None:
+        assert_matches_reference(*[lambda x, *p, m=m: m.layer_norm(x, (width,), *p) for m in (F, T)], [x, *parameters])
+        assert_matches_reference(
+            *[lambda x, w, m=m: m.rms_norm(x, (width,), w, 1e-6) for m in (F, T)], [x, parameters[0]]
+        )
+        return
+    assert_matches_reference(
+        lambda x, r, *p: F.add_layer_norm(x, r, (width,), *p, out_dtype=x.dtype),
+        lambda x, r, *p: (T.layer_norm(x + r, (width,), *p).to(x.dtype), x + r),
+        [x, random(rows, width, device=kernels.device, dtype=stream), *parameters],
+    )
+
+
 @pytest.mark.parametrize("width", [8200, 8201])
 def test_persistent_clusters_take_many_rows(kernels, width):
     tensors = [random(*shape, device=kernels.device) for shape in ((11, width), (width,))]

@@ -1,0 +1,7 @@
+#include "norm/backward.cuh"
+#include "norm/forward.cuh"
+
+namespace fastops {
+template void launch_norm_forward<bf16, float>(const Gpu&, const NormParams&);
+template int64_t launch_norm_backward<bf16, float>(const Gpu&, const NormBackwardParams&, bool);
+}  // namespace fastops
