@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kSumThreads)
   const uint64_t warp = uint64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const int64_t id = warps_per_row == 1 ? warp : warp / warps_per_row;
   ptx::await_previous_kernel();
-  if (id >= p.vocabulary) return;
+  if (id >= p.vocabulary || (p.accumulates && !p.present[id])) return;
   const int64_t runs = p.present[id] ? ceil_div(p.tokens, kSortedRun) : 0;
   const Matches in_first_runs(p, id, 0, runs);
 
@@ -102,7 +102,9 @@ __global__ void __launch_bounds__(kSumThreads)
       }
     }
     if (p.scale_by_frequency && frequency > 0) total *= A(1) / frequency;
-    store(p.grad_table.as<T>() + id * p.width + col, total, count);
+    T* place = p.grad_table.as<T>() + id * p.width + col;
+    if (p.accumulates) total += load<kWidth>(place, count);
+    store(place, total, count);
   }
 }
 

@@ -22,10 +22,10 @@ Tensor look_up(Tensor ids, Tensor table, int64_t, bool) {
   return out;
 }
 
-Tensor look_up_backward(Tensor grad_out, Tensor ids, int64_t vocabulary, int64_t padding_id, bool scale_by_frequency) {
-  Call call("look_up_backward", grad_out);
+void sum_by_id(Call& call, const Tensor& grad_table, const Tensor& grad_out, const Tensor& ids, int64_t padding_id,
+               bool scale_by_frequency, bool accumulates) {
   const auto [tokens, width] = call.as_rows(grad_out);
-  Tensor grad_table = call.empty({vocabulary, width}, dtype_of(grad_out));
+  const int64_t vocabulary = grad_table.size(0);
   embedding_backward(call.gpu(), {.ids = call.indices(ids, tokens),
                                   .grad_out = call.contiguous(grad_out, tokens * width),
                                   .grad_table = call.buffer(grad_table),
@@ -35,8 +35,23 @@ Tensor look_up_backward(Tensor grad_out, Tensor ids, int64_t vocabulary, int64_t
                                   .vocabulary = vocabulary,
                                   .width = width,
                                   .padding_id = padding_id,
-                                  .scale_by_frequency = scale_by_frequency});
+                                  .scale_by_frequency = scale_by_frequency,
+                                  .accumulates = accumulates});
+}
+
+Tensor look_up_backward(Tensor grad_out, Tensor ids, int64_t vocabulary, int64_t padding_id, bool scale_by_frequency) {
+  Call call("look_up_backward", grad_out);
+  Tensor grad_table = call.empty({vocabulary, call.as_rows(grad_out).second}, dtype_of(grad_out));
+  sum_by_id(call, grad_table, grad_out, ids, padding_id, scale_by_frequency, false);
   return grad_table;
+}
+
+void add_to_rows_(Tensor table, Tensor rows, Tensor ids) {
+  Call call("add_to_rows_", table);
+  call.require(table.dim() == 2 && table.is_contiguous() && table.size(1) == call.as_rows(rows).second &&
+                   dtype_of(table) == dtype_of(rows),
+               "a contiguous 2-D table, and rows of its width and dtype");
+  sum_by_id(call, table, rows, ids, -1, false, true);
 }
 
 }  // namespace
@@ -44,6 +59,7 @@ Tensor look_up_backward(Tensor grad_out, Tensor ids, int64_t vocabulary, int64_t
 FASTOPS_KERNELS(library) {
   library.impl("look_up", TORCH_BOX(&look_up));
   library.impl("look_up_backward", TORCH_BOX(&look_up_backward));
+  library.impl("add_to_rows_", TORCH_BOX(&add_to_rows_));
 }
 
 }  // namespace fastops

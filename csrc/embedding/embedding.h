@@ -22,6 +22,7 @@ struct EmbeddingBackwardParams {
   int64_t tokens, vocabulary, width;
   int64_t padding_id;  // -1 for none
   bool scale_by_frequency;
+  bool accumulates;  // onto what grad_table holds
 };
 
 void embedding_backward(const Gpu& gpu, const EmbeddingBackwardParams& p);

@@ -1,7 +1,7 @@
 """A decoder-only transformer, in the style of GPT-2 or of Llama."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -10,8 +10,11 @@ from torch import Tensor
 from fastops import functional as F
 from fastops import nn, toolchain
 from fastops.models.sampling import sample_next
+from fastops.nn.fusable import is_bare, is_plain
 from fastops.nn.transformer import NORMS, add_and_norm
-from fastops.ops.core.checks import check_choice, complaint, shape_error
+from fastops.ops.core.checks import check_choice, check_indices, complaint, shape_error
+from fastops.ops.elementwise.fork import adds_own_gradients
+from fastops.ops.rows.embedding import FastopsTiedLookUp
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,16 @@ class GPT(torch.nn.Module):
 
         Targets of -100 are ignored. With a `cache` from `new_cache`, the tokens continue those of earlier calls.
         """
-        return self.head(self._features(tokens, cache), targets)
+        self._check(tokens, cache)
+        if targets is not None and self._may_tie_gradients():
+            check_indices("embedding", "input", tokens, self.head.weight.device)
+            embedded, weight = FastopsTiedLookUp.apply(tokens, self.head.weight)
+            return F.linear_cross_entropy(self._features(embedded, cache), weight, targets, linear_bias=self.head.bias)
+        features = self._features(self.token_embedding(tokens), cache)
+        if isinstance(self.head, nn.LinearCrossEntropy):
+            return self.head(features, targets)
+        logits = self.head(features)  # An adapter knows nothing of targets.
+        return logits if targets is None else F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     def new_cache(self, capacity: int | None = None) -> list[nn.KVCache]:
         """Room for `capacity` tokens in each row, and by default for the whole context."""
@@ -100,17 +112,33 @@ class GPT(torch.nn.Module):
             raise ValueError(complaint("models.GPT.new_cache", "capacity", capacity, f"at most {limit}"))
         return [nn.KVCache(limit if capacity is None else capacity) for _ in self.blocks]
 
-    def _features(self, tokens: Tensor, cache: Sequence[nn.KVCache] | None) -> Tensor:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "GPT":
+        before = self.positions
+        super()._apply(fn, recurse)
+        if self.positions is not before:  # No state_dict has them, and .to_empty() would lose them.
+            self.positions = torch.arange(len(before), device=self.positions.device)
+        return self
+
+    def _may_tie_gradients(self) -> bool:
+        embedding, head = self.token_embedding, self.head
+        if not (adds_own_gradients() and is_bare(embedding, nn.Embedding) and is_bare(head, nn.LinearCrossEntropy)):
+            return False
+        options = (embedding.padding_idx, embedding.max_norm, embedding.scale_grad_by_freq, embedding.sparse)
+        return head.weight is embedding.weight and is_plain(head.weight) and options == (None, None, False, False)
+
+    def _check(self, tokens: Tensor, cache: Sequence[nn.KVCache] | None) -> None:
         if tokens.dim() != 2 or tokens.shape[1] > self.config.context_length:
             raise shape_error(
                 "models.GPT", "tokens", tokens, f"[batch, length], with a length up to {self.config.context_length}"
             )
         if cache is not None and len(cache) != len(self.blocks):
             raise ValueError(complaint("models.GPT", "the length of cache", len(cache), f"{len(self.blocks)} layers"))
-        positions = None if cache is None else cache[0].next_positions(tokens.shape[1])
-        update, stream = None, self.token_embedding(tokens)
+
+    def _features(self, embedded: Tensor, cache: Sequence[nn.KVCache] | None) -> Tensor:
+        update, stream, length = None, embedded, embedded.shape[1]
+        positions = None if cache is None else cache[0].next_positions(length)
         if self.position_embedding is not None:
-            places = self.positions[: tokens.shape[1]] if positions is None else positions
+            places = self.positions[:length] if positions is None else positions
             stream = F.add(stream, self.position_embedding(places))
         stream = self.dropout(stream)
         for layer, block in enumerate(self.blocks):
@@ -135,9 +163,9 @@ class GPT(torch.nn.Module):
         cache, cached = self.new_cache(min(tokens.shape[1] + max(new_tokens, 0), context)), 0
         for _ in range(new_tokens):
             if tokens.shape[1] <= context:
-                features, cached = self._features(tokens[:, cached:], cache), tokens.shape[1]
+                features, cached = self._features(self.token_embedding(tokens[:, cached:]), cache), tokens.shape[1]
             else:  # Each step then moves every token to another position, so no key can be reused.
-                features = self._features(tokens[:, -context:], None)
+                features = self._features(self.token_embedding(tokens[:, -context:]), None)
             choice = sample_next(self.head(features[:, -1]), temperature, top_k, generator)
             tokens = torch.cat([tokens, choice.to(tokens.dtype)], dim=1)
         return tokens

@@ -53,6 +53,38 @@ def test_is_as_accurate_as_its_twin_under_autocast(backend, style):
         assert_as_accurate(mine, theirs, truth, GRADIENT_FACTOR)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tied_gradients_survive_a_second_backward(backend, dtype):
+    model, *batch = tiny("gpt2", backend.device)
+    loss, weight = model.to(dtype)(*batch), model.head.weight
+    first, second = (torch.autograd.grad(loss, weight, retain_graph=True)[0] for _ in range(2))
+    calls = []
+    model.token_embedding.register_forward_hook(lambda *_: calls.append(1))
+    torch.testing.assert_close(first, second)
+    torch.testing.assert_close(first, torch.autograd.grad(model(*batch), weight)[0], atol=1e-3, rtol=1e-2)
+    assert calls == [1]
+
+
+def test_a_replaced_head_still_gives_the_loss(device):
+    model, *batch = tiny("gpt2", device)
+    expected = model(*batch)
+    model.head = torch.nn.Sequential(model.head)
+    torch.testing.assert_close(model(*batch), expected)
+
+
+@both_styles
+def test_loads_into_a_model_built_on_meta(device, style):
+    model, tokens, _ = tiny(style, device)
+    with torch.device("meta"):
+        empty = GPT(model.config)
+    torch.use_deterministic_algorithms(True)  # That fills new memory, so a stale right value cannot pass.
+    try:
+        empty.to_empty(device=device).load_state_dict(model.state_dict())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(empty(tokens), model(tokens))
+
+
 @both_styles
 def test_overfits_one_batch(device, style):
     model, *batch = tiny(style, device)

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import fastops
+from fastops.models import GPT, GPTConfig
 from fastops.ops.core.registry import OPERATORS, Operator
 from tests.cases import CASES
 from tests.ops.comparison import gradients, upstream_for
@@ -55,7 +56,7 @@ def first_calls(backend_name, device):
         next(iter(fastops.data.ImageBatches(images, labels, 2, crop_padding=1, flip=True, device=device)))
         fastops.fuse(lambda x, y, scale: x * y * scale)(parameters[0], parameters[1][:, None], 0.5)
         with torch.autocast(device, torch.bfloat16):
-            fastops.nn.TransformerBlock(16, 2).to(device)(torch.randn(2, 3, 16, device=device)).sum().backward()
+            GPT(GPTConfig(9, 4, 1, 16, 2)).to(device)(*torch.randint(9, (2, 2, 3), device=device)).backward()
         with torch.no_grad():
             fastops.nn.KVCache(8).append(*torch.randn(2, 1, 3, 2, 8, device=device))
     return {"copy_into": (torch.zeros(3, 5, device=device), torch.randn(5, device=device)), **calls}

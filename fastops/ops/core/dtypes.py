@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+MaybeTensor = Tensor | None
+
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from fastops.ops.core.checks import check_floats, check_indices, complaint, shape_error
 from fastops.ops.core.cost import Cost
 from fastops.ops.core.dtypes import widen
+from fastops.ops.core.gradients import checked_gradients
 from fastops.ops.core.registry import kernel
 
 
@@ -25,9 +26,15 @@ def look_up_backward(grad: Tensor, ids: Tensor, rows: int, padding_id: int, scal
     return total / torch.bincount(ids, minlength=rows).clamp(min=1)[:, None] if scale_by_frequency else total
 
 
+@kernel("embedding", "(Tensor(a!) table, Tensor rows, Tensor ids) -> ()")
+def add_to_rows_(table: Tensor, rows: Tensor, ids: Tensor) -> None:
+    table += look_up_backward.body(rows, ids, len(table), -1, False)
+
+
 look_up.outputs(lambda ids, table, *_: table.new_empty((*ids.shape, table.shape[1])))
 look_up_backward.outputs(lambda grad, ids, rows, *_: grad.new_empty((rows, grad.shape[-1])))
 look_up.cost = Cost(argument_bytes=lambda ids, table, *_: ids.nbytes + ids.numel() * table.shape[1] * table.itemsize)
+add_to_rows_.cost = Cost(argument_bytes=lambda table, rows, ids: ids.nbytes + 3 * rows.nbytes)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -39,6 +46,25 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 @look_up.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
     return None, look_up_backward(grad, *ctx.saved_tensors, ctx.rows, *ctx.options)
+
+
+class FastopsTiedLookUp(torch.autograd.Function):
+    """Gives the rows, and an alias of the table for a tied output layer.
+
+    Backward adds the rows' gradient to the alias's in place, which spares two passes over the table. So the alias must
+    go to one op alone, whose gradient for it is contiguous and belongs to nothing else.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(ids)
+        return look_up.without_gradient(ids, table, -1, False), table.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        of_rows, of_table = checked_gradients("embedding", grads)
+        add_to_rows_(of_table, of_rows, *ctx.saved_tensors)
+        return None, of_table
 
 
 def embedding(
