@@ -1,44 +1,11 @@
 // The mean and the variance of each channel, and their running averages.
 //
-// Squares are always taken about a mean, and sets are merged by the formula of Chan, Golub and LeVeque, since
-// E[x^2] - mean^2 cancels. Taking the moments is bound by memory: one read.
+// Taking the moments is bound by memory: one read.
 #include "batch_norm/parts.cuh"
 #include "batch_norm/walk.cuh"
+#include "common/moments.cuh"
 
 namespace fastops {
-
-// Of N channels, over the same positions.
-template <typename A, int N>
-struct Moments {
-  static constexpr int kRows = 3;
-
-  A count;
-  Vec<A, N> mean, squares;
-
-  static FASTOPS_DEVICE Moments at(const A* column, int64_t pitch) {
-    return {column[0], {column[pitch]}, {column[2 * pitch]}};
-  }
-
-  FASTOPS_DEVICE Vec<A, N> row(int index) const {
-    return index == 0 ? Vec<A, N>::filled(count) : index == 1 ? mean : squares;
-  }
-
-  // Welford's update: the same as below for a set of one, in two thirds of the instructions.
-  FASTOPS_DEVICE void operator+=(const Vec<A, N>& values) {
-    const Vec<A, N> gap = values - mean;
-    mean += gap * fast_reciprocal(++count);
-    squares += gap * (values - mean);
-  }
-
-  FASTOPS_DEVICE void operator+=(const Moments& other) {
-    if (other.count == 0) return;
-    const A share = other.count / (count + other.count);
-    const Vec<A, N> gap = other.mean - mean;
-    mean += gap * share;
-    squares += gap * (count * share) * gap + other.squares;
-    count += other.count;
-  }
-};
 
 template <typename W>
 __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)

@@ -23,6 +23,14 @@ struct Max {
   static constexpr A identity = -kInfinity<A>;
 };
 
+// Unlike Max, lets NaN win.
+struct MaxOrNan : Max {
+  template <typename A>
+  FASTOPS_DEVICE A operator()(A a, A b) const {
+    return a > b || a != a ? a : b;
+  }
+};
+
 // Over aligned groups of `lanes` lanes, a power of two. The whole warp must call it.
 template <typename Op, typename A>
 FASTOPS_DEVICE A reduce_lanes(A value, int lanes = kWarpSize) {

@@ -1,16 +1,16 @@
 #pragma once
 
 #include "common/memory.cuh"
-#include "loss/loss.h"
+#include "common/upstream.h"
 
 namespace fastops {
 
 template <typename A>
-FASTOPS_DEVICE A upstream(const Upstream& scale, int64_t row) {
-  A product = scale.constant;
-  if (scale.of_row) product *= read<A>(scale.of_row, row * scale.row_stride);
-  if (scale.shared) product *= read<A>(scale.shared, 0);
-  return product;
+FASTOPS_DEVICE A upstream_at(const Upstream& upstream, int64_t row) {
+  A gradient = upstream.constant;
+  if (upstream.grad) gradient *= read<A>(upstream.grad, row * upstream.stride);
+  if (upstream.factor) gradient *= read<A>(upstream.factor, 0);
+  return gradient;
 }
 
 }  // namespace fastops

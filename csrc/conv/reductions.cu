@@ -1,22 +1,11 @@
 // The second stages: merging the moments of patches, and adding up the splits of a gradient. Both keep a fixed order.
 #include "common/column_sum.cuh"
+#include "common/moments.cuh"
 #include "conv/conv.h"
 
 namespace fastops::conv {
 
 constexpr int kMergeRows = 16, kMergeThreads = kMergeRows * kWarpSize;
-
-template <typename A>
-struct Moments {
-  A count, mean, deviations;
-
-  // Chan's formula.
-  FASTOPS_DEVICE void operator+=(const Moments& other) {
-    const A total = count + other.count, share = other.count / larger(total, A(1)), gap = other.mean - mean;
-    deviations += other.deviations + gap * share * (gap * count);
-    mean += gap * share, count = total;
-  }
-};
 
 // merged[i] = the union of the parts that a block takes in turn with the others
 //
@@ -26,16 +15,22 @@ __global__ void __launch_bounds__(kMergeThreads)
     merge_moments_kernel(const A* parts, int64_t count, int64_t channels, A* merged) {
   const int part = blockIdx.x % kMomentParts, channel = blockIdx.x / kMomentParts * kWarpSize + threadIdx.x;
   ptx::await_previous_kernel();
-  Moments<A> total{};
-#pragma unroll 4
-  for (int64_t i = part * kMergeRows + threadIdx.y; i < count; i += kMomentParts * kMergeRows) {
-    const A* in = parts + i * 3 * channels + smaller(channel, channels - 1);
-    total += {in[0], in[channels], in[2 * channels]};
+  using Part = Moments<A, 1>;
+  constexpr int kStep = kMomentParts * kMergeRows, kLoadsInFlight = 8;
+  const A* column = parts + smaller(channel, channels - 1);
+  Part total{};
+  for (int64_t first = part * kMergeRows + threadIdx.y; first < count; first += kLoadsInFlight * kStep) {
+    Part loaded[kLoadsInFlight] = {};
+    each_index<kLoadsInFlight>([&](int i) {
+      if (first + i * kStep < count)
+        loaded[i] = Part::at(column + (first + i * kStep) * Part::kRows * channels, channels);
+    });
+    each_index<kLoadsInFlight>([&](int i) { total += loaded[i]; });
   }
   total = sum_thread_column<kMergeThreads>(total);
   if (threadIdx.y > 0 || channel >= channels) return;
-  A* out = merged + part * 3 * channels + channel;
-  out[0] = total.count, out[channels] = total.mean, out[2 * channels] = total.deviations;
+  each_index<Part::kRows>(
+      [&](int row) { merged[(part * Part::kRows + row) * channels + channel] = total.row(row)[0]; });
 }
 
 void merge_moments(const Gpu& gpu, Buffer parts, int64_t count, int channels, Buffer merged) {

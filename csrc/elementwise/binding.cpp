@@ -86,7 +86,7 @@ Shape broadcast_shape(Shape a, Shape b) {
 
 template <auto launcher>
 Tensor commutative(Tensor a, Tensor b) {
-  Call call("arithmetic", a);
+  Call call(launcher == add ? "plus" : "times", a);
   const Shape shape = broadcast_shape(shape_of(a), shape_of(b));
   const bool b_is_wider = size_of(dtype_of(b)) > size_of(dtype_of(a));
   const Tensor &wide = b_is_wider ? b : a, &other = b_is_wider ? a : b;

@@ -1,4 +1,5 @@
-// Every activation, as its value and its slope. A new one is a line in CurveKind, and a case in with_curve().
+// Every activation, as its value and its slope. A new one is a case in with_curve(), and a line in each of CurveKind,
+// kCurveNames and curves.py.
 #pragma once
 
 #include "common/activation.cuh"

@@ -1,3 +1,4 @@
+#include "binding/upstream.h"
 #include "gemm/product.h"
 #include "linear_loss/linear_loss.h"
 
@@ -35,13 +36,6 @@ struct Head {
 Buffer per_token(Call& call, const MaybeTensor& tensor, const Tensor& x, int64_t width = 1) {
   call.require(!tensor || tensor->is_contiguous(), "contiguous losses, summaries and row scales");
   return call.contiguous(tensor, x.size(0) * width, accumulator_of(dtype_of(x)));
-}
-
-Upstream upstream_of(Call& call, const MaybeTensor& grad, const MaybeTensor& factor, double constant, const Tensor& x) {
-  const DType accumulator = accumulator_of(dtype_of(x));
-  const bool is_shared = grad && grad->numel() == 1;
-  return {call.side_operand(grad, is_shared ? 1 : x.size(0), accumulator), call.side_operand(factor, 1, accumulator),
-          is_shared ? 0 : 1, constant};
 }
 
 Block block_of(Call& call, const Tensor& x, const Head& head, const Tensor& target, const MaybeTensor& class_weight,
@@ -126,7 +120,7 @@ void logit_gradient_into(Tensor out, Tensor summaries, Tensor grad, MaybeTensor 
   const Head head{weight, bias, allow_tf32};
   Block block = block_of(call, x, head, target, class_weight, summaries, first_class, vocabulary,
                          {ignore_index, smoothing, softcap, z_loss});
-  block.upstream = upstream_of(call, grad, factor, 1, x);
+  block.upstream = upstream_of(call, grad, factor, x.size(0), accumulator_of(dtype_of(x)));
   run(call, block, x, head, out);
 }
 
@@ -137,7 +131,8 @@ Tensor scaled_rows(Tensor x, Tensor row_scales, MaybeTensor grad, MaybeTensor fa
   const DType accumulator = accumulator_of(dtype_of(x));
   Tensor out = call.optional_output(dtype, shape_of(x), accumulator);
   scale_rows(call.gpu(), call.buffer(out), call.side_operand(x, x.numel(), accumulator), x.size(0), x.size(1),
-             call.contiguous(row_scales, x.size(0), accumulator), upstream_of(call, grad, factor, constant, x));
+             call.contiguous(row_scales, x.size(0), accumulator),
+             upstream_of(call, grad, factor, x.size(0), accumulator, constant));
   return out;
 }
 

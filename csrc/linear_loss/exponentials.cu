@@ -16,7 +16,7 @@ constexpr int kValues = kTileClasses / 2;
 
 struct ExponentialParams {
   Block block;
-  Cap<float> cap;
+  SoftCap<float> cap;
   TileTotals* totals;
   int tiles;
   const int* only_if;
@@ -128,7 +128,7 @@ void exponentiate_product(const Gpu& gpu, const Block& block, const gemm::Proble
   job.p.epilogue.stride = block.stride;
   launch(block.options.softcap > 0 ? exponentials_kernel<true> : exponentials_kernel<false>, gpu,
          Mainloop::launch_shape(gpu, job.schedule), job, gemm::tensor_maps(gpu, job, Mainloop::kTile),
-         ExponentialParams{block, Cap<float>(block.options.softcap), totals, int(job.schedule.columns), only_if});
+         ExponentialParams{block, SoftCap<float>(block.options.softcap), totals, int(job.schedule.columns), only_if});
 }
 
 }  // namespace fastops::linear_loss

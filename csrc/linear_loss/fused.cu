@@ -59,7 +59,7 @@ __global__ void target_logit_kernel(const __grid_constant__ Block block, const _
       dot += (piece(product.a, token) * piece(product.b, target)).sum();
     }
     const Buffer bias = product.epilogue.bias;
-    z = Cap<float>(block.options.softcap)(reduce_lanes<Sum>(dot) + (bias ? read<float>(bias, target) : 0));
+    z = SoftCap<float>(block.options.softcap)(reduce_lanes<Sum>(dot) + (bias ? read<float>(bias, target) : 0));
   }
   if (threadIdx.x > 0) return;
   summary_of(block, token).reference = scratch.z_targets[token] = z;

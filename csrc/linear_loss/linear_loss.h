@@ -3,6 +3,7 @@
 // A slope is the derivative of a token's loss by one of its logits, before the cap.
 #pragma once
 
+#include "common/upstream.h"
 #include "gemm/gemm.h"
 
 namespace fastops::linear_loss {
@@ -19,13 +20,6 @@ struct alignas(16) Summary {
 struct Options {
   int64_t ignore_index;
   double smoothing, softcap, z_loss;
-};
-
-// The gradient of a token's loss: grad[token * stride] * factor[0] * constant. The buffers are optional.
-struct Upstream {
-  Buffer grad, factor;
-  int64_t stride = 0;
-  double constant = 1;
 };
 
 // Some tokens, by the classes from `first_class` on.

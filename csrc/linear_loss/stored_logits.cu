@@ -19,7 +19,7 @@ struct StoredToken {
   const Block& block;
   const T* logits;
   int64_t target;  // among the block's classes
-  Cap<A> cap;
+  SoftCap<A> cap;
 
   // Calls visit(col, count, z) for each of this thread's vectors, of which `count` values exist.
   template <typename Visit>
@@ -94,7 +94,7 @@ struct StoredToken {
 
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads, 2)
-    stored_logits_kernel(const __grid_constant__ Block block, const T* logits, Cap<Accumulator<T>> cap) {
+    stored_logits_kernel(const __grid_constant__ Block block, const T* logits, SoftCap<Accumulator<T>> cap) {
   using A = Accumulator<T>;
   const int64_t index = blockIdx.x, target = read_index(block.target, index);
   const StoredToken<T> token{block, logits + index * block.stride, target - block.first_class, cap};
@@ -122,7 +122,7 @@ void from_stored_logits(const Gpu& gpu, const Block& block, Buffer logits) {
   with_float_type(logits.dtype, [&]<typename T>(T) {
     const int threads = smaller(round_up(block.classes / kVectorWidth<T> / 8 + 1, kWarpSize), kMaxThreads);
     launch(stored_logits_kernel<T>, gpu, {.blocks = block.tokens, .threads = threads}, block, logits.as<T>(),
-           Cap<Accumulator<T>>(block.options.softcap));
+           SoftCap<Accumulator<T>>(block.options.softcap));
   });
 }
 

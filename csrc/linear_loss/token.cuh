@@ -6,29 +6,16 @@
 #pragma once
 
 #include "common/index.cuh"
-#include "common/memory.cuh"
+#include "common/soft_cap.cuh"
+#include "common/upstream.cuh"
 #include "linear_loss/linear_loss.h"
 
 namespace fastops::linear_loss {
 
-template <typename A>
-struct Cap {
-  A limit, per_limit;
-
-  constexpr explicit Cap(double softcap) : limit(softcap), per_limit(softcap > 0 ? 1 / softcap : 0) {}
-
-  FASTOPS_DEVICE A operator()(A logit) const { return limit > 0 ? limit * tanh(logit * per_limit) : logit; }
-
-  // From the capped value, which may have been masked to -inf.
-  FASTOPS_DEVICE A slope(A z) const { return limit > 0 ? fmax(1 - (z * per_limit) * (z * per_limit), A(0)) : 1; }
-};
-
 // `scale` times a token's upstream gradient. Zero stays zero, whatever an ignored token receives.
 template <typename A>
 FASTOPS_DEVICE A times_upstream(A scale, const Upstream& upstream, int64_t token) {
-  A gradient = upstream.constant;
-  if (upstream.grad) gradient *= read<A>(upstream.grad, token * upstream.stride);
-  if (upstream.factor) gradient *= read<A>(upstream.factor, 0);
+  const A gradient = upstream_at<A>(upstream, token);
   return scale == 0 ? 0 : scale * gradient;
 }
 
@@ -69,7 +56,7 @@ FASTOPS_DEVICE Verdict<A> judge_token(const Block& block, int64_t target, const 
   const A mass =
       on_target + further_mass == 0 ? on_target * std::numeric_limits<A>::epsilon() : on_target + further_mass;
   const A target_slope = (further_mass * power - on_target * totals.others) / total - spread * weight;
-  return {loss, {totals.reference, mass / total, target_slope * Cap<A>(options.softcap).slope(totals.z_target), 1}};
+  return {loss, {totals.reference, mass / total, target_slope * SoftCap<A>(options.softcap).slope(totals.z_target), 1}};
 }
 
 }  // namespace fastops::linear_loss

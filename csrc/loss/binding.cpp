@@ -1,4 +1,5 @@
 #include "binding/call.h"
+#include "binding/upstream.h"
 #include "loss/loss.h"
 
 namespace fastops {
@@ -9,19 +10,12 @@ Labels labels_of(Call& call, const Tensor& target, const MaybeTensor& weight, in
   return {call.indices(target, rows), call.side_operand(weight, classes, accumulator), rows, classes, ignore_index};
 }
 
-Upstream upstream_of(Call& call, const MaybeTensor& of_row, const MaybeTensor& shared, double constant, int64_t rows,
-                     DType accumulator) {
-  const bool broadcast = of_row && of_row->numel() == 1;
-  return {call.side_operand(of_row, broadcast ? 1 : rows, accumulator), call.side_operand(shared, 1, accumulator),
-          broadcast ? 0 : 1, constant};
-}
-
 bool has_contiguous_rows(const Tensor& matrix) { return matrix.stride(1) == 1 || matrix.size(1) <= 1; }
 
-// Writes `losses` and `grad`, where given. `grad` may be the logits themselves.
+// Writes `losses` and `grad`, where given.
 void cross_entropy_into(MaybeTensor losses, MaybeTensor grad, Tensor logits, Tensor target, MaybeTensor weight,
                         int64_t ignore_index, double smoothing, double softcap, double z_loss, MaybeTensor row_scale,
-                        MaybeTensor shared_scale, double constant_scale) {
+                        MaybeTensor shared_scale) {
   Call call("cross_entropy_into", logits);
   call.require(logits.dim() == 2, "2-D logits");
   const int64_t rows = logits.size(0), classes = logits.size(1);
@@ -31,17 +25,17 @@ void cross_entropy_into(MaybeTensor losses, MaybeTensor grad, Tensor logits, Ten
                "a gradient like the logits, with contiguous rows");
   call.require(!losses || losses->is_contiguous(), "contiguous losses");
 
-  const bool in_place = has_contiguous_rows(logits);
+  const bool is_addressable = has_contiguous_rows(logits);
   cross_entropy(call.gpu(), {.labels = labels_of(call, target, weight, rows, classes, ignore_index, accumulator),
-                             .logits = in_place ? call.buffer(logits) : call.contiguous(logits, logits.numel()),
-                             .logits_stride = in_place ? logits.stride(0) : classes,
+                             .logits = is_addressable ? call.buffer(logits) : call.contiguous(logits, logits.numel()),
+                             .logits_stride = is_addressable ? logits.stride(0) : classes,
                              .smoothing = smoothing,
                              .softcap = softcap,
                              .z_loss = z_loss,
                              .losses = call.contiguous(losses, rows, accumulator),
                              .grad = grad ? call.buffer(*grad) : Buffer{},
                              .grad_stride = grad ? grad->stride(0) : 0,
-                             .scale = upstream_of(call, row_scale, shared_scale, constant_scale, rows, accumulator)});
+                             .scale = upstream_of(call, row_scale, shared_scale, rows, accumulator)});
 }
 
 SoftLabelParams soft_labels(Call& call, const Tensor& logits, const Tensor& target, const MaybeTensor& weight,
@@ -76,7 +70,7 @@ std::tuple<Tensor, Tensor> soft_label_losses_backward(Tensor grad_losses, Tensor
   Tensor grad = call.empty_if(needs_logits, shape_of(logits), dtype_of(logits));
   Tensor grad_target = call.empty_if(needs_target, shape_of(logits), dtype_of(target));
   p.grad = call.buffer(grad), p.grad_target = call.buffer(grad_target);
-  p.scale = upstream_of(call, grad_losses, std::nullopt, 1, p.rows, accumulator_of(p.logits.dtype));
+  p.scale = upstream_of(call, grad_losses, std::nullopt, p.rows, accumulator_of(p.logits.dtype));
   soft_cross_entropy(call.gpu(), p);
   return {grad, grad_target};
 }
@@ -105,7 +99,7 @@ Tensor picked_losses_backward(Tensor grad, MaybeTensor factor, Tensor target, Ma
   call.require(target.dim() == 2, "a target of shape [batch, inner]");
   Tensor grad_x = call.empty({target.size(0), classes, target.size(1)}, dtype_of(dtype));
   NllParams p = picks(call, grad_x, target, weight, ignore_index);
-  p.scale = upstream_of(call, grad, factor, 1, p.labels.rows, accumulator_of(p.x.dtype));
+  p.scale = upstream_of(call, grad, factor, p.labels.rows, accumulator_of(p.x.dtype));
   nll(call.gpu(), p);
   return grad_x;
 }

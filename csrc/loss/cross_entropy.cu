@@ -5,8 +5,9 @@
 // A team of threads owns one row and keeps it in shared memory. Bound by memory: one read, and one write for the
 // gradient.
 #include "common/index.cuh"
+#include "common/upstream.cuh"
 #include "loss/logits.cuh"
-#include "loss/upstream.cuh"
+#include "loss/loss.h"
 
 namespace fastops {
 
@@ -34,7 +35,6 @@ __global__ void __launch_bounds__(Row::kMaxThreads, kPlain ? 2 : 1)
   const SoftCap<A> capped(kPlain ? 0 : p.softcap);
   const auto x = row.fetch(logits);
   const auto z = [&](Slot s) { return capped(x(s)); };
-  // The reduction depends on it, so it has been read before any thread overwrites the logits with their gradient.
   const A z_target = ignored ? 0 : capped(Vec<A, 1>{widen(logits[target])})[0];
   const LogSumExp<A> softmax = log_sum_exp(row, z, z_target);
   const A largest = softmax.largest, log_total = log(softmax.total), lse = largest + log_total;
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, kPlain ? 2 : 1)
   if (p.losses && row.leads(grid)) p.losses.as<A>()[row.index] = ignored ? 0 : loss;
   if (!p.grad || ignored) return;
 
-  const A scale = upstream<A>(p.scale, row.index), per_power = scale * mass / softmax.total;
+  const A scale = upstream_at<A>(p.scale, row.index), per_power = scale * mass / softmax.total;
   row.each([&](Slot s) {
     const Values z_here = z(s);
     Values g = fast_exp(z_here - largest) * per_power;

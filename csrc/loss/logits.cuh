@@ -2,29 +2,12 @@
 #pragma once
 
 #include "common/row.cuh"
+#include "common/soft_cap.cuh"
 
 namespace fastops {
 
 // Vocabularies are long and often odd, so rows of logits are always staged.
 constexpr RowBudget kLogitsBudget{.elements_per_thread = 0, .max_threads = kMaxTeamThreads, .usual_threads = 128};
-
-// z = cap * tanh(logit / cap); a cap of zero means z = logit.
-template <typename A>
-struct SoftCap {
-  A cap, per_cap;
-
-  FASTOPS_DEVICE explicit SoftCap(A cap) : cap(cap), per_cap(1 / cap) {}
-
-  template <int N>
-  FASTOPS_DEVICE Vec<A, N> operator()(const Vec<A, N>& logits) const {
-    return cap > 0 ? logits.map([&](A logit) { return cap * tanh(logit * per_cap); }) : logits;
-  }
-
-  template <int N>
-  FASTOPS_DEVICE Vec<A, N> backward(const Vec<A, N>& grad_z, const Vec<A, N>& z) const {
-    return cap > 0 ? grad_z * z.map([&](A v) { return 1 - (v * per_cap) * (v * per_cap); }) : grad_z;
-  }
-};
 
 // logsumexp as largest + log(total). The two stay apart: their sum loses its fraction under a large common offset.
 template <typename A>

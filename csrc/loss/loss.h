@@ -3,6 +3,7 @@
 #include "common/gpu.h"
 #include "common/strided.h"
 #include "common/total.h"
+#include "common/upstream.h"
 
 namespace fastops {
 
@@ -13,20 +14,13 @@ struct Labels {
   int64_t ignore_index;
 };
 
-// A row's gradient is multiplied by of_row[row * row_stride] * shared[0] * constant.
-struct Upstream {
-  Buffer of_row, shared;  // optional
-  int64_t row_stride = 0;
-  double constant = 1;
-};
-
 struct CrossEntropyParams {
   Labels labels;
   Buffer logits;
   int64_t logits_stride;
   double smoothing, softcap, z_loss;  // Zero switches each off.
   Buffer losses;                      // [rows] in the accumulator type, optional
-  Buffer grad;                        // optional, and may be the logits themselves
+  Buffer grad;                        // optional
   int64_t grad_stride;
   Upstream scale;
 };

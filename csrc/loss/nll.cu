@@ -3,7 +3,8 @@
 // A thread takes one label. Forward reads only the chosen entries; backward is bound by the zeros that it writes.
 #include "common/index.cuh"
 #include "common/runtime/launch.cuh"
-#include "loss/upstream.cuh"
+#include "common/upstream.cuh"
+#include "loss/loss.h"
 
 namespace fastops {
 
@@ -27,7 +28,7 @@ __global__ void __launch_bounds__(kThreads) nll_kernel(NllParams p) {
   if (p.losses) {
     p.losses.as<A>()[index] = slope * read<A>(p.x, offset);
   } else {
-    write<A>(p.x, offset, slope * upstream<A>(p.scale, index));
+    write<A>(p.x, offset, slope * upstream_at<A>(p.scale, index));
   }
 }
 

@@ -4,8 +4,9 @@
 //   grad_target[c] = (1 - e) w[c] (lse - z[c])
 //
 // A team of threads owns one row and keeps the logits in shared memory; its second look at t comes from cache.
+#include "common/upstream.cuh"
 #include "loss/logits.cuh"
-#include "loss/upstream.cuh"
+#include "loss/loss.h"
 
 namespace fastops {
 
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, 1) soft_cross_entropy_kernel
   if (p.losses && row.leads(grid)) p.losses.as<A>()[row.index] = (z_loss > 0 ? z_loss * lse * lse : 0) - sums[0];
   if (row.index >= grid.rows || !(p.grad || p.grad_target)) return;
 
-  const A scale = upstream<A>(p.scale, row.index);
+  const A scale = upstream_at<A>(p.scale, row.index);
   const A per_power = (sums[1] + (z_loss > 0 ? 2 * z_loss * lse : 0)) / softmax.total;
   row.each([&](Slot s) {
     const auto z_here = z(s);

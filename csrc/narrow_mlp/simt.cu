@@ -160,6 +160,9 @@ void forward(const Gpu& gpu, const Params& p) {
 }
 
 void backward(const Gpu& gpu, const Params& p) {
+  if (gpu.capability < 80 && shared_bytes(p.plan.width, p.network.depth + 1) > 64 << 10) {
+    throw std::invalid_argument("fastops.narrow_mlp: this GPU's shared memory holds 5 layers of widths above 64");
+  }
   with_float_type(p.x.dtype, [&]<typename T>(T) {
     launch(
         backward_kernel<T>, gpu,

@@ -7,16 +7,6 @@
 
 namespace fastops {
 
-// Unlike fmax, passes NaN on: a NaN gradient must give a NaN norm.
-struct MaxOrNan {
-  template <typename A>
-  FASTOPS_DEVICE A operator()(A a, A b) const {
-    return a > b || a != a ? a : b;
-  }
-  template <typename A>
-  static constexpr A identity = 0;
-};
-
 template <typename T, typename Combine>
 __global__ void __launch_bounds__(kTableThreads)
     chunk_norm_kernel(const __grid_constant__ Table<1> table, double p, double* partial) {

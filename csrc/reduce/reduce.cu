@@ -11,14 +11,6 @@ namespace fastops {
 
 constexpr int kThreads = 256, kLoadsInFlight = 4;
 
-// Unlike Max, lets NaN win.
-struct StrictMax : Max {
-  template <typename A>
-  FASTOPS_DEVICE A operator()(A a, A b) const {
-    return a > b || a != a ? a : b;
-  }
-};
-
 // A vector whose += is Op.
 template <typename Op, typename A, int N>
 struct Folded {
@@ -123,7 +115,7 @@ void reduce(const Gpu& gpu, const ReduceParams& p) {
     const auto run = [&]<typename Op>(Op) {
       launch(p.inner == 1 ? reduce_along_kernel<T, Op> : reduce_across_kernel<T, Op>, gpu, shape, p);
     };
-    p.reduction == Reduction::sum ? run(Sum{}) : run(StrictMax{});
+    p.reduction == Reduction::sum ? run(Sum{}) : run(MaxOrNan{});
   });
 }
 

@@ -36,14 +36,14 @@ def logits_loss(
     logits: Tensor, target: Tensor, weight: Tensor | None, reduction: str, dtype: torch.dtype, *options: Any
 ) -> tuple[Tensor, Tensor]:
     losses = logits.new_empty(logits.shape[0], dtype=accumulator(logits.dtype))
-    cross_entropy_into(losses, None, logits, target, weight, *options, None, None, 1.0)
+    cross_entropy_into(losses, None, logits, target, weight, *options, None, None)
     return finish_losses(losses, target, weight, options[0], reduction, dtype)
 
 
 @composite(f"(Tensor grad, Tensor? factor, Tensor logits, Tensor target, Tensor? weight, {OPTIONS_SCHEMA}) -> Tensor")
 def logits_loss_backward(grad: Tensor, factor: Tensor | None, logits: Tensor, *rest: Any) -> Tensor:
     grad_logits = logits.new_empty(logits.shape)
-    cross_entropy_into(None, grad_logits, logits, *rest, grad, factor, 1.0)
+    cross_entropy_into(None, grad_logits, logits, *rest, grad, factor)
     return grad_logits
 
 
@@ -110,6 +110,7 @@ def cross_entropy(
         loss = _reduce_rows(losses, reduction, torch.promote_types(dtype, target.dtype))
     else:
         check_indices(op, "target", target, input.device)
+        target = target.squeeze(0) if input.dim() == 1 else target
         check_shape(op, "target", target, logits.shape[:-1])
         loss = logits_loss(as_rows(logits), merge_dims(target, 0, target.dim()), weight, reduction, dtype, *options)[0]
     return loss.view(logits.shape[:-1]) if reduction == "none" else loss

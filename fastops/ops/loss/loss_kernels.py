@@ -1,5 +1,6 @@
-"""The loss family's kernels, which cross_entropy and linear_cross_entropy share."""
+"""The kernels and the options of the losses on class labels."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -7,10 +8,8 @@ from torch import Tensor
 
 from fastops.ops.core.checks import check_choice, check_constant, check_mixable, check_shape, complaint
 from fastops.ops.core.copy import to_dtype
-from fastops.ops.core.dtypes import accumulator, widen
+from fastops.ops.core.dtypes import MaybeTensor, accumulator, widen
 from fastops.ops.core.registry import kernel
-
-MaybeTensor = Tensor | None
 
 
 class LossOptions(NamedTuple):
@@ -43,8 +42,8 @@ def check_loss_options(
         check_constant(op, "weight", weight)
     if not 0 <= smoothing <= 1:
         raise ValueError(complaint(op, "label_smoothing", smoothing, "0 to 1"))
-    if softcap is not None and not softcap > 0:
-        raise ValueError(complaint(op, "softcap", softcap, "None or a positive number"))
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(complaint(op, "softcap", softcap, "None, or positive and finite"))
     if not z_loss >= 0:
         raise ValueError(complaint(op, "z_loss", z_loss, "0 or more"))
     return LossOptions(ignore_index, smoothing, 0.0 if softcap is None else softcap, z_loss)
@@ -66,12 +65,12 @@ def label_weights(target: Tensor, weight: MaybeTensor, ignore_index: int) -> Ten
 @kernel(
     "loss",
     "(Tensor(a!)? losses, Tensor(b!)? grad, Tensor logits, Tensor target, Tensor? weight,"
-    f" {OPTIONS_SCHEMA}, Tensor? row_scale, Tensor? shared_scale, float constant_scale) -> ()",
+    f" {OPTIONS_SCHEMA}, Tensor? row_scale, Tensor? shared_scale) -> ()",
 )
 def cross_entropy_into(
     losses: MaybeTensor, grad: MaybeTensor, logits: Tensor, target: Tensor, weight: MaybeTensor, *rest: Any
 ) -> None:
-    """Writes each row's loss and its scaled gradient. `grad` may be the logits themselves."""
+    """Writes each row's loss and its scaled gradient."""
     ignore_index, smoothing, softcap, z_loss, *scales = rest
     classes, valid = logits.shape[1], (target != ignore_index)[:, None]
     labels = checked_labels(target, classes, ignore_index)[:, None]
@@ -88,7 +87,7 @@ def cross_entropy_into(
         if softcap:
             slope *= 1 - (z / softcap) ** 2
         for scale in scales:
-            slope *= scale.reshape(-1, 1) if isinstance(scale, Tensor) else 1 if scale is None else scale
+            slope *= 1 if scale is None else scale.reshape(-1, 1)
         grad.copy_(torch.where(valid, slope, 0))
 
 
