@@ -34,6 +34,8 @@ def main() -> None:
             if re.search(arguments.only, race.name):
                 results.append(run_race(race))
                 print(table_row(results[-1]), flush=True)
+        if not results:
+            continue  # The suite's last report stands.
         print(*group_rows(results), sep="\n")
         report = {**setting, "results": [dataclasses.asdict(result) for result in results]}
         save_report(arguments.out / f"{suite}.json", report)

@@ -28,7 +28,7 @@ class KVCache:
 
     def append(self, k: Tensor, v: Tensor) -> None:
         """Adds [batch, length, heads, head size] tensors to the end of each row."""
-        check_floats(_OP, k=k, v=v)
+        check_floats(_OP, 2, k=k, v=v)
         if k.dim() != 4 or k.shape[1] > self.capacity:
             raise shape_error(_OP, "k", k, f"[batch, a length up to {self.capacity}, heads, head size]")
         check_shape(_OP, "v", v, (*k.shape[:3], v.shape[-1]))

@@ -35,13 +35,17 @@ def _nvcc() -> str:
 
 def _cache() -> str:
     root = cache_root()
+    if torch.cuda.is_available():
+        missing = [name for name in families() if not (Recipe.for_architectures(name, None).entry / LIBRARY).exists()]
+        if not missing:
+            return f"{root}, every family is built"  # It may then be read-only.
+        state = f"still to build: {', '.join(missing)}"
+    else:
+        state = f"holding {len(list(root.glob('*/' + LIBRARY)))} libraries"
     nearest = next(folder for folder in (root, *root.parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise BuildError(f"{root} is not writable. Set FASTOPS_CACHE to a writable folder.")
-    if not torch.cuda.is_available():
-        return f"{root}, holding {len(list(root.glob('*/' + LIBRARY)))} libraries"
-    missing = [name for name in families() if not (Recipe.for_architectures(name, None).entry / LIBRARY).exists()]
-    return f"{root}, " + (f"still to build: {', '.join(missing)}" if missing else "every family is built")
+    return f"{root}, {state}"
 
 
 _CHECKS: dict[str, Callable[[], object]] = {

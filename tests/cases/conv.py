@@ -62,7 +62,7 @@ CASES = [
             (Sample(Random(4, 4), Random(2, 4, 1, 1)), ValueError, r"shape of input is \(4, 4\)"),
             (Sample(Random(1, 4, 0, 3), Random(2, 4, 1, 1)), ValueError, "only batch may be 0"),
             (Sample(Random(1, 4, 3, 3), Random(2, 3, 1, 1)), ValueError, r"weight .* expected \[out_channels, 4,"),
-            (Sample(Random(1, 4, 3, 3), None), TypeError, "weight is None"),
+            (Sample(Random(1, 4, 3, 3), None), TypeError, "weight is of type NoneType"),
             (Sample(Random(1, 4, 3, 3), Random(2, 4, 1, 1), Random(3)), ValueError, "shape of bias"),
             (Sample(Random(1, 4, 3, 3), Random(2, 4, 1, 1, dtype=torch.float64)), TypeError, "dtype of weight"),
             (layer((1, 4, 3, 3), 3, (1, 1), groups=3), ValueError, "groups is 3; .* 4 channels"),

@@ -49,7 +49,7 @@ CASES = [
             (sample([2], 4, 129, 4), ValueError, r"w1 is \(129, 4\)"),
             (Sample(Random(2, 4), Random(5, 4), None, Random(3, 4), None), ValueError, r"w2 is \(3, 4\)"),
             (Sample(Random(2, 4), Random(5, 4), Random(4)), ValueError, r"b1 is \(4,\)"),
-            (Sample(Random(2, 4), None, None), TypeError, "w1 is None"),
+            (Sample(Random(2, 4), None, None), TypeError, "w1 is of type NoneType"),
             (Sample(Random(2, 4), Random(5, 4, dtype=torch.float64), None), TypeError, "dtype of w1"),
             (sample([2], 4, 4, activation="tanh"), ValueError, "activation is 'tanh'"),
         ],

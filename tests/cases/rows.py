@@ -112,7 +112,7 @@ def gemma_reference(x, weight):
 
 def casting_case(casting, reference):
     def op(x, weight):
-        return F.rms_norm(x, weight.shape, weight, 1e-6, casting=casting)
+        return F.rms_norm(x, x.shape[-1:], weight, 1e-6, casting=casting)
 
     def sample(*shape, wide=False):
         return Sample(Random(*shape), Random(shape[-1], wide=wide))

@@ -156,6 +156,16 @@ def test_bad_input(device, case, sample):
         call(case.op, *tensors)
 
 
+@pytest.mark.parametrize("case", [case for case in CASES if case.small.recipes[1:]], ids=lambda case: case.name)
+def test_none_for_a_tensor_is_an_option_or_a_clear_error(case):
+    tensors, call = case.small.make(torch.float32, "cpu")
+    for index in range(1, len(tensors)):
+        try:
+            call(case.op, *tensors[:index], None, *tensors[index + 1 :])
+        except (TypeError, ValueError) as error:
+            assert str(error).startswith("fastops.")
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 @pytest.mark.parametrize("factor", [0, 1.05, torch.nan])
 def test_the_comparison_rejects_wrong_results(dtype, factor):

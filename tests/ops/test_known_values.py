@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as T
@@ -18,6 +19,27 @@ def test_activations_on_halves_of_one_projection(backend):
     for activation, half in itertools.product((F.gelu, F.silu), (gate, up)):
         assert torch.equal(activation(half), activation(half.contiguous()))
     assert torch.equal(F.swiglu(gate, up), F.swiglu(gate.contiguous(), up.contiguous()))
+
+
+def test_float32_output_of_an_activated_layer_is_unrounded(backend):
+    x, weight = torch.randn(2, 24, 32, device=backend.device).bfloat16()
+    exact = T.silu(x.double() @ weight.double().T)
+    torch.testing.assert_close(F.linear(x, weight, activation="silu", out_dtype=torch.float32), exact.float())
+
+
+def test_arguments_that_torch_also_takes(device):
+    x, label = torch.randn(5, device=device), torch.tensor([2], device=device)
+    torch.testing.assert_close(F.softmax(x, np.int64(0)), x.softmax(0))
+    torch.testing.assert_close(F.mse_loss(x, -x, reduce=0), 4 * x**2)
+    torch.testing.assert_close(F.mse_loss(x, -x, size_average=0), 4 * x.square().sum())
+    for reduction in ("mean", "none"):
+        torch.testing.assert_close(*(each.cross_entropy(x, label, reduction=reduction) for each in (F, T)))
+        torch.testing.assert_close(*(each.nll_loss(x, label, reduction=reduction) for each in (F, T)))
+
+
+def test_an_infinite_softcap_is_refused(device):
+    with pytest.raises(ValueError, match="softcap is inf"):
+        F.cross_entropy(torch.randn(2, 5, device=device), torch.arange(2, device=device), softcap=math.inf)
 
 
 def test_elementwise_ops_keep_channels_last(backend):

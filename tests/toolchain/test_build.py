@@ -3,13 +3,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from benchmarks import cold_start
 from fastops import cli, toolchain
-from fastops.toolchain import BuildError, commands, compiler, toolkit
+from fastops.toolchain import BuildError, commands, compiler, doctor, toolkit
 
 
 @pytest.fixture
@@ -120,6 +121,17 @@ def test_doctor_says_how_to_mend(no_toolkit, capsys):
     lines = {line.split()[1]: line for line in capsys.readouterr().out.splitlines()}
     assert list(lines) == ["torch", "GPU", "nvcc", "compiler", "ninja", "cache"]
     assert lines["torch"].startswith("ok") and "set CUDA_HOME" in lines["nvcc"] and "Install g++" in lines["compiler"]
+
+
+@pytest.mark.parametrize(("is_built", "verdict"), [(True, "ok"), (False, "MISSING")])
+def test_doctor_accepts_a_read_only_cache_once_it_is_whole(tmp_path, monkeypatch, capsys, is_built, verdict):
+    monkeypatch.setattr(doctor, "_CHECKS", {"cache": doctor._CHECKS["cache"]})
+    monkeypatch.setattr(doctor.Recipe, "for_architectures", lambda *_: SimpleNamespace(entry=tmp_path))
+    monkeypatch.setattr(doctor.torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(doctor.os, "access", lambda *_: False)
+    if is_built:
+        (tmp_path / doctor.LIBRARY).touch()
+    assert doctor.report() == is_built and capsys.readouterr().out.startswith(verdict)
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastops.ops.elementwise.fork import arrived
+from fastops.ops.core.dtypes import MaybeTensor
+from fastops.ops.core.gradients import checked_gradients
 from fastops.ops.image.batch_norm import check_batch_norm
 from fastops.ops.image.batch_norm_kernels import batch_normalize, batch_normalize_backward, batch_statistics
 from fastops.ops.image.conv import remembered_options, takes_moments
 from fastops.ops.image.conv_kernels import convolve, convolve_backward
-
-MaybeTensor = Tensor | None
 
 _SAVED_PER_LINK = 8
 
@@ -62,7 +61,7 @@ class FastopsConvChain(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: MaybeTensor) -> tuple[MaybeTensor, ...]:
         needs, (*saved, y) = ctx.needs_input_grad, ctx.saved_tensors
-        grad, other_grad, *_ = *arrived("conv_chain", grads), None, None
+        grad, other_grad, *_ = *checked_gradients("conv_chain", grads), None, None
         if grad is None:
             return (None,) * len(needs)
         of_residual = None

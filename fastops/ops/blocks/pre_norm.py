@@ -13,20 +13,11 @@ from torch import Tensor
 
 from fastops.ops.core.checks import check_floats, check_mixable, check_shape
 from fastops.ops.core.copy import join, to_dtype
-from fastops.ops.core.dtypes import matmul_dtype
-from fastops.ops.elementwise.fork import arrived
+from fastops.ops.core.dtypes import MaybeTensor, matmul_dtype
+from fastops.ops.core.gradients import checked_gradients, dtype_if, may_run_backward
 from fastops.ops.matrix.gemm import allows_tf32
 from fastops.ops.matrix.mlp import gated_layers
-from fastops.ops.matrix.projection import (
-    MaybeTensor,
-    Wanted,
-    check_layer,
-    dtype_if,
-    keeps_slopes,
-    layer_gradients,
-    operand,
-    project,
-)
+from fastops.ops.matrix.projection import Wanted, check_layer, layer_gradients, operand, project
 from fastops.ops.rows.norm import normalize, normalize_backward
 
 
@@ -74,7 +65,7 @@ class FastopsNormedProjections(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[MaybeTensor, ...]:
-        grad_stream, grad = arrived("normed_projections", grads)
+        grad_stream, grad = checked_gradients("normed_projections", grads)
         x, statistics, gain, *weights = ctx.saved_tensors
         stacked, sizes = _stacked(weights, ctx.dtype), [weight.shape[0] for weight in weights]
         grad_x, grad_gain, (of_stack,) = _backward_to_stream(ctx, [grad], [stacked], grad_stream, x, statistics, gain)
@@ -100,7 +91,7 @@ class FastopsNormedGatedMlp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[MaybeTensor, ...]:
-        (grad,) = arrived("normed_gated_mlp", grads)
+        (grad,) = checked_gradients("normed_gated_mlp", grads)
         *of_norm, hidden, gate_slope, up_slope, w_gate, w_up, w_down = ctx.saved_tensors
         *of_inner, of_down, _ = layer_gradients(
             to_dtype(grad, ctx.dtype), hidden, w_down, ctx.wanted[2], slopes=(gate_slope, up_slope)
@@ -113,13 +104,13 @@ class FastopsNormedGatedMlp(torch.autograd.Function):
 
 def _checked_dtype(op: str, x: Tensor, gain: Tensor, layers: Sequence[tuple[Tensor, MaybeTensor]]) -> torch.dtype:
     """The dtype of the products."""
-    check_floats(op, x=x, gain=gain)
+    check_floats(op, 2, x=x, gain=gain)
     check_shape(op, "gain", gain, x.shape[-1:])
     check_mixable(op, "the dtype of gain", gain.dtype, x.dtype)
     dtype = matmul_dtype(x if x.dtype == torch.float32 else gain)
     check_mixable(op, "the dtype of x", x.dtype, dtype)
     for weight, bias in layers:
-        check_floats(op, x=x, weight=weight, bias=bias)
+        check_floats(op, 2, x=x, weight=weight, bias=bias)
         check_layer(op, ("weight", "bias"), weight, bias, x.shape[-1], dtype)
     return dtype
 
@@ -142,4 +133,4 @@ def normed_gated_mlp(x: Tensor, gain: Tensor, eps: float, weights: Sequence[Tens
     check_shape(op, "w_up", w_up, w_gate.shape)
     check_shape(op, "w_down", w_down, w_gate.shape[::-1])
     check_layer(op, ("w_down", ""), w_down, None, w_gate.shape[0], dtype)
-    return FastopsNormedGatedMlp.apply(x, gain, (eps, dtype, activation, keeps_slopes()), *weights)
+    return FastopsNormedGatedMlp.apply(x, gain, (eps, dtype, activation, may_run_backward()), *weights)

@@ -12,10 +12,10 @@ from torch import Tensor
 from fastops.ops.attention.arguments import Window, flash_options
 from fastops.ops.attention.operators import packed_attention, packed_attention_backward
 from fastops.ops.core.copy import all_to_dtype, to_dtype
-from fastops.ops.elementwise.fork import arrived
+from fastops.ops.core.dtypes import MaybeTensor
+from fastops.ops.core.gradients import checked_gradients
 from fastops.ops.matrix.gemm import allows_tf32
 from fastops.ops.matrix.projection import (
-    MaybeTensor,
     parameter_gradients,
     project,
     project_activated,
@@ -94,7 +94,7 @@ class FastopsTransformerBlock(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[MaybeTensor, ...]:
-        of_stream, of_update = arrived("transformer_block", grads)
+        of_stream, of_update = checked_gradients("transformer_block", grads)
         s, needs, saved, tf32 = ctx.settings, ctx.needs_input_grad, list(ctx.saved_tensors), allows_tf32()
         qkv, mixed, lse, normed, hidden, slope, second_slope, w_qkv, w_out, w_down, *inner = saved[8:]
         dtypes = (of_stream.dtype, of_stream.dtype if any(needs[8::2]) else None)

@@ -24,11 +24,11 @@ def is_distributed(tensor: Any) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
 
 
-def check_floats(op: str, **tensors: Tensor | None) -> None:
-    """The first is required. Each is a dense floating-point tensor on the device of the first."""
+def check_floats(op: str, required: int = 1, /, **tensors: Tensor | None) -> None:
+    """Each is a dense floating-point tensor on the device of the first. Those after the `required` may be None."""
     device = None
-    for name, tensor in tensors.items():
-        if tensor is None and device is not None:
+    for index, (name, tensor) in enumerate(tensors.items()):
+        if tensor is None and index >= required:
             continue
         tensor = check_dense(op, name, tensor, device)
         if tensor.dtype not in FLOAT_DTYPES:
@@ -89,7 +89,7 @@ def is_integer(value: Any) -> bool:
 def check_dim(op: str, dim: Any, x: Tensor) -> int:
     """Returns it counted from the front. A scalar has dimension 0, as in torch."""
     rank = max(x.dim(), 1)
-    if not isinstance(dim, int):
+    if not is_integer(dim):
         raise TypeError(complaint(op, "dim", repr(dim), "an integer"))
     if not -rank <= dim < rank:
         raise IndexError(complaint(op, "dim", dim, f"{-rank} to {rank - 1}"))
@@ -99,7 +99,7 @@ def check_dim(op: str, dim: Any, x: Tensor) -> int:
 def check_reduction(op: str, reduction: str, size_average: bool | None, reduce: bool | None) -> str:
     """Returns the reduction, which torch's two legacy arguments override."""
     if size_average is not None or reduce is not None:
-        return "none" if reduce is False else "sum" if size_average is False else "mean"
+        return "none" if not (reduce is None or reduce) else "mean" if size_average is None or size_average else "sum"
     check_choice(op, "reduction", reduction, ("mean", "sum", "none"))
     return reduction
 

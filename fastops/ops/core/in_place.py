@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastops.ops.core.checks import complaint
+from fastops.ops.core.gradients import refuse_second_derivative
 
 Update = Callable[[Tensor], Tensor]
 Gradient = Callable[[Tensor, Tensor], Tensor]
@@ -22,8 +23,7 @@ class FastopsInPlace(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        if torch.is_grad_enabled():
-            raise RuntimeError(f"fastops.{ctx.op} has no second derivative: drop create_graph=True")
+        refuse_second_derivative(ctx.op)
         return ctx.gradient(grad, *ctx.saved_tensors), None, None, None
 
 

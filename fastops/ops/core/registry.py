@@ -22,6 +22,7 @@ from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 
 from fastops import toolchain
 from fastops.ops.core.cost import Cost
+from fastops.ops.core.gradients import refuse_second_derivative
 
 Body = Callable[..., Any]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
@@ -86,8 +87,7 @@ class Operator:
                 return output
 
             def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-                if torch.is_grad_enabled():
-                    raise RuntimeError(f"fastops.{self.name} has no second derivative: drop create_graph=True")
+                refuse_second_derivative(self.name)
                 needs = ctx.needs_input_grad
                 if grads[0] is None and all(grad is None for grad in grads[1:outputs]):
                     return (None,) * len(needs)

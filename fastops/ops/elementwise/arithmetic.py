@@ -52,7 +52,7 @@ def _(ctx: Any, grad: Tensor) -> list[Tensor | None]:
 
 
 def _promoted(op: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    check_floats(op, input=a, other=b)
+    check_floats(op, 2, input=a, other=b)
     broadcast_shape(op, "the shape of other", b.shape, a.shape)
     dtype = torch.promote_types(a.dtype, b.dtype)
     if (a.dim() == 0) != (b.dim() == 0):

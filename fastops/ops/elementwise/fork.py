@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastops.ops.core.gradients import checked_gradients
 from fastops.ops.elementwise.arithmetic import plus
 
 Pair = tuple[Tensor, Tensor]
@@ -15,12 +16,6 @@ def adds_own_gradients() -> bool:
     return torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
 
-def arrived(op: str, grads: tuple[Tensor | None, ...]) -> list[Tensor]:
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"fastops.{op} has no second derivative: drop create_graph=True")
-    return [grad for grad in grads if grad is not None]
-
-
 class FastopsFork(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Pair:
@@ -29,7 +24,7 @@ class FastopsFork(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Tensor | None:
-        given = arrived("fork", grads)
+        given = checked_gradients("fork", grads)
         return plus(*given) if len(given) == 2 else next(iter(given), None)
 
 

@@ -8,14 +8,12 @@ from torch import Tensor
 
 from fastops.ops.core.channel_order import empty_in_order, has_channels_last
 from fastops.ops.core.cost import Cost, bytes_of
-from fastops.ops.core.dtypes import accumulator, widen
+from fastops.ops.core.dtypes import MaybeTensor, accumulator, widen
+from fastops.ops.core.gradients import checked_gradients, dtype_if
 from fastops.ops.core.layout import optional_output
 from fastops.ops.core.registry import kernel
 from fastops.ops.elementwise.activation import ACTIVATIONS
-from fastops.ops.elementwise.fork import Pair, adds_own_gradients, arrived, fork
-from fastops.ops.matrix.projection import dtype_if
-
-MaybeTensor = Tensor | None
+from fastops.ops.elementwise.fork import Pair, adds_own_gradients, fork
 
 _OPERANDS = (
     "Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, float eps,"
@@ -166,7 +164,7 @@ class FastopsBatchNormalizeForked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: MaybeTensor) -> tuple[MaybeTensor, ...]:
-        given = arrived("batch_normalize", grads)
+        given = checked_gradients("batch_normalize", grads)
         results = _gradients(ctx, *given) if given else ()
         return tuple(results[i] if needed and results else None for i, needed in enumerate(ctx.needs_input_grad))
 

@@ -62,10 +62,8 @@ def _suggests_channels_last(x: Tensor) -> bool:
 
 
 def _check_operands(op: str, rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
-    check_floats(op, input=input, weight=weight, bias=bias)
+    check_floats(op, 2, input=input, weight=weight, bias=bias)
     sides = "length" if rank == 1 else "height, width"
-    if weight is None:
-        raise TypeError(complaint(op, "weight", None, "a tensor"))
     if input.dim() not in (rank + 1, rank + 2) or any([size == 0 for size in input.shape[-rank - 1 :]]):
         raise shape_error(op, "input", input, f"[batch, channels, {sides}] or [channels, {sides}]; only batch may be 0")
     channels = input.shape[-rank - 1]

@@ -14,9 +14,9 @@ from torch.nn import functional as T
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.cost import Cost, bytes_of
 from fastops.ops.core.dtypes import accumulator, widen
+from fastops.ops.core.gradients import dtype_if
 from fastops.ops.core.layout import empty_like, optional_output
 from fastops.ops.core.registry import kernel
-from fastops.ops.matrix.projection import dtype_if
 
 Ints = Sequence[int]
 

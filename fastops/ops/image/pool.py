@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastops.ops.core.checks import check_floats, complaint, is_integer, shape_error
+from fastops.ops.core.gradients import may_run_backward
 from fastops.ops.image.pool_kernels import ADAPTIVE, LARGEST_BYTE_WINDOW, output_side, pool_average, pool_max, span
-from fastops.ops.matrix.projection import keeps_slopes
 from fastops.ops.rows.reduce import mean
 
 Sides = int | Sequence[int]
@@ -65,7 +65,7 @@ def max_pool2d(
     x = _as_batch("max_pool2d", input)
     window, height, width = _geometry("max_pool2d", x, kernel_size, stride, padding, dilation, ceil_mode)
     winner_dtype = torch.int64 if return_indices else None
-    if keeps_slopes() and not return_indices:
+    if may_run_backward() and not return_indices:
         winner_dtype = torch.uint8 if span(window, 0) * span(window, 1) <= LARGEST_BYTE_WINDOW else torch.int64
     y, winners = pool_max(x, window, height, width, winner_dtype)
     if input.dim() == 3:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fastops.ops.core.checks import check_floats, check_indices, check_shape, complaint, shape_error
 from fastops.ops.core.copy import as_rows, merge_dims, to_dtype
-from fastops.ops.core.dtypes import accumulator, matmul_dtype, result_dtype
+from fastops.ops.core.dtypes import MaybeTensor, accumulator, matmul_dtype, result_dtype
 from fastops.ops.core.layout import empty_like
 from fastops.ops.core.registry import composite
-from fastops.ops.loss.linear_loss_kernels import PROBLEM_SCHEMA, MaybeTensor, scale_rows, summarize_logits
+from fastops.ops.loss.linear_loss_kernels import PROBLEM_SCHEMA, scale_rows, summarize_logits
 from fastops.ops.loss.linear_loss_plan import EARLY, KEEP, choose_strategy, default_workspace
 from fastops.ops.loss.linear_loss_strategies import (
     Notes,
@@ -137,7 +137,7 @@ def linear_cross_entropy(
     `out_dtype=torch.float32` returns the loss of a half-precision input unrounded.
     """
     op = "linear_cross_entropy"
-    check_floats(op, input=input, linear_weight=linear_weight, linear_bias=linear_bias, weight=weight)
+    check_floats(op, 2, input=input, linear_weight=linear_weight, linear_bias=linear_bias, weight=weight)
     check_indices(op, "target", target, input.device)
     if input.dim() == 0:
         raise shape_error(op, "input", input, "[..., features]")

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from fastops.ops.core.cost import Cost
-from fastops.ops.core.dtypes import widen
+from fastops.ops.core.dtypes import MaybeTensor, widen
 from fastops.ops.core.registry import kernel
-
-MaybeTensor = Tensor | None
+from fastops.ops.loss.loss_kernels import checked_labels
 
 # Ops pass these on together, as `*problem`.
 PROBLEM_SCHEMA = (
@@ -41,9 +40,7 @@ def _times_upstream(scale: Tensor, grad: MaybeTensor, factor: MaybeTensor, const
 def _summarize(z: Tensor, target: Tensor, class_weight: MaybeTensor, *options: Any) -> tuple[Tensor, Tensor]:
     ignore_index, smoothing, softcap, z_loss = options
     classes, counts = z.shape[1], (target != ignore_index)[:, None]
-    labels = target.long()[:, None] * counts
-    if (counts & ((labels < 0) | (labels >= classes))).any():
-        raise IndexError(f"fastops: a class label is out of range; expected 0 to {classes - 1}, or {ignore_index}")
+    labels = checked_labels(target, classes, ignore_index)[:, None]
     if not counts.any():
         return z.new_zeros(len(z)), z.new_zeros(len(z), SUMMARY_SIZE)
     weights = z.new_ones(classes) if class_weight is None else widen(class_weight)

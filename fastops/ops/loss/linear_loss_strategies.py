@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from fastops.ops.core.copy import copy_into, to_dtype
-from fastops.ops.core.dtypes import accumulator
+from fastops.ops.core.dtypes import MaybeTensor, accumulator
 from fastops.ops.core.layout import empty_if
 from fastops.ops.loss.linear_loss_kernels import (
     SUMMARY_SIZE,
-    MaybeTensor,
     bias_input,
     logit_gradient_into,
     scale_rows,

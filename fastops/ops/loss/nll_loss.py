@@ -83,6 +83,7 @@ def nll_loss(
     check_indices(op, "target", target, input.device)
     if input.dim() == 0:
         raise shape_error(op, "input", input, "[classes] or [batch, classes, ...]")
+    target = target.squeeze(0) if input.dim() == 1 else target
     check_shape(op, "target", target, () if input.dim() == 1 else (input.shape[0], *input.shape[2:]))
     x, labels = (input.unsqueeze(0), target.unsqueeze(0)) if input.dim() == 1 else (input, target)
     reduction = check_reduction(op, reduction, size_average, reduce)

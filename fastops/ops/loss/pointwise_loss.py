@@ -117,7 +117,7 @@ def _loss(
 def _regression_loss(
     op: str, input: Tensor, target: Tensor, weight: Tensor | None, distance: str, beta: float, reduction: str
 ) -> Tensor:
-    check_floats(op, input=input, target=target, weight=weight)
+    check_floats(op, 2, input=input, target=target, weight=weight)
     check_shape(op, "weight", weight, input.shape)
     if target.shape != input.shape:
         shape = broadcast_shape(op, "the shape of target", target.shape, input.shape)
@@ -185,7 +185,7 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """As `torch.nn.functional.binary_cross_entropy_with_logits`."""
     op = "binary_cross_entropy_with_logits"
-    check_floats(op, input=input, target=target, weight=weight, pos_weight=pos_weight)
+    check_floats(op, 2, input=input, target=target, weight=weight, pos_weight=pos_weight)
     check_shape(op, "target", target, input.shape)
     reduction = check_reduction(op, reduction, size_average, reduce)
     return _loss(op, input, target, (weight, pos_weight), "logistic", 0.0, reduction)

@@ -8,19 +8,12 @@ from torch import Tensor
 from fastops.ops.core.checks import check_choice, check_floats, check_mixable, check_shape, complaint, shape_error
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import accumulator, matmul_dtype
+from fastops.ops.core.gradients import dtype_if, may_run_backward
 from fastops.ops.elementwise.activation import ACTIVATIONS
+from fastops.ops.elementwise.activation import activation as activate
 from fastops.ops.elementwise.arithmetic import add, times
 from fastops.ops.matrix.gemm import allows_tf32
-from fastops.ops.matrix.projection import (
-    Wanted,
-    check_layer,
-    dtype_if,
-    keeps_slopes,
-    layer_gradients,
-    operand,
-    project,
-    project_activated,
-)
+from fastops.ops.matrix.projection import Wanted, check_layer, layer_gradients, operand, project, project_activated
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -64,25 +57,28 @@ def linear(
 ) -> Tensor:
     """As `torch.nn.functional.linear`; with the options, `activation(input @ weight.T + bias) + residual`.
 
-    `activation` is "relu", "gelu", "gelu_tanh" or "silu". `out_dtype=torch.float32` returns the accumulators
-    of a half-precision product.
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu". `out_dtype=torch.float32` returns the result of
+    half-precision operands unrounded.
     """
-    check_floats("linear", input=input, weight=weight, bias=bias, residual=residual)
+    check_floats("linear", 2, input=input, weight=weight, bias=bias, residual=residual)
     if input.dim() == 0:
         raise shape_error("linear", "input", input, "[..., in_features]")
     if activation is not None:
         check_choice("linear", "activation", activation, ACTIVATIONS)
-    is_vector = isinstance(weight, Tensor) and weight.dim() == 1
+    is_vector = weight.dim() == 1
     if is_vector:
         weight, residual = weight.unsqueeze(0), None if residual is None else residual.unsqueeze(-1)
-    if bias is not None and weight is not None and bias.dim() <= 1 and bias.numel() == 1:
+    if bias is not None and bias.dim() <= 1 and bias.numel() == 1:
         bias = bias.expand(weight.shape[:1])
     x = to_dtype(input, matmul_dtype(input))
     check_layer("linear", ("weight", "bias"), weight, bias, x.shape[-1], x.dtype)
     dtype = output_dtype("linear", x, weight.shape[0], residual, out_dtype)
     if activation is None:
         y = project(x, weight, bias, None if residual is None else to_dtype(residual, dtype), dtype, allows_tf32())[0]
+    elif out_dtype not in (None, x.dtype):  # The epilogue's activations give only the operands' dtype.
+        y = activate(project(x, weight, bias, None, dtype, allows_tf32())[0], None, activation, 0.0, 0.0)
+        y = y if residual is None else add(y, residual)
     else:
-        y = project_activated(x, weight, bias, activation, keeps_slopes(), allows_tf32())[0]
+        y = project_activated(x, weight, bias, activation, may_run_backward(), allows_tf32())[0]
         y = to_dtype(y if residual is None else add(y, residual), dtype)
     return y.squeeze(-1) if is_vector else y

@@ -68,7 +68,7 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """As `torch.matmul`: batched, broadcast, matrix-vector or dot. A transposed operand is not copied."""
-    check_floats("matmul", a=a, b=b)
+    check_floats("matmul", 2, a=a, b=b)
     for name, operand in (("a", a), ("b", b)):
         if operand.dim() == 0:
             raise shape_error("matmul", name, operand, "at least one dimension")

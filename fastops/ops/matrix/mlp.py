@@ -6,17 +6,15 @@ from torch import Tensor
 
 from fastops.ops.core.checks import check_choice, check_floats, check_shape, shape_error
 from fastops.ops.core.copy import to_dtype
-from fastops.ops.core.dtypes import matmul_dtype
+from fastops.ops.core.dtypes import MaybeTensor, matmul_dtype
+from fastops.ops.core.gradients import dtype_if, may_run_backward
 from fastops.ops.core.registry import composite
 from fastops.ops.elementwise.activation import ACTIVATIONS
 from fastops.ops.matrix.gemm import allows_tf32
 from fastops.ops.matrix.linear import output_dtype
 from fastops.ops.matrix.projection import (
-    MaybeTensor,
     Wanted,
     check_layer,
-    dtype_if,
-    keeps_slopes,
     layer_gradients,
     operand,
     project,
@@ -107,7 +105,7 @@ def _cast_input(op: str, x: Tensor) -> Tensor:
 def _settings(op: str, x: Tensor, last_weight: Tensor, residual: MaybeTensor, activation: str) -> tuple[Any, ...]:
     check_choice(op, "activation", activation, ACTIVATIONS)
     dtype = output_dtype(op, x, last_weight.shape[0], residual, None)
-    return None if residual is None else to_dtype(residual, dtype), dtype, activation, keeps_slopes()
+    return None if residual is None else to_dtype(residual, dtype), dtype, activation, may_run_backward()
 
 
 def mlp(
@@ -121,7 +119,7 @@ def mlp(
     residual: MaybeTensor = None,
 ) -> Tensor:
     """`linear(activation(linear(x, w1, b1)), w2, b2) + residual`."""
-    check_floats("mlp", x=x, w1=w1, b1=b1, w2=w2, b2=b2, residual=residual)
+    check_floats("mlp", 3, x=x, w1=w1, w2=w2, b1=b1, b2=b2, residual=residual)
     x = _cast_input("mlp", x)
     check_layer("mlp", ("w1", "b1"), w1, b1, x.shape[-1], x.dtype)
     check_layer("mlp", ("w2", "b2"), w2, b2, w1.shape[0], x.dtype)
@@ -132,7 +130,7 @@ def gated_mlp(
     x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *, activation: str = "silu", residual: MaybeTensor = None
 ) -> Tensor:
     """`linear(activation(linear(x, w_gate)) * linear(x, w_up), w_down) + residual`."""
-    check_floats("gated_mlp", x=x, w_gate=w_gate, w_up=w_up, w_down=w_down, residual=residual)
+    check_floats("gated_mlp", 4, x=x, w_gate=w_gate, w_up=w_up, w_down=w_down, residual=residual)
     x = _cast_input("gated_mlp", x)
     check_layer("gated_mlp", ("w_gate", ""), w_gate, None, x.shape[-1], x.dtype)
     check_layer("gated_mlp", ("w_up", ""), w_up, None, x.shape[-1], x.dtype)

@@ -10,16 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastops.ops.core.checks import check_dtype, check_shape, complaint, shape_error
+from fastops.ops.core.checks import check_dtype, check_shape, shape_error
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.cost import Cost
-from fastops.ops.core.dtypes import accumulator, matmul_dtype, widen
+from fastops.ops.core.dtypes import MaybeTensor, accumulator, matmul_dtype, widen
 from fastops.ops.core.layout import empty_if, empty_like, optional_output
 from fastops.ops.core.registry import kernel
 from fastops.ops.elementwise.activation import ACTIVATIONS
 from fastops.ops.matrix.gemm import allows_tf32
-
-MaybeTensor = Tensor | None
 
 
 def _affine(x: Tensor, weight: Tensor, bias: MaybeTensor = None) -> Tensor:
@@ -139,10 +137,6 @@ class Wanted(NamedTuple):
     bias: torch.dtype | None = None
 
 
-def dtype_if(needed: bool, tensor: MaybeTensor) -> torch.dtype | None:
-    return tensor.dtype if needed and tensor is not None else None
-
-
 def operand(weight: Tensor, rounded: Tensor) -> Tensor:
     """Whichever of the two was multiplied."""
     return rounded if rounded.dim() == 2 else weight
@@ -168,17 +162,10 @@ def layer_gradients(
     return *of_x, to_dtype(of_weight, dtype), of_bias
 
 
-def keeps_slopes() -> bool:
-    """An exported program may be trained, whatever mode it was traced in."""
-    return torch.is_grad_enabled() or torch.compiler.is_exporting()
-
-
 def check_layer(
     op: str, names: tuple[str, str], weight: Tensor, bias: MaybeTensor, width: int, dtype: torch.dtype
 ) -> None:
     """Checks a layer that takes `width` features in `dtype`."""
-    if weight is None:
-        raise TypeError(complaint(op, names[0], None, "a tensor"))
     if weight.dim() != 2 or weight.shape[1] != width:
         raise shape_error(op, names[0], weight, f"[out_features, {width}]")
     if weight.dtype != dtype:

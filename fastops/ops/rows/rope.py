@@ -43,7 +43,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, head
     The tables are [S, R/2] or [B, S, R/2]. Column i pairs with i + R/2, or with its neighbour if
     `interleaved`. With `heads`, only that many heads are rotated: Q and K in a packed QKV tensor.
     """
-    check_floats("rope", x=x, cos=cos, sin=sin)
+    check_floats("rope", 3, x=x, cos=cos, sin=sin)
     if x.dim() != 4:
         raise shape_error("rope", "x", x, "[batch, length, heads, head size]")
     batch, length, all_heads, head_size = x.shape

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.core.checks import check_choice, check_floats, complaint, shape_error
+from fastops.ops.core.checks import check_choice, check_dense, check_floats, complaint, shape_error
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.cost import Cost
-from fastops.ops.core.dtypes import matmul_dtype, widen
+from fastops.ops.core.dtypes import MaybeTensor, matmul_dtype, widen
 from fastops.ops.core.layout import empty_if
 from fastops.ops.core.registry import composite, kernel
 from fastops.ops.elementwise.activation import ACTIVATIONS
-from fastops.ops.matrix.projection import MaybeTensor, check_layer
+from fastops.ops.matrix.projection import check_layer
 
 MAX_LAYERS, MAX_WIDTH = 8, 128
 
@@ -130,7 +130,7 @@ def narrow_mlp(x: Tensor, *parameters: MaybeTensor, activation: str = "relu") ->
     width, dtype = x.shape[-1], matmul_dtype(x)
     for place in range(0, len(parameters), 2):
         names = _NAMES[place], _NAMES[place + 1]
-        weight = slots[names[0]]
+        weight = check_dense(op, names[0], slots[names[0]], None)
         check_layer(op, names, weight, slots[names[1]], width, dtype)
         width = weight.shape[0]
         if not 0 < width <= MAX_WIDTH:

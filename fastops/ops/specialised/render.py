@@ -8,12 +8,10 @@ from torch.nn.functional import pad
 
 from fastops.ops.core.checks import check_dtype, check_floats, check_shape, shape_error
 from fastops.ops.core.copy import to_dtype
-from fastops.ops.core.dtypes import is_autocast, widen
+from fastops.ops.core.dtypes import MaybeTensor, is_autocast, widen
 from fastops.ops.core.layout import empty_if
 from fastops.ops.core.offsets import check_offsets, span_of_each
 from fastops.ops.core.registry import kernel
-
-MaybeTensor = Tensor | None
 
 _RAYS = "Tensor density, Tensor color, Tensor step, Tensor? distance, Tensor? offsets"
 

@@ -83,7 +83,7 @@ def sparse_mm(matrix: Tensor | tuple[Tensor, Tensor, Tensor], dense: Tensor) -> 
     if dense.dim() != 2 or dense.shape[0] > _MAX_SIZE:
         raise shape_error(_OP, "dense", dense, "[columns, width], with fewer than 2^31 columns")
     offsets, columns, values = _parts_of(matrix, dense)
-    check_floats(_OP, values=values, dense=dense)
+    check_floats(_OP, 2, values=values, dense=dense)
     if values.dim() != 1:
         raise shape_error(_OP, "values", values, "[entries]")
     check_indices(_OP, "col_indices", columns, dense.device)
