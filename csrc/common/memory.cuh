@@ -62,14 +62,34 @@ FASTOPS_DEVICE bool is_aligned_for(const T* address) {
   return reinterpret_cast<uintptr_t>(address) % alignof(Packed<T, N>) == 0;
 }
 
+// nvcc takes the copy of a struct apart, uint4 included, and in a loop often fails to join the words again. A load
+// needs only to be told its alignment.
+template <typename Value>
+FASTOPS_DEVICE Value load_whole(const Value* address) {
+  return *static_cast<const Value*>(__builtin_assume_aligned(address, alignof(Value)));
+}
+
+// A store stays whole only as one integer, and only if that is made by arithmetic.
+template <typename Value>
+FASTOPS_DEVICE void store_whole(Value* address, const Value& value) {
+  if constexpr (sizeof(Value) == 16 && alignof(Value) == 16) {
+    const auto words = __builtin_bit_cast(Vec<uint32_t, 4>, value);
+    unsigned __int128 whole = 0;
+    each_index<4>([&](int i) { whole |= static_cast<unsigned __int128>(words[i]) << 32 * i; });
+    *reinterpret_cast<unsigned __int128*>(address) = whole;
+  } else {
+    *address = value;
+  }
+}
+
 template <int N, typename T>
 FASTOPS_DEVICE Packed<T, N> load_aligned(const T* address) {
-  return *reinterpret_cast<const Packed<T, N>*>(address);
+  return load_whole(reinterpret_cast<const Packed<T, N>*>(address));
 }
 
 template <typename T, int N>
 FASTOPS_DEVICE void store_aligned(T* address, const Packed<T, N>& packed) {
-  *reinterpret_cast<Packed<T, N>*>(address) = packed;
+  store_whole(reinterpret_cast<Packed<T, N>*>(address), packed);
 }
 
 // Reads min(count, N) elements, `stride` apart, and zeros for the rest: in one access where that is legal.

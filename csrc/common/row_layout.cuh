@@ -169,10 +169,10 @@ struct StagedRow {
           ptx::commit_copies();
         }
       } else {
-        each_staged([&](Slot s) { stage[s.index * threads] = load_packed<kWidth>(row + s.col, kWidth); });
+        each_staged([&](Slot s) { store_whole(stage + s.index * threads, load_packed<kWidth>(row + s.col, kWidth)); });
       }
     }
-    return [=](Slot s) { return s.staged ? stage[s.index * threads].unpack() : load(row, s); };
+    return [=](Slot s) { return s.staged ? load_whole(stage + s.index * threads).unpack() : load(row, s); };
   }
 
   template <typename Compute>

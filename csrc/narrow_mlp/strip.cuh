@@ -7,7 +7,6 @@
 
 #include "common/activation.cuh"
 #include "common/ptx/rows.cuh"
-#include "common/ptx/vector_store.cuh"
 #include "common/shared_tile.cuh"
 #include "narrow_mlp/paths.h"
 
@@ -39,7 +38,7 @@ struct Strip {
 
   FASTOPS_DEVICE void store(Buffer matrix, int64_t first, int64_t rows, int cols) const {
     each_place(
-        matrix, first, rows, cols, [&](int i, T* place) { ptx::store_vector(place, pieces[i].words); },
+        matrix, first, rows, cols, [&](int i, T* place) { store_aligned(place, pieces[i]); },
         [&](int i, T* place, int count) { store_packed(place, pieces[i], count); });
   }
 
@@ -128,12 +127,12 @@ struct Strip {
   template <typename Whole, typename Ragged>
   static FASTOPS_DEVICE void each_place(Buffer matrix, int64_t first, int64_t rows, int cols, Whole&& whole,
                                         Ragged&& ragged) {
+    // The shuffle keeps the compiler from working out every offset ahead of the caller's loop, and spilling them.
+    cols = __shfl_sync(kAllLanes, cols, 0);
     T* corner = matrix.as<T>() + first * cols;
     if (rows - first >= 16 && cols == kWidth && is_aligned_for<8>(corner)) {
       return each([&](int i) { whole(i, corner + row_of(i) * kWidth + col_of(i)); });
     }
-    // The shuffle keeps the compiler from working out every offset ahead of the caller's loop, and spilling them.
-    cols = __shfl_sync(kAllLanes, cols, 0);
     each([&](int i) {
       const int count = row_of(i) < rows - first ? cols - col_of(i) : 0;
       ragged(i, corner + row_of(i) * cols + col_of(i), count);

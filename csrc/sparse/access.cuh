@@ -1,10 +1,7 @@
 // 16-byte accesses at scattered places.
 #pragma once
 
-#include <bit>
-
 #include "common/memory.cuh"
-#include "common/ptx/vector_store.cuh"
 #include "sparse/sparse.h"
 
 namespace fastops::sparse {
@@ -17,11 +14,6 @@ FASTOPS_DEVICE Packed<T, kVectorWidth<T>> load_vector(const T* address, int coun
   } else {
     return load_packed<kVectorWidth<T>>(address, count);
   }
-}
-
-template <typename Value>
-FASTOPS_DEVICE void store_whole(void* address, const Value& value) {
-  ptx::store_vector(address, std::bit_cast<Packed<uint32_t, 4>>(value).words);
 }
 
 inline bool has_aligned_rows(Buffer matrix, int64_t width) {

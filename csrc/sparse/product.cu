@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, kAligned ? kBlocksPerMultiprocessor 
   auto total = sums.of_entries(begin, (is_long ? round_up(begin, kPieceLength) : end) - begin);
   if (is_long) total = sums.plus_pieces(total, ceil_div(begin, kPieceLength), ceil_div(end, kPieceLength));
   T* out = p.out.as<T>() + sums.item * p.width + sums.col;
-  kAligned ? store_whole(out, pack<T>(total)) : store(out, total, sums.count);
+  kAligned ? store_aligned(out, pack<T>(total)) : store(out, total, sums.count);
 }
 
 template <typename T, typename Index, bool kAligned>

@@ -51,8 +51,9 @@ def check_loss_options(
 
 def checked_labels(target: Tensor, classes: int, ignore_index: int) -> Tensor:
     """For plain implementations. An ignored label becomes 0."""
-    labels = target.long() * (target != ignore_index)
-    if ((labels < 0) | (labels >= classes)).any():
+    counts = target != ignore_index
+    labels = target.long() * counts
+    if (counts & ((labels < 0) | (labels >= classes))).any():
         raise IndexError(f"fastops: a class label is out of range; expected 0 to {classes - 1}, or {ignore_index}")
     return labels
 
