@@ -13,11 +13,16 @@ struct Affine {
 
   Values mean, scale, bias;
 
-  FASTOPS_DEVICE Affine(const W& walk, const Normalization& norm)
-      : mean(walk.coefficients(norm.mean)),
-        scale(walk.coefficients(norm.weight, 1)),
-        bias(walk.coefficients(norm.bias)) {
-    scale *= walk.coefficients(norm.variance).map([&](A variance) { return rsqrt(variance + A(norm.eps)); });
+  static FASTOPS_DEVICE Vec<A, 3> of_channel(const Normalization& norm, int64_t channel) {
+    const A mean = read<A>(norm.mean, channel), variance = read<A>(norm.variance, channel);
+    const A weight = norm.weight ? read<A>(norm.weight, channel) : 1,
+            bias = norm.bias ? read<A>(norm.bias, channel) : 0;
+    return {mean, weight * rsqrt(variance + A(norm.eps)), bias};
+  }
+
+  static FASTOPS_DEVICE Affine of(const W& walk, const Normalization& norm) {
+    const auto rows = walk.template coefficients<3>([&](int64_t channel) { return of_channel(norm, channel); });
+    return {rows[0], rows[1], rows[2]};
   }
 
   // The mean is not folded into the bias, where a large one would cancel.

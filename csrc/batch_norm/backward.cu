@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
     sum_gradients_kernel(Normalization norm, WalkGrid grid, ChannelGradients p) {
   using Values = typename W::Values;
   const W walk(norm.shape, grid);
-  const Affine<W> affine(walk, norm);
+  const auto affine = Affine<W>::of(walk, norm);
   GradientSums<typename W::A, W::kChannels> sums{};
   const auto add = [&](Place place, const Values& x, const Values& g) {
     sums += {W::sum_by_channel(g, place), W::sum_by_channel(g * (x - affine.mean), place)};
@@ -75,10 +75,17 @@ __global__ void __launch_bounds__(kMergeThreads)
 template <typename W>
 __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
     input_gradient_kernel(Normalization norm, WalkGrid grid, Buffer grad, Buffer mean_sums, Buffer grad_x) {
+  using A = typename W::A;
   using Values = typename W::Values;
   const W walk(norm.shape, grid);
-  const Values offset = walk.coefficients(mean_sums, 0, 0), slope = walk.coefficients(mean_sums, 0, 1);
-  const Affine<W> affine(walk, norm);
+  const auto rows = walk.template coefficients<5>([&](int64_t channel) {
+    const auto sum = [&](int row) { return mean_sums ? mean_sums.as<A>()[row * norm.shape.channels + channel] : 0; };
+    const A offset = sum(0), slope = sum(1);
+    const auto affine = Affine<W>::of_channel(norm, channel);
+    return Vec<A, 5>{affine[0], affine[1], affine[2], offset, slope};
+  });
+  const Affine<W> affine{rows[0], rows[1], rows[2]};
+  const Values &offset = rows[3], &slope = rows[4];
   const auto finish = [&](Place place, const Values& x, const Values& upstream) FASTOPS_INLINE {
     Values g = through_activation<W>(norm, upstream, affine(x));
     if (mean_sums) g -= (x - affine.mean) * slope + offset;

@@ -9,7 +9,7 @@ template <typename W>
 __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
     normalize_channels_kernel(Normalization norm, WalkGrid grid, Buffer y) {
   const W walk(norm.shape, grid);
-  const Affine<W> affine(walk, norm);
+  const auto affine = Affine<W>::of(walk, norm);
   const auto finish = [&](Place place, const auto& x, const auto&... residual) FASTOPS_INLINE {
     auto z = (affine(x) + ... + residual);
     if (norm.activation) z = map_activated<W>(*norm.activation, z, [](int, auto at) { return at.value; });

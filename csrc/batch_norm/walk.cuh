@@ -124,15 +124,20 @@ class Walk {
     }
   }
 
-  // This thread's entries in one row of a [rows, channels] table, repeated to line up with a vector.
-  FASTOPS_DEVICE Values coefficients(Buffer table, A otherwise = 0, int row = 0) const {
-    if (!table) return Values::filled(otherwise);
-    const int64_t index = row * shape_.channels + channel_;
-    if constexpr (kPlanar) {
-      return Values::filled(read<A>(table, index));
-    } else {
-      return with_pointer<A>(table, [&](const auto* data) { return load<kWidth>(data + index, owned_); });
+  // The kCount numbers that of_channel(channel) gives, for this thread's channels, lined up with a vector. Blocks are
+  // short, so their threads share this work, and all must call it.
+  template <int kCount, typename OfChannel>
+  FASTOPS_DEVICE Vec<Values, kCount> coefficients(OfChannel&& of_channel) const {
+    __shared__ __align__(16) A table[kCount][kWarpSize * kChannels];
+    const int mine = threadIdx.x * kChannels, first_thread = threadIdx.y * blockDim.x + threadIdx.x;
+    for (int place = first_thread; place < blockDim.x * kChannels; place += blockDim.x * blockDim.y) {
+      const Vec<A, kCount> numbers = of_channel(smaller(channel_ - mine + place, shape_.channels - 1));
+      each_index<kCount>([&](int row) { table[row][place] = numbers[row]; });
     }
+    __syncthreads();
+    return Vec<Values, kCount>::from([&](int row) {
+      return kPlanar ? Values::filled(table[row][mine]) : load_aligned<kWidth>(table[row] + mine).unpack();
+    });
   }
 
   static FASTOPS_DEVICE PerChannel sum_by_channel(const Values& values, Place place) {
