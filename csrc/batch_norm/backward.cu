@@ -43,12 +43,14 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
                        FASTOPS_INLINE { add(place, x, through_activation<W>(norm, grad, affine(x))); };
   const auto join_and_sum = [&](Place place, const Values& x, const Values& grad, const Values& other_grad,
                                 const Values& y_or_residual) FASTOPS_INLINE {
-    const Values z = p.y ? y_or_residual : affine(x) + y_or_residual;
+    const Values z = p.y || p.signs.bytes ? y_or_residual : affine(x) + y_or_residual;
     const Values g = through_activation<W>(norm, grad + other_grad, z);
     walk.put(p.grad_z, place, g);
     add(place, x, g);
   };
-  if (p.grad_z) {
+  if (!W::kPlanar && p.signs.bytes) {
+    walk.template sweep<From::end>(join_and_sum, norm.x, p.grad_y, p.other_grad_y, p.signs);
+  } else if (p.grad_z) {
     walk.template sweep<From::end>(join_and_sum, norm.x, p.grad_y, p.other_grad_y, p.y ? p.y : norm.residual);
   } else {
     walk.template sweep<From::end>(sum, norm.x, p.grad_y);

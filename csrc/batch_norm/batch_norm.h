@@ -44,12 +44,19 @@ struct Normalization {
   std::optional<Activation> activation;
 };
 
-void normalize_channels(const Gpu& gpu, const Normalization& norm, Buffer y);
+// Where ReLU let values through: a byte for each 16 bytes of y, with a bit for each element. Only for channels that are
+// last, and in whole vectors.
+struct Signs {
+  uint8_t* bytes = nullptr;
+};
+
+void normalize_channels(const Gpu& gpu, const Normalization& norm, Buffer y, Signs signs);
 
 struct ChannelGradients {
   Buffer grad_y, other_grad_y;  // The gradient of y is their sum.
   Buffer y;                     // tells ReLU's slope, in place of the residual
-  Buffer grad_z;                // needed with any of other_grad_y, y and the residual
+  Signs signs;                  // the same, in place of y
+  Buffer grad_z;                // needed with any of other_grad_y, y, the signs and the residual
   Buffer grad_x, grad_weight, grad_bias;
   Buffer partial_sums;  // workspace: [parts_of(), 2, channels]
   Buffer mean_sums;     // workspace: [2, channels]; absent where the statistics are constants

@@ -30,6 +30,15 @@ class BatchNormCall : public ChannelCall {
             .activation = activation == "none" ? std::nullopt : std::optional(activation_named(activation))};
   }
 
+  // In 32-bit words, each for four vectors.
+  int64_t sign_words() const {
+    require(shape.inner == 1 && shape.channels * size_of(dtype) % 64 == 0,
+            "signs for channels-last pixels of 64 bytes");
+    return shape.outer * shape.channels * size_of(dtype) / 64;
+  }
+
+  Signs signs_in(const Tensor& words) { return {contiguous(words, sign_words(), DType::i32).as<uint8_t>()}; }
+
   const Shape sizes;
   const DType dtype, accumulator;
   ChannelShape shape;
@@ -80,10 +89,21 @@ Tensor batch_normalize(Tensor x, MaybeTensor residual, MaybeTensor weight, Maybe
   Tensor y = call.empty_in_order(call.sizes, call.dtype);
   if (x.numel() == 0) return y;
   normalize_channels(call.gpu(), call.normalization(x, residual, weight, bias, mean, variance, eps, activation),
-                     call.buffer(y));
+                     call.buffer(y), {});
   return y;
 }
 
+std::tuple<Tensor, Tensor> batch_normalize_with_signs(Tensor x, Tensor residual, MaybeTensor weight, MaybeTensor bias,
+                                                      Tensor mean, Tensor variance, double eps) {
+  BatchNormCall call("batch_normalize_with_signs", x);
+  Tensor y = call.empty_in_order(call.sizes, call.dtype), signs = call.empty({call.sign_words()}, DType::i32);
+  if (x.numel() == 0) return {y, signs};
+  normalize_channels(call.gpu(), call.normalization(x, residual, weight, bias, mean, variance, eps, "relu"),
+                     call.buffer(y), call.signs_in(signs));
+  return {y, signs};
+}
+
+// `y` is the output, or its signs.
 std::tuple<Tensor, Tensor, Tensor, Tensor> batch_normalize_backward(Tensor grad_y, MaybeTensor other_grad_y,
                                                                     MaybeTensor y, Tensor x, MaybeTensor residual,
                                                                     MaybeTensor weight, MaybeTensor bias, Tensor mean,
@@ -99,12 +119,14 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> batch_normalize_backward(Tensor grad_
   if (channels == 0) return {grad_x, grad_z, grad_weight, grad_bias};
 
   const int64_t parts = parts_of(call.gpu(), call.shape, call.dtype);
+  const bool has_signs = y && dtype_of(*y) == DType::i32;
   const Buffer sums = call.workspace((1 + parts) * 2 * channels, call.accumulator);
   normalize_channels_backward(call.gpu(),
                               call.normalization(x, residual, weight, bias, mean, variance, eps, activation),
                               {.grad_y = call.like_x(grad_y),
                                .other_grad_y = call.like_x(other_grad_y),
-                               .y = call.like_x(y),
+                               .y = has_signs ? Buffer{} : call.like_x(y),
+                               .signs = has_signs ? call.signs_in(*y) : Signs{},
                                .grad_z = call.buffer(grad_z),
                                .grad_x = call.buffer(grad_x),
                                .grad_weight = call.buffer(grad_weight),
@@ -119,6 +141,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> batch_normalize_backward(Tensor grad_
 FASTOPS_KERNELS(library) {
   library.impl("batch_statistics", TORCH_BOX(&batch_statistics));
   library.impl("batch_normalize", TORCH_BOX(&batch_normalize));
+  library.impl("batch_normalize_with_signs", TORCH_BOX(&batch_normalize_with_signs));
   library.impl("batch_normalize_backward", TORCH_BOX(&batch_normalize_backward));
 }
 

@@ -5,6 +5,7 @@
 // The vectors that share channels are dealt out in turn to threadIdx.y and to the blocks.
 #pragma once
 
+#include <cstring>
 #include <initializer_list>
 
 #include "batch_norm/batch_norm.h"
@@ -84,11 +85,11 @@ class Walk {
     ptx::await_previous_kernel();
   }
 
-  // Calls body(place, the vector of each source) for each of this thread's places. An absent source gives zeros.
+  // Calls body(place, the vector of each source) for each of this thread's places. An absent source gives zeros,
+  // and Signs give zeros and ones.
   template <From kFrom, typename Body, typename... Sources>
   FASTOPS_DEVICE void sweep(Body&& body, const Sources&... sources) const {
     constexpr int kSources = sizeof...(Sources), kBatch = (kTuned ? 8 : 4) / kSources;
-    const Buffer buffers[] = {sources...};
     const int64_t first = slice_ * blockDim.y * larger(grid_.run, 1) + threadIdx.y;
     const int64_t step = (grid_.run ? 1 : grid_.slices) * blockDim.y;
     const int turns =
@@ -103,14 +104,14 @@ class Walk {
       for (int i = 0; i < kBatch; ++i, cursor += advance) {
         places[i] = locate(cursor);
         if (i >= left) places[i].count = 0;
-        FASTOPS_UNROLL
-        for (int s = 0; s < kSources; ++s) loaded[i][s] = fetch(buffers[s], places[i]);
+        int s = 0;
+        ((loaded[i][s++] = fetch(sources, places[i])), ...);
       }
       FASTOPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         if (i >= left) continue;
         [&]<int... kSource>(std::integer_sequence<int, kSource...>) FASTOPS_INLINE {
-          body(places[i], loaded[i][kSource].unpack()...);
+          body(places[i], unpack(sources, loaded[i][kSource])...);
         }(std::make_integer_sequence<int, kSources>{});
       }
     }
@@ -122,6 +123,13 @@ class Walk {
     } else {
       store(out.as<T>() + place.offset, values, place.count);
     }
+  }
+
+  static FASTOPS_DEVICE void put(Signs signs, Place place, const Values& values) {
+    const Values rounded = pack<T>(values).unpack();
+    uint32_t bits = 0;
+    each_index<kWidth>([&](int i) { bits |= !(rounded[i] <= 0) << i; });
+    signs.bytes[uint64_t(place.offset) / kWidth] = bits;
   }
 
   // The kCount numbers that of_channel(channel) gives, for this thread's channels, lined up with a vector. Blocks are
@@ -180,6 +188,21 @@ class Walk {
     } else {
       return load_packed<kWidth>(address, source ? place.count : 0);
     }
+  }
+
+  static FASTOPS_DEVICE Packed<T, kWidth> fetch(Signs signs, Place place) {
+    const uint32_t bits = place.count ? signs.bytes[uint64_t(place.offset) / kWidth] : 0;
+    Packed<T, kWidth> fetched{};
+    memcpy(&fetched, &bits, sizeof(bits));
+    return fetched;
+  }
+
+  static FASTOPS_DEVICE Values unpack(Buffer, const Packed<T, kWidth>& fetched) { return fetched.unpack(); }
+
+  static FASTOPS_DEVICE Values unpack(Signs, const Packed<T, kWidth>& fetched) {
+    uint32_t bits;
+    memcpy(&bits, &fetched, sizeof(bits));
+    return Values::from([&](int i) { return bits >> i & 1 ? A(1) : A(0); });
   }
 
   const ChannelShape shape_;

@@ -47,14 +47,19 @@ def test_takes_its_statistics_from_the_convolution(kernels, monkeypatch, with_gr
 
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("used", [[0], [1], [0, 1]], ids=str)
-def test_one_node_equals_a_node_for_each_layer(backend, stride, used):
-    block = Block(32, bottleneck_layers(8, stride)).to(backend.device, memory_format=torch.channels_last)
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(8, torch.bfloat16), (6, torch.bfloat16), (8, torch.float32), (2, torch.float64)], ids=str
+)
+def test_one_node_equals_a_node_for_each_layer(backend, stride, used, width, dtype):
+    """The node keeps only the signs of its result, unless a pixel is no multiple of 64 bytes."""
+    block = Block(4 * width, bottleneck_layers(width, stride))
+    block.to(backend.device, torch.promote_types(dtype, torch.float32), memory_format=torch.channels_last)
     layered = copy.deepcopy(block)
-    x = torch.randn(3, 32, 6, 5, device=backend.device, requires_grad=True)
+    x = torch.randn(3, 4 * width, 6, 5).to(block.conv1.weight).requires_grad_()
 
     def run(model):
-        with torch.autocast(backend.device, torch.bfloat16):
-            pair = model(F.cast(x, torch.bfloat16), forked=True)
+        with torch.autocast(backend.device, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            pair = model(F.cast(x, dtype), forked=True)
         outputs = [pair[index] for index in used]
         grads = torch.autograd.grad(outputs, [x, *model.parameters()], [y.detach().cos() for y in outputs])
         return pair[0].grad_fn.name(), (outputs, grads, list(model.buffers()))

@@ -55,6 +55,8 @@ def first_calls(backend_name, device):
         images, labels = torch.randint(256, (3, 2, 4, 5), dtype=torch.uint8), torch.arange(3)
         next(iter(fastops.data.ImageBatches(images, labels, 2, crop_padding=1, flip=True, device=device)))
         fastops.fuse(lambda x, y, scale: x * y * scale)(parameters[0], parameters[1][:, None], 0.5)
+        x = torch.randn(2, 3, 3, 16, device=device).permute(0, 3, 1, 2)
+        fastops.nn.ConvBatchNorm2d(16, 16, 1).to(device)(x, residual=x)
         with torch.autocast(device, torch.bfloat16):
             GPT(GPTConfig(9, 4, 1, 16, 2)).to(device)(*torch.randint(9, (2, 2, 3), device=device)).backward()
         with torch.no_grad():

@@ -12,7 +12,13 @@ from torch import Tensor
 from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.gradients import checked_gradients
 from fastops.ops.image.batch_norm import check_batch_norm
-from fastops.ops.image.batch_norm_kernels import batch_normalize, batch_normalize_backward, batch_statistics
+from fastops.ops.image.batch_norm_kernels import (
+    batch_normalize,
+    batch_normalize_backward,
+    batch_normalize_with_signs,
+    batch_statistics,
+    can_keep_signs,
+)
 from fastops.ops.image.conv import remembered_options, takes_moments
 from fastops.ops.image.conv_kernels import convolve, convolve_backward
 
@@ -53,14 +59,22 @@ class FastopsConvChain(torch.autograd.Function):
             mean, variance = batch_statistics.without_gradient(z, moments, *running, momentum)
             saved += (x, filters, rounded, z, gain, bias, mean, variance)
             ctx.settings.append((options, eps, activation))
-            x = batch_normalize.without_gradient(z, addend, gain, bias, mean, variance, eps, activation, True)
+            operands, needs_signs = (
+                (z, addend, gain, bias, mean, variance, eps),
+                addend is not None and activation == "relu",
+            )
+            if needs_signs and can_keep_signs(z):
+                x, signs = batch_normalize_with_signs.without_gradient(*operands)
+            else:
+                x = batch_normalize.without_gradient(*operands, activation, True)
+                signs = x if needs_signs else None
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*saved, x if residual is not None and activation == "relu" else None)
+        ctx.save_for_backward(*saved, signs)
         return (x, x.detach()) if forked else x
 
     @staticmethod
     def backward(ctx: Any, *grads: MaybeTensor) -> tuple[MaybeTensor, ...]:
-        needs, (*saved, y) = ctx.needs_input_grad, ctx.saved_tensors
+        needs, (*saved, signs) = ctx.needs_input_grad, ctx.saved_tensors
         grad, other_grad, *_ = *checked_gradients("conv_chain", grads), None, None
         if grad is None:
             return (None,) * len(needs)
@@ -70,13 +84,13 @@ class FastopsConvChain(torch.autograd.Function):
             x, filters, rounded, z, gain, bias, *statistics = saved[index * _SAVED_PER_LINK :][:_SAVED_PER_LINK]
             options, *of_norm = ctx.settings[index]
             of_z, before_activation, of_gain, of_bias = batch_normalize_backward(
-                grad, other_grad, y, z, None, gain, bias, *statistics, *of_norm, True, True, gain.dtype, bias.dtype
+                grad, other_grad, signs, z, None, gain, bias, *statistics, *of_norm, True, True, gain.dtype, bias.dtype
             )
             if of_residual is None:
-                of_residual = grad if other_grad is None and y is None else before_activation
+                of_residual = grad if other_grad is None and signs is None else before_activation
             grad, of_filters, _ = convolve_backward(
                 of_z, x, filters, rounded, index > 0 or needs[0], True, None, *options
             )
             of_parameters[:0] = of_filters, of_gain, of_bias
-            other_grad = y = None
+            other_grad = signs = None
         return grad if needs[0] else None, of_residual if needs[1] else None, None, None, *of_parameters

@@ -99,6 +99,38 @@ def batch_normalize(*operands: Any) -> Tensor:
 batch_normalize.outputs(lambda x, *_: _empty_like(x))
 
 
+def can_keep_signs(x: Tensor) -> bool:
+    return has_channels_last(x) and x.shape[1] * x.itemsize % 64 == 0
+
+
+def _bit_places(x: Tensor) -> Tensor:
+    return torch.arange(16 // x.itemsize, dtype=torch.uint8, device=x.device)
+
+
+@kernel(
+    "batch_norm",
+    "(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, float eps)"
+    " -> (Tensor y, Tensor signs)",
+)
+def batch_normalize_with_signs(x: Tensor, *operands: Any) -> tuple[Tensor, Tensor]:
+    """With a residual and ReLU, for an `x` that `can_keep_signs`. Backward may read the signs, a byte for each 16
+    of `y`, in place of `y`.
+    """
+    y, places = _evaluate(x, *operands)[0].relu().to(x.dtype), _bit_places(x)
+    passed = (y != 0).movedim(1, -1).reshape(-1, len(places))
+    return y, (passed.to(torch.uint8) << places).sum(1, dtype=torch.uint8).view(torch.int32)
+
+
+@batch_normalize_with_signs.outputs
+def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _empty_like(x), x.new_empty(x.numel() * x.element_size() // 64, dtype=torch.int32)
+
+
+def _unpacked(signs: Tensor, x: Tensor) -> Tensor:
+    bits = signs.view(torch.uint8)[:, None] >> _bit_places(x) & 1
+    return bits.view(x.movedim(1, -1).shape).movedim(-1, 1).to(x.dtype)
+
+
 @kernel(
     "batch_norm",
     f"(Tensor grad_y, Tensor? other_grad_y, Tensor? y, {_OPERANDS}, bool needs_input, ScalarType? weight_dtype,"
@@ -109,6 +141,8 @@ def batch_normalize_backward(
 ) -> tuple[Tensor, ...]:
     *operands, activation, training = rest[:-3]
     z, scale, normed = _evaluate(*operands)
+    if y is not None and y.dtype == torch.int32:
+        y = _unpacked(y, operands[0])
     g = widen(grad_y) if other_grad_y is None else widen(grad_y) + other_grad_y
     if activation != "none":
         slope = ACTIVATIONS[activation](z if y is None else widen(y))[1]
