@@ -64,7 +64,7 @@ def test_models_agree(name, options, device, monkeypatch):
 def test_a_resnet_runs_fused():
     model = patched_copy(small_resnet())
     called = ops_called(lambda: model(torch.randn(2, 3, 32, 32)).sum().backward())
-    assert not {"aten::batch_norm", "aten::relu_", "fastops::activate", "FastopsActivate"} & called
+    assert not {"aten::batch_norm", "aten::relu_", "fastops::activation", "fastops::activate_in_place"} & called
     assert "FastopsConvChain" in called
     # Only the first block's input has two gradients to add. A batch norm adds the others as it reads them.
     with recorded_work() as calls:
