@@ -94,16 +94,17 @@ def test_state_keeps_its_types_and_layouts(tmp_path):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 10),
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, optimizer.defaults["lr"], 10),
         lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer),
         lambda optimizer: lr_scheduler.SequentialLR(
             optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, 5)], [3]
         ),
-        lambda optimizer: torch.amp.GradScaler("cpu"),
+        lambda optimizer: torch.amp.GradScaler("cpu", init_scale=optimizer.defaults["lr"]),
     ],
 )
 def test_torch_s_own_parts(tmp_path, make):
     parts = [{"part": make(torch.optim.SGD([torch.zeros(1)], lr=lr))} for lr in (0.1, 0.2)]
+    assert state_of(parts[0]) != state_of(parts[1])
     save(tmp_path / "run.npz", step=0, **parts[0])
     load(tmp_path / "run.npz", **parts[1])
     assert state_of(parts[0]) == state_of(parts[1])
