@@ -81,9 +81,10 @@ def test_one_node_equals_a_node_for_each_layer(backend, stride, used, width, dty
 )
 def test_bad_input_leaves_the_statistics_alone(x, residual, message):
     block = nn.ConvBatchNorm2d(4, 4, 1)
+    before = copy.deepcopy(block.state_dict())
     with pytest.raises(ValueError, match=message):
         block(x, residual=residual)
-    assert block[1].num_batches_tracked == 0
+    torch.testing.assert_close(block.state_dict(), before, rtol=0, atol=0)
 
 
 def test_a_replaced_or_hooked_layer_is_called(device):
