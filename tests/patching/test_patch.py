@@ -80,6 +80,14 @@ def test_skip_takes_a_name_or_any_iterable(form):
     assert fastops.patch(network(), skip=form("norm")).left == {"1": "norm is skipped"}
 
 
+@pytest.mark.parametrize("family", ["conv", "pool", "dropout"])
+def test_skip_leaves_one_family_and_replaces_the_others(family):
+    model = nn.ModuleDict({"conv": nn.Conv2d(2, 2, 1), "pool": nn.MaxPool2d(2), "dropout": nn.Dropout()})
+    report = fastops.patch(model, skip=[family])
+    assert report.left == {family: f"{family} is skipped"}
+    assert report.replaced == {name: name for name in model if name != family}
+
+
 def test_our_own_layers_are_neither_reported_nor_undone():
     model = fastops.models.GPT(fastops.models.GPTConfig(8, 8, 1, 8, 1))
     before, report = classes(model), fastops.patch(model, strict=True)
