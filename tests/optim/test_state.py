@@ -89,7 +89,8 @@ def test_master_weights_survive_a_checkpoint(device, name):
     whole = make_optimizer(optim, name, make_parameters(device, torch.bfloat16), master_weights=True)
     run(whole, range(3))
     copies = [resume(whole, optim, name), copy.deepcopy(whole)]
-    for optimizer in (whole, *copies):
+    run(whole, range(3, 5))
+    for optimizer in copies:
         run(optimizer, range(3, 5))
         torch.testing.assert_close(optimizer.state_dict()["state"], whole.state_dict()["state"], rtol=0, atol=0)
 

@@ -28,7 +28,6 @@ import json, torch, fastops
 from fastops.fusion.compiler import INCLUDE
 from fastops.models import GPT, GPTConfig
 from fastops.toolchain import sources
-from fastops.toolchain.toolkit import find_ninja
 
 torch.manual_seed(0)
 model = GPT(GPTConfig(vocab_size=32, context_length=16, layers=1, width=32, heads=2))
