@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.examples.test_gpt_lm import TEXT, run_example
+from examples import gpt_lm
+from tests.examples.running import run_example
+from tests.examples.test_gpt_lm import TEXT
 
 ROOT = Path(__file__).parents[2]
 
@@ -54,4 +56,4 @@ def test_the_example_on_one_nccl_rank(gpu, example):
 
 def test_fsdp_without_torchrun_gets_one_line(monkeypatch):
     with pytest.raises(SystemExit, match="--fsdp needs torchrun"):
-        run_example(monkeypatch, "--fsdp", "--device", "cpu")
+        run_example(monkeypatch, gpt_lm, "--fsdp", "--device", "cpu")

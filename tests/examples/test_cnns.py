@@ -12,6 +12,7 @@ from benchmarks.cnn_convergence import compare
 from examples import cifar_resnet, mnist_cnn
 from fastops.data import read_mnist
 from tests.data.samples import cifar_files, mnist_files, striped, write
+from tests.examples.running import run_example
 
 ROOT = Path(__file__).parents[2]
 
@@ -22,11 +23,6 @@ def real_data(name):
     if "FASTOPS_DATA" not in os.environ or not (folder := Path(os.environ["FASTOPS_DATA"], name)).is_dir():
         pytest.skip(f"FASTOPS_DATA names no folder that holds {name}")
     return folder
-
-
-def run_example(monkeypatch, example, *arguments):
-    monkeypatch.setattr(sys, "argv", ["example.py", *map(str, arguments)])
-    example.main()
 
 
 def printed_accuracy(capsys):

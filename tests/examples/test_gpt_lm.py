@@ -8,19 +8,15 @@ from pathlib import Path
 import pytest
 
 from examples import gpt_lm
+from tests.examples.running import run_example
 
 ROOT = Path(__file__).parents[2]
 TEXT = "Où est la bibliothèque?\nIt\u2019s 5 € away.\n" * 20
 WORLD_TEXT = "Привет, 世界 😀 مرحبا\n" * 20
 
 
-def run_example(monkeypatch, *arguments):
-    monkeypatch.setattr(sys, "argv", ["gpt_lm.py", *map(str, arguments)])
-    gpt_lm.main()
-
-
 def test_trains_on_the_built_in_text(device, monkeypatch, capsys):
-    run_example(monkeypatch, "--steps", 40, "--device", device)
+    run_example(monkeypatch, gpt_lm, "--steps", 40, "--device", device)
     output = capsys.readouterr().out
     assert float(re.search(r"validation loss: (\S+)", output)[1]) < math.log(100) - 1.3
     assert re.search(r"tokens per second: [\d,]+\nsample:\n.{300}", output, re.DOTALL)
@@ -62,7 +58,7 @@ def test_a_bad_file_gets_one_line(tmp_path, monkeypatch, content, message):
     if content is not None:
         (tmp_path / "text").write_bytes(content)
     with pytest.raises(SystemExit, match=rf"\Agpt_lm: cannot train on \S+text: .*{message}.*\Z"):
-        run_example(monkeypatch, "--data", tmp_path / "text")
+        run_example(monkeypatch, gpt_lm, "--data", tmp_path / "text")
 
 
 @pytest.mark.parametrize(
@@ -70,4 +66,4 @@ def test_a_bad_file_gets_one_line(tmp_path, monkeypatch, content, message):
 )
 def test_a_bad_option_gets_one_line(monkeypatch, option, value, message):
     with pytest.raises(SystemExit, match=message):
-        run_example(monkeypatch, option, value)
+        run_example(monkeypatch, gpt_lm, option, value)

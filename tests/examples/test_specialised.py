@@ -4,7 +4,7 @@ import zlib
 import pytest
 
 from examples import graph_embedding, radiance_field
-from tests.examples.test_cnns import run_example
+from tests.examples.running import run_example
 
 
 def test_the_radiance_field_learns_the_scene(device, tmp_path, monkeypatch, capsys):

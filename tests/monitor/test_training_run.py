@@ -17,6 +17,7 @@ from fastops.data import Prefetcher
 from fastops.monitor import RunError, TrainingRun
 from fastops.monitor.history import History
 from tests.data.samples import cifar_files, mnist_files, striped, write
+from tests.examples.running import run_example
 
 ROOT = Path(__file__).parents[2]
 
@@ -69,9 +70,7 @@ def test_a_stopped_and_resumed_example_equals_a_whole_one(example, device, deter
             finish_step(run, **values)
 
         monkeypatch.setattr(TrainingRun, "finish_step", interrupted)
-        words = ["example.py", *arguments, "--device", device, "--run-dir", tmp_path / name, *more]
-        monkeypatch.setattr(sys, "argv", list(map(str, words)))
-        example.main()
+        run_example(monkeypatch, example, *arguments, "--device", device, "--run-dir", tmp_path / name, *more)
 
     run("whole")
     for more, step in (([], 1), (["--resume"], 3), (["--resume"], 4), (["--resume"], 5)):
