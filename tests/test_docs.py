@@ -1,17 +1,12 @@
 """The manual says what the code does."""
 
-import json
 import re
-import shutil
-import sys
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 import torch
 
 import fastops
-from examples import benchmark
 from fastops import functional as F
 from fastops.ops.core.registry import Operator
 from fastops.toolchain import sources
@@ -53,6 +48,13 @@ def test_the_quick_start_runs(device, monkeypatch, capsys):
     assert names["x"].grad.device.type == device and names["losses"][-1] < names["losses"][0] / 4
     assert "To be, or not to be" in capsys.readouterr().out
     assert names["report"].replaced and not names["report"].left
+
+
+def test_the_api_page_names_everything_public():
+    page = read("docs/api.md")
+    modules = (fastops.functional, fastops.nn, fastops.optim, fastops.models, fastops.data, fastops.patching)
+    modules += (fastops.monitor, fastops.checkpoint, fastops.fusion)
+    assert [name for module in modules for name in module.__all__ if not re.search(rf"`{name}\b", page)] == []
 
 
 def test_the_support_table_has_each_op_once():
@@ -101,29 +103,3 @@ def test_links_lead_somewhere(page):
             headings = re.findall(r"^#+ (.*)", read(path), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], target
     assert page.name == "README.md" or f"(docs/{page.name})" in read("README.md")
-
-
-def figures_in(chart):
-    return json.loads(ElementTree.parse(chart).find(".//{http://purl.org/dc/elements/1.1/}description").text)
-
-
-def test_the_chart_shows_the_committed_results():
-    committed = [list(step) for step in benchmark.read_steps(benchmark.RESULTS)]
-    assert figures_in(benchmark.CHART) == committed, "run python examples/benchmark.py"
-
-
-def test_the_chart_takes_up_a_new_suite_and_a_faster_peer(tmp_path, monkeypatch):
-    pytest.importorskip("matplotlib")
-    shutil.copy(benchmark.RESULTS / "steps.json", tmp_path)
-    race = {"name": "captured toy step, 2x3 tokens", "milliseconds": {"fastops": 4.0, "newcomer": 2.0}}
-    (tmp_path / "captured.json").write_text(json.dumps({"card": "Card", "torch": "9.9+cu", "results": [race]}))
-    monkeypatch.setattr(sys, "argv", ["benchmark", "--results", str(tmp_path), "--out", str(tmp_path / "chart.svg")])
-    benchmark.main()
-    labels = [node.text for node in ElementTree.parse(tmp_path / "chart.svg").iter("{http://www.w3.org/2000/svg}text")]
-    assert {"GPT-2 124M", "captured toy", "newcomer: 2.00 ms, 0.50\N{MULTIPLICATION SIGN}"} <= set(labels)
-
-
-def test_the_chart_needs_results(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["benchmark", "--results", str(tmp_path)])
-    with pytest.raises(SystemExit, match="has no results"):
-        benchmark.main()

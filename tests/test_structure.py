@@ -1,4 +1,4 @@
-"""Dependencies point one way, and the public surface is what it claims to be."""
+"""Dependencies point one way."""
 
 import ast
 import re
@@ -42,11 +42,3 @@ def test_kernel_sources_keep_to_their_layer(folder):
         assert "torch" not in included or folder == "binding", path
         assert path.parent.name == "ptx" or not re.search(r"\basm\b|__CUDA_ARCH", text), path
         assert "<<<" not in text, path
-
-
-def test_the_api_page_names_everything_public():
-    page = (PACKAGE.parent / "docs" / "api.md").read_text()
-    modules = (fastops.functional, fastops.nn, fastops.optim, fastops.models, fastops.data, fastops.patching)
-    modules += (fastops.monitor, fastops.checkpoint)
-    modules += (fastops.fusion,)
-    assert [name for module in modules for name in module.__all__ if not re.search(rf"`{name}\b", page)] == []
