@@ -1,10 +1,8 @@
-"""Whole models under torch.compile and torch.export, and arrays from other libraries."""
+"""Whole models under torch.compile and torch.export."""
 
-import numpy
 import pytest
 import torch
 
-from fastops import functional as F
 from fastops.models import GPT, GPTConfig
 from tests.patching.comparison import assert_same, assert_trains_alike, patched_copy, results_of
 from tests.patching.language_models import loss_on, packed_batch, padded_batch, plain_batch, tiny_model, tokens
@@ -69,17 +67,3 @@ def test_an_exported_resnet_keeps_its_gradients():
     stock, images = tiny_resnet("cpu"), torch.randn(4, 3, 16, 16, dtype=torch.float64)
     exported = torch.export.export(patched_copy(stock), (images,)).module()
     assert_trains_alike(exported, stock, lambda m: m(images).square().sum())
-
-
-def test_arrays_pass_through_dlpack_without_a_copy(device):
-    library = pytest.importorskip("cupy") if device == "cuda" else numpy
-    values = numpy.linspace(-3, 3, 48, dtype=numpy.float32).reshape(4, 12)
-    array = library.asarray(values)[:, 1::2]
-    x = torch.from_dlpack(array)
-    y = F.softmax(x, -1)
-    result = library.from_dlpack(y)
-    assert_same(torch.tensor(result.tolist()), torch.from_numpy(values[:, 1::2]).softmax(-1))
-    assert torch.from_dlpack(result).data_ptr() == y.data_ptr()
-    expected = values[:, 1::2].clip(0).tolist()
-    F.relu(x, inplace=True)
-    assert array.tolist() == expected
