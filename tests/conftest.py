@@ -1,6 +1,5 @@
 """The backends. A test that takes `backend` runs on all three; `kernels` and `gpu` take fewer."""
 
-import os
 from dataclasses import dataclass
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 
 from fastops.ops.core.registry import Operator
 from tests import emulator, gpu_record
+from tests.missing import skip_except_in_ci
 
 pytest.register_assert_rewrite("tests.tolerance")
 
@@ -46,7 +46,7 @@ def _run_on(request, monkeypatch):
         yield backend
     elif backend.name == "emulator":
         if reason := emulator.why_unavailable():
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+            skip_except_in_ci(reason)
         emulator.load()
         before = emulator.launches()
         yield backend

@@ -10,6 +10,7 @@ from examples.custom_op import snake
 from fastops.toolchain import BuildError
 from fastops.toolchain.toolkit import find_ninja, find_toolkit
 from tests import emulator
+from tests.missing import skip_except_in_ci
 
 FOLDER = Path(snake.__file__).parent
 
@@ -18,7 +19,7 @@ def run_python(tmp_path, *arguments, **settings):
     try:
         tools = {"CUDA_HOME": str(find_toolkit().home), "PATH": f"{os.environ['PATH']}:{find_ninja().parent}"}
     except BuildError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+        skip_except_in_ci(str(error))
     environment = {**os.environ, **tools, **settings, "TORCH_EXTENSIONS_DIR": str(tmp_path)}
     result = subprocess.run(
         [sys.executable, *arguments], cwd=FOLDER.parents[1], env=environment, capture_output=True, text=True

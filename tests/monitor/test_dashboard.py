@@ -1,5 +1,4 @@
 import importlib.util
-import os
 import re
 import shutil
 import signal
@@ -17,6 +16,7 @@ import fastops
 from fastops import cli
 from fastops.monitor import RunLog
 from fastops.monitor.history import History
+from tests.missing import skip_except_in_ci
 
 ROOT = Path(__file__).parents[2]
 MARKUP = "<b>bold</b> & $$x^2$$ {{ 名前 }}"
@@ -24,7 +24,7 @@ MARKUP = "<b>bold</b> & $$x^2$$ {{ 名前 }}"
 
 def require(found, what):
     if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+        skip_except_in_ci(f"{what} is not installed")
 
 
 @pytest.fixture(autouse=True)

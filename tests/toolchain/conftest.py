@@ -1,9 +1,8 @@
-import os
-
 import pytest
 import torch
 
 from fastops.toolchain import BuildError, sources, toolkit
+from tests.missing import skip_except_in_ci
 
 BINDING = """
 #include "toy/answer.h"
@@ -31,4 +30,4 @@ def nvcc():
     try:
         toolkit.find_toolkit()
     except BuildError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+        skip_except_in_ci(str(error))

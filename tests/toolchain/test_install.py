@@ -19,6 +19,7 @@ import torch
 from fastops.fusion.compiler import INCLUDE
 from fastops.toolchain import sources
 from fastops.toolchain.toolkit import find_ninja
+from tests.missing import skip_except_in_ci
 
 pytestmark = pytest.mark.cpu
 ROOT = Path(__file__).parents[2]
@@ -105,7 +106,7 @@ def checkout(tmp_path_factory):
     copy = tmp_path_factory.mktemp("install") / "checkout"
     probe = [sys.executable, "-m", "pip", "download", "--retries=0", "--timeout=20", "-d", copy.parent, "setuptools"]
     if subprocess.run(probe, capture_output=True).returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("pip reaches no package index")
+        skip_except_in_ci("pip reaches no package index")
     shutil.copytree(ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info"))
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     outside = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
