@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/memory.cuh"
+#include "common/ptx/hints.cuh"
 #include "common/team.cuh"
 
 namespace fastops {

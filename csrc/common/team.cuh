@@ -3,7 +3,7 @@
 // blockDim.x is a power of two below 32, or a multiple of 32. In a cluster it is above 32, and blockDim.y is 1.
 #pragma once
 
-#include "common/ptx/rows.cuh"
+#include "common/ptx/sm90.cuh"
 #include "common/reduce.cuh"
 #include "common/runtime/launch.cuh"
 #include "common/vec.cuh"

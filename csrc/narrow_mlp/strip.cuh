@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/activation.cuh"
-#include "common/ptx/rows.cuh"
+#include "common/ptx/hints.cuh"
 #include "common/shared_tile.cuh"
 #include "narrow_mlp/paths.h"
 

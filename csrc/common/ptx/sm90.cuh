@@ -64,6 +64,26 @@ FASTOPS_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;\n\tbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// Stores to the twin of `place` in block `rank`, and reports the bytes to the twin of `barrier`. Unlike a cluster
+// barrier, this does not wait for the thread's stores to global memory.
+FASTOPS_DEVICE void send_to_block(int rank, float* place, float value, Mbarrier& barrier) {
+  asm volatile(
+      "{ .reg .b32 place, barrier; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [place], %3, [barrier]; }" ::"r"(
+          shared_address(place)),
+      "r"(shared_address(&barrier)), "r"(rank), "f"(value)
+      : "memory");
+}
+
+FASTOPS_DEVICE void send_to_block(int rank, double* place, double value, Mbarrier& barrier) {
+  asm volatile(
+      "{ .reg .b32 place, barrier; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.f64 [place], %3, [barrier]; }" ::"r"(
+          shared_address(place)),
+      "r"(shared_address(&barrier)), "r"(rank), "d"(value)
+      : "memory");
+}
+
 FASTOPS_DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Loads the box at `at` and reports its bytes to `barrier`. Elements out of bounds arrive as zeros.

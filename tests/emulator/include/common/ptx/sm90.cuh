@@ -36,6 +36,13 @@ struct alignas(8) Mbarrier {
   }
 };
 
+// Lands at once, which exposes a buffer that is reused too early.
+template <typename A>
+void send_to_block(int rank, A* place, A value, Mbarrier& barrier) {
+  *twin_in_block(place, rank) = value;
+  twin_in_block(&barrier, rank)->update(0, -static_cast<int>(sizeof(A)));
+}
+
 inline void publish_barriers() {}
 inline void sync_cluster() { emulator::sync_cluster(); }
 inline void prefetch(const TensorMap&) {}
