@@ -12,8 +12,8 @@ from tests.fusion import host
 @pytest.fixture
 def launches(monkeypatch):
     """Sends CPU tensors through the generated kernels, and lists the source of each launch."""
-    if not shutil.which("g++"):
-        pytest.skip("no g++")
+    if not shutil.which("gcc"):
+        pytest.skip("no gcc")
     sources = []
 
     def launch(source, *rest):

@@ -1,9 +1,11 @@
 """NVRTC, and the cache on disk."""
 
+import importlib.util
 import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import torch
 from fastops import BuildError, fuse
 from fastops.fusion import compiler
 from tests.fusion.test_operations import BINARY, UNARY
+from tests.missing import skip_except_in_ci
 
 SOURCE = fuse(lambda x, y, b: torch.relu(x * y + b)).source(*[torch.ones(8)] * 3)
 
@@ -24,9 +27,15 @@ def test_every_operation_compiles(nvrtc):
     assert compiler.cubin(fuse(everything).source(x, x, x.long(), 3), 90).is_file()
 
 
-@pytest.mark.skipif(not shutil.which("cuobjdump"), reason="no cuobjdump")
+def cuobjdump():
+    """Triton, which CUDA builds of torch install, brings one."""
+    triton = importlib.util.find_spec("triton")
+    bundled = triton and shutil.which("cuobjdump", path=Path(triton.origin).parent / "backends/nvidia/bin")
+    return shutil.which("cuobjdump") or bundled or skip_except_in_ci("no cuobjdump")
+
+
 def test_accesses_are_16_bytes_wide_and_nothing_spills(nvrtc):
-    sass = subprocess.run(["cuobjdump", "-sass", compiler.cubin(SOURCE, 90)], capture_output=True, text=True).stdout
+    sass = subprocess.run([cuobjdump(), "-sass", compiler.cubin(SOURCE, 90)], capture_output=True, text=True).stdout
     assert sass.count("LDG.E.128") == 3 and sass.count("STG.E.128") == 1
     assert not re.search(r"\b(LDL|STL)\b", sass)
 

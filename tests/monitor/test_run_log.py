@@ -110,7 +110,7 @@ def test_a_full_disk_delays_the_log_and_loses_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "write", write_until_full)
     with pytest.warns(UserWarning, match="No space left") as caught, RunLog(tmp_path, device="cpu") as log:
         step = 0
-        while not caught:
+        while not caught and step < 20_000:
             log.step(step := step + 1, loss=1.0)
             time.sleep(0.001)
         room[0] = 10**9

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 
 from fastops.toolchain.sources import CSRC
@@ -20,6 +21,8 @@ def test_each_kernel_is_found_by_its_name():
 
 
 def test_every_kernel_is_launched(gpu):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper has every path")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for call in calls():
             call("cuda")
@@ -27,5 +30,4 @@ def test_every_kernel_is_launched(gpu):
     names = {event.name() for event in profile.profiler.kineto_results.events()}
     launched = set(re.findall(r"\w+_kernel\b", " ".join(names)))
     missing = kernels_in_the_sources()[0] - launched
-    is_hopper = torch.cuda.get_device_capability() == (9, 0)
-    assert not missing or not is_hopper, sorted(missing)
+    assert not missing, sorted(missing)
