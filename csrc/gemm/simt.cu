@@ -134,7 +134,8 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2)
     FASTOPS_UNROLL
     for (int k = 0; k < kDepth<T>; ++k) {
       const auto four = [&](const SimtTile<T>& tile, int from) {
-        return load_aligned<4>(&tile.values[k][from]).unpack();
+        // The hint in load_aligned() would make sm_80 spill.
+        return reinterpret_cast<const Packed<A, 4>*>(&tile.values[k][from])->unpack();
       };
       const Vec<A, 4> of_a[2] = {four(a_tile, row), four(a_tile, row + 64)},
                       of_b[2] = {four(b_tile, col), four(b_tile, col + 64)};
