@@ -61,13 +61,19 @@ def _run_on(request, monkeypatch):
         _poison_free_memory()
         yield backend
         torch.cuda.synchronize()
+        _release_large_cache()
         request.node.user_properties.append(("gpu", [torch.cuda.get_device_name(), sorted(families - {None})]))
+
+
+def _release_large_cache():
+    """Workers share the GPU, and one that has run out of tests would keep its memory to the end."""
+    if torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
 
 
 def _poison_free_memory():
     """Leaves NaN in both pools of the caching allocator, so that an element which no kernel writes shows."""
-    if torch.cuda.memory_reserved() > 1 << 30:
-        torch.cuda.empty_cache()
+    _release_large_cache()
     blocks = [torch.full((size,), -1, dtype=torch.int8, device="cuda") for size in [1 << 19] * 8 + [1 << 26]]
     del blocks
 
