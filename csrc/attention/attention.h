@@ -77,7 +77,7 @@ struct BackwardParams : Params {
   // Workspaces, by padded query.
   void *row_lse, *row_delta;
   float* grad_q_sums;  // null if dQ has a kernel of its own: chunks of 64 queries by 64 columns
-  uint32_t* flags;     // on the sm90 path, one for each chunk: zero until something has been stored in it
+  uint32_t* flags;     // for each chunk, zero until something is stored in it; without them, the sums are zeroed
   bool deterministic;
 
   constexpr int64_t padded_offset(const Sequence& s, int head) const {

@@ -227,8 +227,11 @@ void attend_backward(MaybeTensor grad_q, MaybeTensor grad_k, MaybeTensor grad_v,
   p.row_lse = floats + sums, p.row_delta = floats + sums + rows;
   if (sums_grad_q) p.grad_q_sums = floats;
   if (path == Path::sm80) return backward_sm80(call.gpu(), p);
-  p.next_item = attention.workspace<uint32_t>(1 + sums / kChunkSize);
-  p.flags = p.next_item + 1, p.deterministic = deterministic;
+  // The widest heads hand over their chunks too often to wait for flags, so their sums are zeroed instead.
+  const bool has_flags = deterministic || sm90_head_size(p) < kMaxHeadSize;
+  p.next_item = attention.workspace<uint32_t>(1 + (has_flags ? sums / kChunkSize : 0));
+  if (has_flags) p.flags = p.next_item + 1;
+  p.deterministic = deterministic;
   backward_sm90(call.gpu(), p);
 }
 

@@ -2,7 +2,7 @@
 //   delta = sum(dO * O) - dlse
 // A query that is padding, or sees no key, gets an infinite lse, and so zero probabilities.
 //
-// Eight lanes share a query. Bound by memory: it reads O and dO, and on the sm80 path zeroes the sums of dQ.
+// Eight lanes share a query. Bound by memory: it reads O and dO, and zeroes the sums of dQ or their flags.
 #include "attention/attention.h"
 #include "common/memory.cuh"
 #include "common/reduce.cuh"

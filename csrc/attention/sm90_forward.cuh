@@ -25,8 +25,10 @@ struct Sm90Forward {
   static constexpr int kStages = kHead == 64 ? 3 : 2, kQueryBuffers = kHead == 256 ? 1 : kStages;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
-  static constexpr bool kStagesOutput = kHead < 256;  // The widest heads leave no shared memory for it.
-  static constexpr int kTiles = 8;                    // more than the producer can run ahead
+  static constexpr int kTiles = 8;  // more than the producer can run ahead
+
+  // The widest heads leave no shared memory for this, and three consumers are quicker without.
+  static constexpr bool kStagesOutput = kHead < 256 && kConsumers == 2;
 
   // What the producer tells the consumers about the keys in a stage.
   struct alignas(8) Step {

@@ -2,7 +2,7 @@
 //
 // The first tile to reach a chunk stores it, so nothing need be zeroed. The others wait for that store, and then add in
 // any order. If deterministic, they come in the order of their keys. That is the order in which they are drawn, so the
-// earliest unfinished tile never waits.
+// earliest unfinished tile never waits. A call without flags has zeroed the sums, and every tile adds.
 #pragma once
 
 #include "attention/attention.h"
@@ -26,6 +26,7 @@ class ChunkWriter {
     const bool follows = query < previous_query_end_;
     if (follows) ptx::await_flag(p_.flags + chunk, previous_end_);
     full.wait(parity);
+    if (!p_.flags) return false;
     if (p_.deterministic) return !follows;
     // Only a finished chunk is claimed, so whoever waits for it waits for nothing but the store.
     const uint32_t state = ptx::claim_flag(p_.flags + chunk, kClaimed);

@@ -84,7 +84,7 @@ struct Ring {
     if (lane < cluster) empty[stage].arrive_in_block(lane);
   }
 
-  // Arrives once for each thread. That costs no more, and lets racecheck see what each has read.
+  // Arrives once for each thread. That costs little more, and lets racecheck see what each has read.
   FASTOPS_DEVICE void release(int stage) { empty[stage].arrive(); }
 
   // Waits for every stage to be free. A block must outlive the releases that its cluster still sends it.
