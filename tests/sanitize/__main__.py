@@ -4,12 +4,12 @@ import argparse
 import os
 import re
 import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.sanitize.reports import is_false, reports_in
+from tests.sanitize.watchdog import run_logged
 
 TOOLS = ("racecheck", "initcheck", "memcheck", "synccheck")
 
@@ -47,8 +47,7 @@ def sanitize(tool, share, arguments):
     ]
     # With the allocator's cache, a stray access would land in another tensor, and fresh memory would count as written.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    with log.open("w") as output:
-        status = subprocess.call([*command, f"--only={arguments.only}"], stdout=output, stderr=output, env=environment)
+    status = run_logged([*command, f"--only={arguments.only}"], log, environment)
     reports = reports_in(log.read_text(errors="replace"))
     false = sum(map(is_false, reports))
     has_failed = status != 0 or false < len(reports)

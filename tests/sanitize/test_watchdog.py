@@ -1,0 +1,27 @@
+import time
+
+import pytest
+
+from tests.sanitize.watchdog import run_logged
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "attempts"),
+    [
+        ("for i in $(seq 15); do echo $i; sleep 0.1; done; exit 3", 3, 1),
+        ("[ $(wc -l < $0) = 2 ] || sleep 60", 0, 2),
+        ("sleep 60", None, 3),
+    ],
+    ids=["slow", "stalls once", "always stalls"],
+)
+def test_only_a_silent_command_starts_again(tmp_path, script, status, attempts):
+    starts = tmp_path / "starts"
+    assert run_logged(["sh", "-c", f"echo >> $0; {script}", starts], tmp_path / "log", None, patience=1) == status
+    assert len(starts.read_text()) == attempts
+
+
+def test_a_stalled_command_s_children_end_with_it(tmp_path):
+    late = tmp_path / "late"
+    run_logged(["sh", "-c", "(sleep 2; touch $0) & wait", late], tmp_path / "log", None, patience=0.2, attempts=1)
+    time.sleep(2.5)
+    assert not late.exists()
