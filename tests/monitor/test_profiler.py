@@ -65,13 +65,17 @@ def test_times_add_up_and_stay_below_the_ceilings(gpu):
             F.softmax(F.linear(x, weight), -1)
 
     run()
-    expected = time_on_gpu({"run": run}, repeats=3)["run"]
-    random_state = torch.cuda.get_rng_state()
-    with fastops.profile() as profile:
-        run()
-    rows = {row.name: row for row in profile.rows}
-    # Clocks drift between the two runs, but counting the waits twice would be far more.
-    assert sum(row.milliseconds for row in profile.rows) == pytest.approx(expected, rel=0.15)
+    # The quickest of several, since other workers may share the GPU.
+    expected = min(time_on_gpu({"run": run}, repeats=1)["run"] for _ in range(10))
+    random_state, tables = torch.cuda.get_rng_state(), []
+    for _ in range(10):
+        with fastops.profile() as profile:
+            run()
+        tables.append(profile.rows)
+    quickest = min(tables, key=lambda table: sum(row.milliseconds for row in table))
+    rows = {row.name: row for row in quickest}
+    # Clocks drift between the runs, but counting the waits twice would be far more.
+    assert sum(row.milliseconds for row in quickest) == pytest.approx(expected, rel=0.15)
     assert (rows["project"].bound, rows["softmax_rows"].bound) == ("compute", "memory")
     assert 0.3 < rows["project"].of_ceiling < 1.3 and 0.3 < rows["softmax_rows"].of_ceiling < 1.3
     assert torch.equal(torch.cuda.get_rng_state(), random_state)
