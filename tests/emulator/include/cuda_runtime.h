@@ -16,6 +16,7 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __shared__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
 
 #define threadIdx (emulator::current->index)
 #define blockIdx (emulator::current->block->index)
