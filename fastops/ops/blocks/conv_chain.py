@@ -59,10 +59,8 @@ class FastopsConvChain(torch.autograd.Function):
             mean, variance = batch_statistics.without_gradient(z, moments, *running, momentum)
             saved += (x, filters, rounded, z, gain, bias, mean, variance)
             ctx.settings.append((options, eps, activation))
-            operands, needs_signs = (
-                (z, addend, gain, bias, mean, variance, eps),
-                addend is not None and activation == "relu",
-            )
+            operands = (z, addend, gain, bias, mean, variance, eps)
+            needs_signs = addend is not None and activation == "relu"
             if needs_signs and can_keep_signs(z):
                 x, signs = batch_normalize_with_signs.without_gradient(*operands)
             else:
