@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from fastops.fusion.plan import Layout, Plan, plan
 from fastops.fusion.primitives import PRIMITIVES
 from fastops.fusion.program import Program
 from fastops.ops.core.checks import broadcast_shape
 from fastops.ops.core.layout import empty_like
+from fastops.ops.core.torch_internals import is_non_overlapping_and_dense
 
 Numbers = dict[str, Sequence[float]]  # under "integer" and "real"
 Launcher = Callable[[str, int, bytes], None]
@@ -29,7 +29,7 @@ def allocate(program: Program, tensors: Sequence[Tensor], sum_shapes: Sequence[i
     shape = common_shape(tensors)
     rank = len(shape)
     whole = (x for x in tensors if x.dim() == rank and x.shape == shape)
-    model = next((x for x in whole if x.is_contiguous() or is_non_overlapping_and_dense_or_false(x)), None)
+    model = next((x for x in whole if x.is_contiguous() or is_non_overlapping_and_dense(x)), None)
     outputs = []
     for index, (_, dtype) in enumerate(program.outputs):
         own = tuple(sum_shapes[index * rank : (index + 1) * rank]) or shape

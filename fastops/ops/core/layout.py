@@ -1,17 +1,32 @@
 """How bindings lay out their results, for the fakes to match."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_non_overlapping_and_dense_or_false
+
+from fastops.ops.core.torch_internals import is_non_overlapping_and_dense
 
 
 def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Keeps the strides of a permuted dense tensor, such as a channels-last one; otherwise contiguous."""
-    if x.is_contiguous() or not is_non_overlapping_and_dense_or_false(x):
+    if x.is_contiguous() or not is_non_overlapping_and_dense(x):
         return x.new_empty(x.shape, dtype=dtype)
     return x.new_empty_strided(x.shape, x.stride(), dtype=dtype)
+
+
+def in_memory_order(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+    """An elementwise `function` of tensors of one shape, whose result has its dimensions in the order of `x`'s strides.
+
+    torch's has, even if `x` has gaps, and a caller may permute it back and view it. A compiler chooses for itself.
+    """
+    if torch.compiler.is_compiling() or x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
+        return function(x, *others)
+    order = sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True)
+    if order == sorted(order) or 0 in x.stride():
+        return function(x, *others)
+    result = function(*[each.permute(order) for each in (x, *others)])
+    return result.permute([order.index(dim) for dim in range(x.dim())])
 
 
 def empty_if(wanted: bool, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
