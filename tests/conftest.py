@@ -23,7 +23,12 @@ class Backend:
         return "cuda" if self.name == "cuda" else "cpu"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="add the slow tests; naming a file or a folder does too")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: compiles, installs, downloads or starts other programs")
     for name in ("cpu", "emulator", "cuda"):
         config.addinivalue_line("markers", f"{name}: runs on the {name} backend")
     if hasattr(config, "workerinput"):
@@ -33,7 +38,10 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.option.slow and config.args_source == pytest.Config.ArgsSource.TESTPATHS:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     # Loading the emulator takes over CPU tensors for the rest of the process, so its tests go last.
     items.sort(key=lambda item: item.get_closest_marker("emulator") is not None)
 

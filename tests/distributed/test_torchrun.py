@@ -12,6 +12,8 @@ from examples import gpt_lm
 from tests.examples.running import run_example
 from tests.examples.test_gpt_lm import TEXT
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -16,7 +16,7 @@ from tests.examples.running import run_example
 
 ROOT = Path(__file__).parents[2]
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*where an official batch has")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*where an official batch has"), pytest.mark.slow]
 
 
 def real_data(name):

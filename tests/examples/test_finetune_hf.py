@@ -10,6 +10,8 @@ pytest.importorskip("peft")
 
 from examples import finetune_hf
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven"]
 
 

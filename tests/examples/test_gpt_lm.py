@@ -10,6 +10,8 @@ import pytest
 from examples import gpt_lm
 from tests.examples.running import run_example
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 TEXT = "Où est la bibliothèque?\nIt\u2019s 5 € away.\n" * 20
 WORLD_TEXT = "Привет, 世界 😀 مرحبا\n" * 20

@@ -54,6 +54,7 @@ def test_agrees_with_eager(target, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_nvrtc_compiles_it(seed, launches, nvrtc):
     function, tensors, number, lay_out = random_case(seed, "cpu")
     outputs = fuse(function)(*leaves(tensors, lay_out), number)

@@ -94,6 +94,7 @@ def test_overfits_one_batch(device, style):
 
 
 @both_styles
+@pytest.mark.slow
 def test_compiles_whole(device, style):
     torch.compiler.reset()
     model, tokens, targets = tiny(style, device)

@@ -69,6 +69,7 @@ def until(condition, meanwhile=lambda: None):
         time.sleep(0.2)
 
 
+@pytest.mark.slow
 def test_points_arrive_while_a_run_trains(page, tmp_path):
     live, long = tmp_path / "live", tmp_path / "long"
     live.mkdir()

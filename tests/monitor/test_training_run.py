@@ -140,6 +140,7 @@ def test_a_crash_keeps_the_last_periodic_save(tmp_path):
         TrainingRun(None, resume=True, model=model)
 
 
+@pytest.mark.slow
 def test_two_ranks_stop_together_and_resume_their_own_batches(tmp_path):
     command = [sys.executable, "-m", "tests.monitor.two_ranks", tmp_path]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}

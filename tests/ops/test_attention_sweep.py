@@ -11,6 +11,8 @@ from fastops import functional as F
 from tests.cases.attention import attention_reference
 from tests.ops.comparison import HALF_DTYPES, assert_matches_reference
 
+pytestmark = pytest.mark.slow
+
 SHORT = [(1, 1), (1, 150), (3, 530), (2, 5), (40, 1), (17, 129), (113, 203), (203, 113), (128, 128), (130, 270)]
 LONG = [(1, 1024), (5, 3000), (16, 515), (256, 256), (384, 1000), (1023, 1024), (1024, 1023), (2200, 2200)]
 SHORT_SEEDS = {"sm90": 60, "sm80": 40, "simt": 16}

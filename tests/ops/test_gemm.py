@@ -95,6 +95,7 @@ def test_sweep(kernels, request, monkeypatch, group, path):
 
 
 @pytest.mark.parametrize("plan", [*SM90_PLANS, "sm80,1,1", "sm80,3,1", "simt,3,1"])
+@pytest.mark.slow
 def test_every_plan(kernels, monkeypatch, plan):
     """Enough tiles for each block to loop, and enough depth for the ring to wrap; ragged on every side."""
     monkeypatch.setenv("FASTOPS_GEMM_PLAN", plan)

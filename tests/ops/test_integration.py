@@ -28,12 +28,14 @@ def prepare(case, device, sample=None):
     return function, tensors, results
 
 
+@pytest.mark.slow
 def test_compiles_whole_with_dynamic_shapes(device, case):
     torch.compiler.reset()
     function, _, results = prepare(case, device, case.small)
     assert_identical(results(torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")), results())
 
 
+@pytest.mark.slow
 def test_export_keeps_gradients(device, case):
     function, tensors, results = prepare(case, device, case.small)
 

@@ -65,6 +65,7 @@ def first_calls(backend_name, device):
 
 
 @pytest.mark.parametrize("name", sorted(OPERATORS))
+@pytest.mark.slow
 def test_opcheck(backend, name):
     backend.must_launch = name != "fused"  # The emulator runs no generated kernel.
     torch.library.opcheck(OPERATORS[name].op, first_calls(backend.name, backend.device)[name])

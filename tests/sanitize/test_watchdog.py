@@ -4,6 +4,8 @@ import pytest
 
 from tests.sanitize.watchdog import run_logged
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("script", "status", "attempts"),

@@ -8,6 +8,8 @@ from fastops.toolchain import Recipe, sources
 from fastops.toolchain.toolkit import find_host_compiler
 from tests import emulator
 
+pytestmark = pytest.mark.slow
+
 # The most dynamic shared memory of any instantiation, and what the path's smallest GPU gives a block.
 # The other kernels of these paths assert their size where they are launched.
 BUDGETS = {

@@ -76,6 +76,7 @@ def test_a_lone_layer_expects_nothing(monkeypatch):
     assert not loader._expected
 
 
+@pytest.mark.slow
 def test_the_cold_start_benchmark_has_a_dry_run(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["cold_start", "--device", "cpu", "--out", str(tmp_path)])
     cold_start.main()

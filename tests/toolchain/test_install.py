@@ -21,7 +21,7 @@ from fastops.toolchain import sources
 from fastops.toolchain.toolkit import find_ninja
 from tests.missing import skip_except_in_ci
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 ROOT = Path(__file__).parents[2]
 SITE = Path(sysconfig.get_path("purelib", vars={"base": "."}))
 MAIN_JOB = """
