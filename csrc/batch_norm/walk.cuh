@@ -109,10 +109,8 @@ class Walk {
       }
       FASTOPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        if (i >= left) continue;
-        [&]<int... kSource>(std::integer_sequence<int, kSource...>) FASTOPS_INLINE {
-          body(places[i], unpack(sources, loaded[i][kSource])...);
-        }(std::make_integer_sequence<int, kSources>{});
+        if (i < left)
+          call_unpacked(body, places[i], loaded[i], std::make_integer_sequence<int, kSources>{}, sources...);
       }
     }
   }
@@ -170,6 +168,13 @@ class Walk {
   }
 
  private:
+  // No lambda, in which nvcc 12.6 would expand only the first of the sources.
+  template <typename Body, int... kSource, typename... Sources>
+  static FASTOPS_DEVICE void call_unpacked(Body& body, Place place, const Packed<T, kWidth>* loaded,
+                                           std::integer_sequence<int, kSource...>, const Sources&... sources) {
+    body(place, unpack(sources, loaded[kSource])...);
+  }
+
   // The cursor counts the vectors of a channel's planes, or else it is the offset of a pixel.
   FASTOPS_DEVICE Place locate(int64_t cursor) const {
     if constexpr (kPlanar) {

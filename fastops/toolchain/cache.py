@@ -1,18 +1,25 @@
 """The build cache: one folder per library, which appears whole or not at all."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
+import socket
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from fastops.toolchain.errors import BuildError
 
 LIBRARY = "library.so"
 LOG = "build.log"
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+_LONGEST_BUILD_SECONDS = 24 * 3600
 
 
 def cache_root() -> Path:
@@ -23,14 +30,16 @@ def cache_root() -> Path:
 
 
 class Draft(NamedTuple):
-    """The sole right to make an entry's library."""
+    """The right to make an entry's library."""
 
     scratch: Path
     log: Path
     library: Path
 
     def publish(self, finished: Path) -> None:
-        os.replace(finished, self.library)
+        # Over a network, replacing a library would take it from under the machine that has loaded it.
+        if not _has_appeared(self.library):
+            os.replace(finished, self.library)
 
 
 @contextlib.contextmanager
@@ -38,16 +47,17 @@ def claim(entry: Path, name: str = LIBRARY) -> Iterator[Draft | None]:
     """Waits for whoever is making the entry's library, and gives None if it then exists.
 
     A hit writes nothing, so a cache may be read-only. The lock belongs to the operating system, which
-    releases it when its holder dies, and it orders threads as well as processes.
+    releases it when its holder dies, and it orders threads as well as processes. It only spares work: on a network
+    file system whose locks are missing, or hold within one machine, several builds may run, and the first one counts.
     """
     library = entry / name
     try:
         if not library.is_file():
             entry.mkdir(parents=True, exist_ok=True)
             with open(entry / "lock", "w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if not library.is_file():
-                    with _fresh_scratch(entry) as scratch:
+                is_locked = _acquire(lock, entry)
+                if not _has_appeared(library):
+                    with _fresh_scratch(entry, is_locked) as scratch:
                         yield Draft(Path(scratch), entry / LOG, library)
                     return
     except OSError as error:
@@ -65,9 +75,38 @@ def get_or_make(entry: Path, make: Callable[[Path, Path], Path], name: str = LIB
     return entry / name
 
 
-def _fresh_scratch(entry: Path) -> "tempfile.TemporaryDirectory[str]":
+def _acquire(lock: IO[str], entry: Path) -> bool:
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            _say(f"waiting for another process or thread, which is building {entry} ...")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        _say(f"the file system has no locks, so each process builds {entry} itself; FASTOPS_CACHE names another folder")
+        return False
+    return True
+
+
+def _say(news: str) -> None:
+    print(f"fastops: {news}", file=sys.stderr, flush=True)
+
+
+def _has_appeared(library: Path) -> bool:
+    """Lists the folder, since NFS may remember for a minute that a name was not there."""
+    return library.name in os.listdir(library.parent)
+
+
+def _fresh_scratch(entry: Path, is_locked: bool) -> "tempfile.TemporaryDirectory[str]":
     # The compilers of a killed build may still be writing, so neither its folder nor its log is reused.
-    for abandoned in entry.glob("scratch-*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
+    # The lock shows that a folder is abandoned only if this machine made it.
+    prefix = f"scratch-{socket.gethostname()}-"
+    for folder in entry.glob("scratch-*"):
+        with contextlib.suppress(FileNotFoundError):
+            is_old = time.time() - folder.stat().st_mtime > _LONGEST_BUILD_SECONDS
+            if is_old or (is_locked and folder.name.rpartition("-")[0] + "-" == prefix):
+                shutil.rmtree(folder, ignore_errors=True)
     (entry / LOG).unlink(missing_ok=True)
-    return tempfile.TemporaryDirectory(prefix="scratch-", dir=entry, ignore_cleanup_errors=True)
+    return tempfile.TemporaryDirectory(prefix=prefix, dir=entry, ignore_cleanup_errors=True)

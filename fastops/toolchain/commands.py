@@ -5,6 +5,7 @@ Left to itself, it runs one ninja for each library, and those share neither a bo
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -41,9 +42,11 @@ class Commands:
 
 def commands_for(scratches: Mapping[Recipe, Path]) -> dict[Recipe, Commands]:
     """Raises CalledProcessError, with the output, if torch or ninja fails."""
-    toolkit, ninja = find_toolkit(), find_ninja()
+    toolkit = find_toolkit([capability for recipe in scratches for capability in recipe.capabilities])
+    ninja = find_ninja()
     idle_ninja = next(iter(scratches.values())) / "bin" / "ninja"
     environment = {
+        "PYTORCH_NVCC": shlex.quote(str(toolkit.nvcc)),  # A user's own, such as one through ccache, comes first.
         **os.environ,
         "CUDA_HOME": str(toolkit.home),
         "CXX": str(find_host_compiler()),

@@ -29,7 +29,8 @@ def _gpu() -> str:
 
 
 def _nvcc() -> str:
-    toolkit = find_toolkit()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
+    toolkit = find_toolkit([10 * major + minor for major, minor in map(torch.cuda.get_device_capability, gpus)])
     return f"CUDA {toolkit.version} in {toolkit.home}"
 
 

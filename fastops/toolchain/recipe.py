@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -74,7 +75,7 @@ class Recipe:
 
     @property
     def entry(self) -> Path:
-        """Depends on no path and no version of torch or Python, so a cache can move between machines."""
-        parts = [sources.family_digest(self.family), *self.host_flags, *self.device_flags]
+        """Depends on no path and no version of torch or Python, so a cache can move between like machines."""
+        parts = [sources.family_digest(self.family), platform.machine(), *self.host_flags, *self.device_flags]
         key = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
         return cache_root() / f"{self.family}-sm{'+'.join(self.targets)}-cu{torch_cuda_major()}-{key}"

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +15,27 @@ from fastops.toolchain.errors import BuildError
 
 _USUAL_HOME = Path("/usr/local/cuda")
 _MAJOR_OF_THE_EXTRA = 13
+_OLDEST_RELEASE = (12, 5)  # the first with cudaGetDriverEntryPointByVersion
+_FIRST_RELEASE_FOR = {100: (12, 8), 101: (12, 8), 120: (12, 8), 103: (12, 9), 121: (12, 9), 110: (13, 0)}
 
 
 @dataclass(frozen=True)
 class Toolkit:
     home: Path
     version: str
+    nvcc: Path  # conda-forge's lies outside its home, where a link to it cannot find the rest of the compiler
+
+    def flaw(self, capabilities: Sequence[int]) -> str | None:
+        """Why it cannot build our kernels for these GPUs."""
+        release = tuple(map(int, self.version.split(".")))
+        if release < _OLDEST_RELEASE:
+            return "too old, since the kernels need {}.{} or later".format(*_OLDEST_RELEASE)
+        for capability in capabilities:
+            if release < (first := _FIRST_RELEASE_FOR.get(capability, release)):
+                return "too old, since sm_{} needs {}.{} or later".format(capability, *first)
+            if capability > max(_FIRST_RELEASE_FOR) and f"sm_{capability}" not in _output(self.nvcc, "--list-gpu-code"):
+                return f"too old for sm_{capability}"
+        return None
 
 
 def torch_cuda_major() -> int:
@@ -32,18 +47,22 @@ def torch_cuda_major() -> int:
     return int(torch.version.cuda.split(".")[0])
 
 
-def find_toolkit() -> Toolkit:
-    """The first CUDA toolkit whose major version is torch's."""
+def find_toolkit(capabilities: Sequence[int] = ()) -> Toolkit:
+    """The first CUDA toolkit whose major version is torch's, and that can build for these GPUs."""
     major = torch_cuda_major()
     findings = []
     for place, nvcc in _candidates(major):
-        toolkit = _inspect(nvcc) if nvcc else None
-        if toolkit and int(toolkit.version.split(".")[0]) == major:
+        if not (toolkit := _inspect(nvcc) if nvcc else None):
+            findings.append(f"{place}: no nvcc")
+        elif not toolkit.version.startswith(f"{major}."):
+            findings.append(f"{place}: CUDA {toolkit.version}")
+        elif flaw := toolkit.flaw(capabilities):
+            findings.append(f"{place}: CUDA {toolkit.version}, which is {flaw}")
+        else:
             return toolkit
-        findings.append(f"{place}: " + (f"CUDA {toolkit.version}" if toolkit else "no nvcc"))
     extra = ', or run pip install ".[nvcc]" in the checkout of fastops' if major == _MAJOR_OF_THE_EXTRA else ""
     raise BuildError(
-        f"no nvcc for CUDA {major} was found, and torch was built with CUDA {torch.version.cuda}. "
+        f"no nvcc for CUDA {major} was found that will do, and torch was built with CUDA {torch.version.cuda}. "
         f"Looked in {'; '.join(findings)}. Install a CUDA {major} toolkit and set CUDA_HOME to it{extra}."
     )
 
@@ -81,9 +100,9 @@ def _inspect(nvcc: Path) -> Toolkit | None:
     except OSError:
         return None
     version = re.search(r"release (\d+\.\d+)", banner)
-    top = re.search(r"^#\$ TOP=(.+)$", dry_run, re.MULTILINE)
-    home = Path(top[1]).resolve() if top else nvcc.resolve().parent.parent
-    return Toolkit(home, version[1]) if version else None
+    places = {name: Path(place).resolve() for name, place in re.findall(r"^#\$ (TOP|_HERE_)=(.+)$", dry_run, re.M)}
+    home = places.get("TOP", nvcc.resolve().parent.parent)
+    return Toolkit(home, version[1], places.get("_HERE_", home / "bin") / "nvcc") if version else None
 
 
 def _output(*command: str | Path) -> str:

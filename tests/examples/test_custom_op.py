@@ -12,12 +12,18 @@ from fastops.toolchain.toolkit import find_ninja, find_toolkit
 from tests import emulator
 from tests.missing import skip_except_in_ci
 
+pytestmark = pytest.mark.slow
 FOLDER = Path(snake.__file__).parent
 
 
 def run_python(tmp_path, *arguments, **settings):
     try:
-        tools = {"CUDA_HOME": str(find_toolkit().home), "PATH": f"{os.environ['PATH']}:{find_ninja().parent}"}
+        toolkit = find_toolkit()
+        tools = {
+            "CUDA_HOME": str(toolkit.home),
+            "PYTORCH_NVCC": str(toolkit.nvcc),
+            "PATH": f"{os.environ['PATH']}:{find_ninja().parent}",
+        }
     except BuildError as error:
         skip_except_in_ci(str(error))
     environment = {**os.environ, **tools, **settings, "TORCH_EXTENSIONS_DIR": str(tmp_path)}

@@ -1,7 +1,9 @@
 import ctypes
 import re
+import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +17,7 @@ from fastops.toolchain import BuildError, commands, compiler, doctor, toolkit
 
 @pytest.fixture
 def no_toolkit(tmp_path, monkeypatch):
-    for variable in ("CUDA_HOME", "CUDA_PATH"):
+    for variable in ("CUDA_HOME", "CUDA_PATH", "CXX"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
@@ -41,6 +43,7 @@ def test_builds_with_no_gpu_and_then_needs_no_compiler(nvcc, toy_sources, monkey
     assert capsys.readouterr() == (first.out, "")
 
 
+@pytest.mark.slow
 def test_a_library_needs_only_torch_s_stable_abi(nvcc):
     """So it loads under another torch, whose C++ symbols may all have changed."""
     command = ["nm", "--dynamic", "--undefined-only", "--demangle", toolchain.build("rope", ["9.0"])]
@@ -48,6 +51,7 @@ def test_a_library_needs_only_torch_s_stable_abi(nvcc):
     assert "aoti_torch_" in needed and re.findall(r".*\b(?:at|c10|torch)::.*| _?Py.*", needed) == []
 
 
+@pytest.mark.slow
 def test_a_failed_build_leads_with_its_cause_and_its_log(nvcc, toy_sources):
     (toy_sources / "kernel.cu").write_text("#include <no_such_header.h>\n")
     with pytest.raises(BuildError) as failure:
@@ -57,6 +61,7 @@ def test_a_failed_build_leads_with_its_cause_and_its_log(nvcc, toy_sources):
     assert "-gencode=arch=compute_80" in Path(whereabouts.split("Full log: ")[1]).read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_compiler_is_named_and_publishes_nothing(nvcc, toy_sources, tmp_path, monkeypatch):
     (tmp_path / "g++").write_text('#!/bin/sh\ncase "$*" in *binding.cpp*) kill -9 $$;; esac\nexec g++ "$@"\n')
     (tmp_path / "g++").chmod(0o755)
@@ -94,12 +99,45 @@ def test_failures_are_told_apart(log, status, cause):
 def test_finds_nvcc_of_any_minor_version(no_toolkit, tmp_path, monkeypatch, place):
     fake_nvcc(tmp_path / place, "13.1")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
-    assert toolkit.find_toolkit() == toolkit.Toolkit((tmp_path / place).resolve(), "13.1")
+    home = (tmp_path / place).resolve()
+    assert toolkit.find_toolkit() == toolkit.Toolkit(home, "13.1", home / "bin" / "nvcc")
 
 
 def test_sees_through_a_wrapper_script(no_toolkit, tmp_path):
     fake_nvcc(tmp_path, "13.0", top=tmp_path / "real")
     assert toolkit.find_toolkit().home == (tmp_path / "real").resolve()
+
+
+def test_torch_is_given_the_nvcc_that_lies_outside_its_home(nvcc, toy_sources, tmp_path, monkeypatch):
+    """As conda-forge's does."""
+    found = toolkit.find_toolkit()
+    monkeypatch.setattr(commands, "find_toolkit", lambda _: replace(found, nvcc=tmp_path / "my nvcc"))
+    (steps,) = commands.commands_for({toolchain.Recipe("toy", (90,)): tmp_path}).values()
+    assert shlex.split(steps.units[toy_sources / "kernel.cu"])[0] == str(tmp_path / "my nvcc")
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "flaw"),
+    [
+        ("12.4", (8, 0), "need 12.5"),
+        ("12.6", (12, 0), "sm_120 needs 12.8"),
+        ("12.8", (12, 0), None),
+        ("12.9", (19, 0), "for sm_190"),
+    ],
+)
+def test_doctor_knows_an_nvcc_that_is_too_old(no_toolkit, tmp_path, monkeypatch, capsys, version, capability, flaw):
+    fake_nvcc(tmp_path, version)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(doctor, "_CHECKS", {"nvcc": doctor._CHECKS["nvcc"]})
+    for name, answer in {"is_available": True, "device_count": 1, "get_device_capability": capability}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    assert doctor.report() == (flaw is None) and (flaw or "ok") in capsys.readouterr().out
+
+
+def test_an_nvcc_that_is_too_old_gives_way_to_a_later_one(no_toolkit, tmp_path, monkeypatch):
+    fake_nvcc(tmp_path, "12.6"), fake_nvcc(tmp_path / "usual", "12.8")
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    assert [toolkit.find_toolkit([capability]).version for capability in (90, 120)] == ["12.6", "12.8"]
 
 
 def test_a_wrong_major_version_names_both_and_the_places_searched(no_toolkit, tmp_path):

@@ -1,4 +1,8 @@
+import errno
+import fcntl
+import platform
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -88,3 +92,49 @@ def test_the_key_ignores_paths_and_the_version_of_torch(toy_sources, tmp_path, m
     monkeypatch.setattr(torch.version, "cuda", torch.version.cuda.split(".")[0] + ".9")
     (sources.CSRC / "toy" / "unused.h").write_text("// not included\n")
     assert Recipe("toy", (90,)).entry == before
+
+
+def test_the_key_follows_the_host_s_processor(toy_sources, monkeypatch):
+    before = Recipe("toy", (90,)).entry
+    monkeypatch.setattr(platform, "machine", lambda: "another")
+    assert Recipe("toy", (90,)).entry != before
+
+
+def make_with(text, meanwhile=lambda: None):
+    def make(scratch, log):
+        (scratch / "out").write_text(text)
+        meanwhile()
+        return scratch / "out"
+
+    return make
+
+
+def test_one_that_waits_says_so(tmp_path, capsys):
+    def wait_for_the_news():
+        waiting.append(pool.submit(cache.get_or_make, tmp_path, make_with("second")))
+        deadline = time.monotonic() + 60
+        while "waiting for another process" not in capsys.readouterr().err:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    with ThreadPoolExecutor(1) as pool:
+        waiting = []
+        cache.get_or_make(tmp_path, make_with("first", wait_for_the_news))
+    assert waiting[0].result().read_text() == "first"
+
+
+@pytest.mark.parametrize("locks", ["within one machine", errno.ENOLCK, errno.ENOSYS])
+def test_two_machines_build_at_once_on_a_network_file_system(tmp_path, monkeypatch, capsys, locks):
+    def flock(*_):
+        if isinstance(locks, int):
+            raise OSError(locks, "no locks")
+
+    def other_machine():
+        if not isinstance(locks, int):
+            monkeypatch.setattr(socket, "gethostname", lambda: "other")
+        cache.get_or_make(tmp_path, make_with("quick"))
+        assert [path.read_text() for path in tmp_path.glob("scratch-*/out")] == ["slow"]
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert cache.get_or_make(tmp_path, make_with("slow", other_machine)).read_text() == "quick"
+    assert ("has no locks" in capsys.readouterr().err) == isinstance(locks, int)
