@@ -1,4 +1,11 @@
-"""The ops. Those that `torch.nn.functional` also has take the same arguments and give the same results."""
+"""The ops. Those that `torch.nn.functional` also has take the same arguments and give the same results.
+
+Any other name of `torch.nn.functional` is torch's own function here, so that this module can be imported in its place.
+"""
+
+import typing
+
+import torch
 
 from fastops.ops.attention import flash_attention, packed_flash_attention, scaled_dot_product_attention
 from fastops.ops.core.copy import cast
@@ -93,3 +100,9 @@ __all__ = [
     "tanh",
     "volume_render",
 ]
+
+
+def __getattr__(name: str) -> typing.Any:
+    if name.startswith("_") or not callable(getattr(torch.nn.functional, name, None)):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(torch.nn.functional, name)

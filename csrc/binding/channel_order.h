@@ -5,6 +5,19 @@
 
 namespace fastops {
 
+// As torch judges it: images or volumes, perhaps with gaps, whose strides grow from channels to pixels to the batch.
+inline bool has_channels_last(const Tensor& tensor) {
+  const int dims = tensor.dim();
+  if ((dims != 4 && dims != 5) || tensor.size(1) <= 1 || tensor.stride(1) == 0 || tensor.is_contiguous()) return false;
+  int64_t stride = tensor.stride(1);
+  for (int dim = dims - 1; dim >= 0; --dim) {
+    if (dim == 1 || tensor.size(dim) <= 1) continue;
+    if (tensor.stride(dim) < stride) return false;
+    stride = tensor.stride(dim);
+  }
+  return true;
+}
+
 // A call whose results and operands all have one of the two orders. fastops/ops/core/channel_order.py mirrors it.
 class ChannelCall : public Call {
  public:
@@ -13,9 +26,7 @@ class ChannelCall : public Call {
   }
 
   // Follows the order of `first`, which need not be dense.
-  ChannelCall(const char* op, const Tensor& first)
-      : ChannelCall(op, first,
-                    first.dim() >= 2 && first.stride(1) == 1 && first.size(1) > 1 && !first.is_contiguous()) {}
+  ChannelCall(const char* op, const Tensor& first) : ChannelCall(op, first, has_channels_last(first)) {}
 
   Shape strides_for(const Shape& shape) const {
     Shape strides(shape.size(), 1);

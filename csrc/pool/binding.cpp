@@ -36,9 +36,19 @@ class PoolCall : public ChannelCall {
   Winners winners(const Tensor& places, const Shape& sizes, const PoolShape& shape) {
     if (places.scalar_type() != ScalarType::Byte)
       return {.in_plane = in_order(places, sizes, DType::i64).as<int64_t>()};
-    require(holds(places) && is_in_order(places, sizes), "the winners as the forward pass left them");
+    require(holds(places), "all tensors on one device");
     require(int64_t{shape.down.span()} * shape.across.span() <= kLargestByteWindow, "a window that a byte can number");
-    return {.in_window = static_cast<uint8_t*>(places.data_ptr())};
+    auto* const bytes = static_cast<uint8_t*>(places.data_ptr());
+    if (is_in_order(places, sizes)) return {.in_window = bytes};
+
+    ScatteredWinners scattered{bytes};
+    for (int place = 0; place < 4; ++place) {
+      const int dim = channels_last && place > 0 ? place % 3 + 1 : place;
+      scattered.sizes[place] = sizes[dim], scattered.strides[place] = places.stride(dim);
+    }
+    auto* const packed = static_cast<uint8_t*>(keep_alive(empty_bytes(sizes)).data_ptr());
+    pack_winners(gpu(), scattered, packed, places.numel());
+    return {.in_window = packed};
   }
 };
 

@@ -33,6 +33,14 @@ constexpr int kLargestByteWindow = 256;
 void max_pool(const Gpu& gpu, const PoolShape& shape, Buffer x, Buffer y, Winners winners);
 void max_pool_backward(const Gpu& gpu, const PoolShape& shape, Buffer grad_y, Buffer grad_x, Winners winners);
 
+// Bytes at any strides, whose dimensions are given from the outermost to the innermost of `packed`.
+struct ScatteredWinners {
+  const uint8_t* bytes;
+  int64_t sizes[4], strides[4];
+};
+
+void pack_winners(const Gpu& gpu, const ScatteredWinners& scattered, uint8_t* packed, int64_t count);
+
 // What a window's sum is divided by: `fixed`, or if that is 0, the window's size.
 struct AverageDivisor {
   int64_t fixed;

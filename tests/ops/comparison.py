@@ -66,7 +66,7 @@ def reversed_strides(x):
 
 
 def among_poison(x, shape):
-    return x.new_full(shape, torch.nan if x.is_floating_point() else -(2**30))
+    return x.new_full(shape, torch.nan if x.is_floating_point() else -(2**30) if x.itemsize > 2 else 99)
 
 
 def every_other(x):
@@ -82,3 +82,12 @@ def padded_rows(x):
 
 
 LAYOUTS = [reversed_strides, every_other, off_by_one, padded_rows]
+
+
+def saved_in(layout):
+    """Backward gets its saved tensors with other strides, as it does from `save_on_cpu`."""
+
+    def pack(x):
+        return layout(x.detach()) if x.layout == torch.strided else x
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x)

@@ -14,9 +14,12 @@ from tests.ops.comparison import (
     as_tuple,
     assert_matches_reference,
     dtype_name,
+    every_other,
     gradients,
     leaves,
+    off_by_one,
     reversed_strides,
+    saved_in,
     upstream_for,
 )
 from tests.tolerance import GRADIENT_FACTOR, assert_as_accurate
@@ -99,6 +102,21 @@ def test_the_upstream_gradient_has_strides_of_its_own(backend, case):
         copied = gradients(call(case.op, *tensors), tensors, [g.contiguous() for g in upstream])
         for mine, expected in zip(gradients(outputs, tensors, upstream), copied, strict=True):
             assert_as_accurate(mine, expected, expected)
+
+
+@pytest.mark.parametrize(
+    "layout", [reversed_strides, *[pytest.param(other, marks=pytest.mark.slow) for other in (every_other, off_by_one)]]
+)
+@each("samples")
+def test_saved_tensors_may_come_back_with_other_strides(backend, case, sample, layout):
+    backend.must_launch = case.op is not F.cast
+    tensors, call = sample.make(torch.bfloat16, backend.device)
+
+    def op(*tensors):
+        with saved_in(layout):
+            return call(case.op, *tensors)
+
+    assert_matches_reference(op, partial(call, case.reference), tensors)
 
 
 @pytest.mark.filterwarnings("ignore:Input #0 requires gradient and is not a double")

@@ -14,7 +14,7 @@ def small(*shape):
 
 
 def attend(x):
-    return F.flash_attention(*[x.view(-1, 16, 16, 64)] * 3, causal=True).view(x.shape)
+    return F.flash_attention(*[x.view(-1, 128, 16, 64)] * 3, causal=True).view(x.shape)
 
 
 def rotate(x):

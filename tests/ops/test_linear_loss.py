@@ -12,7 +12,7 @@ from fastops.ops.loss import linear_loss_plan as plan
 from tests.cases.linear_loss import head, reference
 from tests.cases.loss import class_weights, every_option
 from tests.cases.spec import Random
-from tests.ops.comparison import HALF_DTYPES, assert_matches_reference, dtype_name, leaves, to_double
+from tests.ops.comparison import HALF_DTYPES, LAYOUTS, assert_matches_reference, dtype_name, leaves, saved_in, to_double
 
 # Two tiles of tokens and three of classes, the last of each ragged.
 TOKENS, WIDTH, CLASSES = 150, 24, 401
@@ -289,3 +289,27 @@ def test_peak_memory_follows_the_workspace(gpu, reduction, mib, smoothing):
     before = torch.cuda.memory_allocated()
     results(partial(call, F.linear_cross_entropy), tensors)
     assert torch.cuda.max_memory_allocated() - before < (mib + 32) << 20  # All the logits would take 1024 MiB.
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_probabilities_and_no_ignore_index(backend, reduction):
+    x, weight, shares = (
+        torch.randn(shape, device=backend.device, requires_grad=True) for shape in ((6, 8), (5, 8), (6, 5))
+    )
+    for target in (shares.softmax(1), torch.tensor([0, 4, -100, 2, 1, 1], device=backend.device)):
+        assert_matches_reference(
+            partial(F.linear_cross_entropy, reduction=reduction, ignore_index=None),
+            lambda x, weight, target: torch.nn.functional.cross_entropy(x @ weight.T, target, reduction=reduction),
+            [x, weight, target],
+        )
+
+
+@every_strategy
+@both_paths
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_saved_tensors_may_come_back_with_other_strides(backend, fused_loss, dtype, layout):
+    def op(*tensors):
+        with saved_in(layout):
+            return with_bias(fused_loss)(*tensors)
+
+    assert_matches_reference(op, with_bias(reference), make(dtype, backend.device))

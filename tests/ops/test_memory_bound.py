@@ -31,6 +31,12 @@ def test_positional_arguments_are_those_of_torch(name):
     assert [(p.name, p.default) for p in ours if p.kind != p.KEYWORD_ONLY] == expected
 
 
+def test_other_names_of_torch_s_are_torch_s_own():
+    assert F.pad is T.pad and F.interpolate is T.interpolate and F.relu is not T.relu and "pad" not in F.__all__
+    with pytest.raises(AttributeError, match="no attribute 'no_such_op'"):
+        _ = F.no_such_op
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_at_kinks_and_extremes(backend, name):
     points = [0.0, 3.0, -3.0, 6.0, 20.0, 1e-12, -1e-12, 90.0, -90.0, 1e15, -1e15]

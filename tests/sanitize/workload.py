@@ -1,5 +1,6 @@
 """Calls that launch every kernel, on every path. Nothing is compared: the sanitizer is the judge."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,17 @@ import fastops
 from fastops.models import GPT, GPTConfig, ResNet
 from tests.cases import CASES, matrix
 from tests.cases.spec import Indices, Random, Sample
-from tests.ops.comparison import DTYPES, HALF_DTYPES, as_tuple, gradients, leaves, off_by_one, upstream_for
+from tests.ops.comparison import (
+    DTYPES,
+    HALF_DTYPES,
+    as_tuple,
+    gradients,
+    leaves,
+    off_by_one,
+    reversed_strides,
+    saved_in,
+    upstream_for,
+)
 from tests.ops.test_gemm import SM90_PLANS
 
 TMA_WRITERS = ("linear", "matmul", "mlp", "gated_mlp", "conv1d", "conv2d", "linear_cross_entropy")
@@ -25,14 +36,15 @@ def read(tensors):
         tensor.detach().ne(0)
 
 
-def differentiate(op, sample, dtype, device, lay_out=lambda x: x, deterministic=False, tf32=False):
+def differentiate(op, sample, dtype, device, lay_out=lambda x: x, deterministic=False, tf32=False, saved_as=None):
     tensors, call = sample.make(dtype, device)
     tensors = leaves(tensors, lay_out)
     torch.use_deterministic_algorithms(deterministic)
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
     try:
         torch.utils.deterministic.fill_uninitialized_memory = False
-        outputs = as_tuple(call(op, *tensors))
+        with saved_in(saved_as) if saved_as else contextlib.nullcontext():
+            outputs = as_tuple(call(op, *tensors))
         read([*outputs, *gradients(outputs, tensors, upstream_for(outputs))])
     finally:
         torch.utils.deterministic.fill_uninitialized_memory = True
@@ -68,6 +80,8 @@ def case_calls(case):
         for dtype in DTYPES if index == 0 else (torch.bfloat16,):
             yield from on_each_path(index, sample, dtype)
     yield from on_each_path("unaligned", case.samples[0], torch.bfloat16, lay_out=off_by_one)
+    if case.name == "max_pool2d":
+        yield from on_each_path("saved elsewhere", case.samples[0], torch.bfloat16, saved_as=reversed_strides)
     if case.lower_paths:
         yield from on_each_path("in TF32", case.samples[0], torch.float32, tf32=True)
         yield from on_each_path("deterministic", case.samples[0], torch.float16, deterministic=True)

@@ -18,6 +18,7 @@ from fastops.ops.image.batch_norm_kernels import (
     batch_normalize_with_signs,
     batch_statistics,
     can_keep_signs,
+    in_order_of_signs,
 )
 from fastops.ops.image.conv import remembered_options, takes_moments
 from fastops.ops.image.conv_kernels import convolve, convolve_backward
@@ -81,6 +82,8 @@ class FastopsConvChain(torch.autograd.Function):
         for index in reversed(range(len(ctx.settings))):
             x, filters, rounded, z, gain, bias, *statistics = saved[index * _SAVED_PER_LINK :][:_SAVED_PER_LINK]
             options, *of_norm = ctx.settings[index]
+            if signs is not None and signs.dtype == torch.int32:
+                z = in_order_of_signs(z)
             of_z, before_activation, of_gain, of_bias = batch_normalize_backward(
                 grad, other_grad, signs, z, None, gain, bias, *statistics, *of_norm, True, True, gain.dtype, bias.dtype
             )

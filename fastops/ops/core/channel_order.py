@@ -7,8 +7,16 @@ from torch import Tensor
 
 
 def has_channels_last(x: Tensor) -> bool:
-    """Also true of a slice of such a tensor, so that its results keep that order."""
-    return bool(x.stride(1) == 1 and x.shape[1] > 1 and not x.is_contiguous())
+    """As torch judges it: images or volumes, perhaps with gaps, whose strides grow from channels to the batch."""
+    if x.dim() not in (4, 5) or x.shape[1] <= 1 or x.stride(1) == 0 or x.is_contiguous():
+        return False
+    stride = x.stride(1)
+    for dim in (*range(x.dim() - 1, 1, -1), 0):
+        if x.shape[dim] > 1:
+            if x.stride(dim) < stride:
+                return False
+            stride = x.stride(dim)
+    return True
 
 
 def empty_in_order(like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:

@@ -15,7 +15,7 @@ def _(ctx, grad):
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
@@ -23,6 +23,7 @@ from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from fastops import toolchain
 from fastops.ops.core.cost import Cost
 from fastops.ops.core.gradients import refuse_second_derivative
+from fastops.ops.core.torch_internals import is_in_forward_mode
 
 Body = Callable[..., Any]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
@@ -56,6 +57,8 @@ class Operator:
         if self._function is not None and torch.is_grad_enabled():
             # The public `apply` only adds what torch.func needs, at the cost of a pass over the arguments.
             return (self._function.apply if _are_functorch_transforms_active() else self._bare_apply)(*args)
+        if self._function is not None and is_in_forward_mode():  # no_grad does not stop tangents.
+            return self._function.apply(*args)
         if self.family is None and _len_torch_dispatch_stack() == 0 and not torch.is_grad_enabled():
             return self.body(*args)  # Nothing is watching, so a composite need not pass through the dispatcher.
         return self.without_gradient(*args)
@@ -94,7 +97,10 @@ class Operator:
                 results = formula(ctx, *grads[:outputs])
                 return tuple([results[i] if needed else None for i, needed in enumerate(needs)])
 
-            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+            def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+                raise NotImplementedError(f"fastops.{self.name} has no forward-mode derivative")
+
+            methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
             self._function = type(f"Fastops{self.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
             self._bare_apply = super(torch.autograd.Function, self._function).apply  # type: ignore[misc]
             torch.library.register_autograd(self.op, backward, setup_context=setup, lib=_library)

@@ -11,7 +11,7 @@ from fastops.ops.core.copy import convert, to_dtype
 from fastops.ops.core.cost import Cost, bytes_of
 from fastops.ops.core.dtypes import result_dtype, widen
 from fastops.ops.core.in_place import in_place
-from fastops.ops.core.layout import empty_like
+from fastops.ops.core.layout import empty_like, in_memory_order
 from fastops.ops.core.registry import kernel
 from fastops.ops.elementwise.curves import CURVES
 from fastops.ops.rows.reduce import sum_to
@@ -52,8 +52,8 @@ activation_backward.outputs(lambda grad, x, *_: empty_like(x))
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, bias, *ctx.curve = inputs
     ctx.bias_shape = None if bias is None else bias.shape
-    # ReLU has the same slope at its output, which the next layer keeps anyway.
-    ctx.save_for_backward(*((output, None) if ctx.curve[0] == "relu" else (x, bias)))
+    # As in torch, these keep their output, which the next layer keeps anyway. Their input may then be overwritten.
+    ctx.save_for_backward(*((output, None) if ctx.curve[0] in ("relu", "sigmoid", "tanh") else (x, bias)))
 
 
 @activation.gradient(_save)
@@ -96,7 +96,7 @@ def _activate(
     check_floats(op, input=x, bias=bias)
     curve = (name or op, alpha, threshold)
     if bias is None:
-        return _overwrite(op, x, curve) if inplace else activation(x, None, *curve)
+        return _overwrite(op, x, curve) if inplace else in_memory_order(lambda x: activation(x, None, *curve), x)
     if inplace:
         raise ValueError(complaint(op, "inplace", inplace, "False, since there is a bias"))
     check_mixable(op, "the dtype of bias", bias.dtype, x.dtype)

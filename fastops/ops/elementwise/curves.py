@@ -1,4 +1,7 @@
-"""The mathematics of the activations. Each function gives the value and the slope."""
+"""The mathematics of the activations. Each function gives the value and the slope.
+
+The slopes of sigmoid and tanh are those at an output, which is what torch keeps for them.
+"""
 
 import math
 from collections.abc import Callable
@@ -55,11 +58,11 @@ def _mish(x: Tensor, *_: float) -> Pair:
 
 
 def _sigmoid(x: Tensor, *_: float) -> Pair:
-    return x.sigmoid(), x.sigmoid() * (-x).sigmoid()
+    return x.sigmoid(), x * (1 - x)
 
 
 def _tanh(x: Tensor, *_: float) -> Pair:
-    return x.tanh(), 4 * _sigmoid(2 * x)[1]
+    return x.tanh(), (1 - x) * (1 + x)
 
 
 def _hardsigmoid(x: Tensor, *_: float) -> Pair:

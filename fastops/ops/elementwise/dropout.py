@@ -11,7 +11,7 @@ from fastops.ops.core.checks import check_floats, check_indices, complaint, shap
 from fastops.ops.core.copy import copy_into
 from fastops.ops.core.dtypes import widen
 from fastops.ops.core.in_place import in_place
-from fastops.ops.core.layout import empty_like
+from fastops.ops.core.layout import empty_like, in_memory_order
 from fastops.ops.core.random import draw_seed, philox
 from fastops.ops.core.registry import kernel
 
@@ -50,6 +50,10 @@ def _drop_channels_last(x: Tensor, seed: Tensor, p: float) -> Tensor:
     return drop(x.permute(0, 2, 3, 1), seed, p).permute(0, 3, 1, 2)
 
 
+def _drop_in_memory_order(x: Tensor, seed: Tensor, p: float) -> Tensor:
+    return in_memory_order(lambda x: drop(x, seed, p), x)
+
+
 def _dropout(
     op: str, apply: Callable[..., Tensor], x: Tensor, p: float, training: bool, inplace: bool, seed: Tensor | None
 ) -> Tensor:
@@ -78,7 +82,8 @@ def dropout(
     """As `torch.nn.functional.dropout`. `seed`, one int64, fixes the mask; otherwise torch's generator draws one."""
     check_floats("dropout", input=input)
     permuted = input.dim() == 4 and not input.is_contiguous() and input.permute(0, 2, 3, 1).is_contiguous()
-    return _dropout("dropout", _drop_channels_last if permuted else drop, input, p, training, inplace, seed)
+    apply = _drop_channels_last if permuted else drop if seed is not None or inplace else _drop_in_memory_order
+    return _dropout("dropout", apply, input, p, training, inplace, seed)
 
 
 def dropout2d(

@@ -1,10 +1,12 @@
 """Batch norm, with an optional residual and activation after it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastops.ops.core.channel_order import has_channels_last
 from fastops.ops.core.checks import (
     check_choice,
     check_constant,
@@ -14,7 +16,10 @@ from fastops.ops.core.checks import (
     complaint,
     shape_error,
 )
-from fastops.ops.core.copy import to_dtype
+from fastops.ops.core.copy import contiguous, to_dtype
+from fastops.ops.core.dtypes import MaybeTensor
+from fastops.ops.core.layout import in_memory_order
+from fastops.ops.core.torch_internals import batch_norm_keeps_strides
 from fastops.ops.elementwise.activation import ACTIVATIONS
 from fastops.ops.image.batch_norm_kernels import batch_normalize, batch_statistics, values_per_channel
 
@@ -85,6 +90,20 @@ def batch_norm_operands(
     return x, residual, weight, bias, mean, variance, eps, activation or "none", training
 
 
+def with_strides_of_torch(
+    normalize: Callable[[Tensor, MaybeTensor], Tensor], x: Tensor, residual: MaybeTensor, *parameters: MaybeTensor
+) -> Tensor:
+    """Our result is contiguous or channels-last, as is torch's on the CPU and from cuDNN. torch's own CUDA kernel keeps
+    any order of dimensions. `parameters` are the weight and the bias.
+    """
+    is_usual = not isinstance(x, Tensor) or not x.is_cuda or x.is_contiguous() or has_channels_last(x)
+    if is_usual or torch.compiler.is_compiling() or not batch_norm_keeps_strides(x, *parameters):
+        return normalize(x, residual)
+    if x.dim() == 3 and has_channels_last(x.unsqueeze(2)) and (residual is None or residual.shape == x.shape):
+        return normalize(x.unsqueeze(2), None if residual is None else residual.unsqueeze(2)).squeeze(2)
+    return in_memory_order(lambda _, y: contiguous(y), x, normalize(x, residual))
+
+
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -102,5 +121,9 @@ def batch_norm(
 
     `activation` is "relu", "gelu", "gelu_tanh" or "silu".
     """
-    arguments = (input, running_mean, running_var, weight, bias, training, momentum, eps, residual, activation)
-    return batch_normalize(*batch_norm_operands(*arguments))
+
+    def normalize(x: Tensor, residual: Tensor | None) -> Tensor:
+        per_channel = (running_mean, running_var, weight, bias)
+        return batch_normalize(*batch_norm_operands(x, *per_channel, training, momentum, eps, residual, activation))
+
+    return with_strides_of_torch(normalize, input, residual, weight, bias)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastops.ops.core.channel_order import empty_in_order, has_channels_last
+from fastops.ops.core.copy import contiguous
 from fastops.ops.core.cost import Cost, bytes_of
 from fastops.ops.core.dtypes import MaybeTensor, accumulator, widen
 from fastops.ops.core.gradients import checked_gradients, dtype_if
@@ -103,6 +104,11 @@ def can_keep_signs(x: Tensor) -> bool:
     return has_channels_last(x) and x.shape[1] * x.itemsize % 64 == 0
 
 
+def in_order_of_signs(x: Tensor) -> Tensor:
+    """Channels last, as it was saved. A hook such as `save_on_cpu` may give it back in another order."""
+    return x if has_channels_last(x) else contiguous(x.movedim(1, -1)).movedim(-1, 1)
+
+
 def _bit_places(x: Tensor) -> Tensor:
     return torch.arange(16 // x.itemsize, dtype=torch.uint8, device=x.device)
 
@@ -127,7 +133,7 @@ def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _unpacked(signs: Tensor, x: Tensor) -> Tensor:
-    bits = signs.view(torch.uint8)[:, None] >> _bit_places(x) & 1
+    bits = signs.contiguous().view(torch.uint8)[:, None] >> _bit_places(x) & 1
     return bits.view(x.movedim(1, -1).shape).movedim(-1, 1).to(x.dtype)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastops.ops.core.checks import check_floats, complaint, is_integer, shape_error
+from fastops.ops.core.copy import contiguous
 from fastops.ops.core.gradients import may_run_backward
 from fastops.ops.image.pool_kernels import ADAPTIVE, LARGEST_BYTE_WINDOW, output_side, pool_average, pool_max, span
 from fastops.ops.rows.reduce import mean
@@ -23,7 +24,7 @@ def _as_batch(op: str, x: Tensor) -> Tensor:
         raise shape_error(op, "input", x, "[batch, channels, height, width] or the last three; only batch may be 0")
     if x.shape[-2] * x.shape[-1] >= _LARGEST_PLANE:
         raise shape_error(op, "input", x, "a height times a width below 2^30")
-    return x if x.dim() == 4 else x.unsqueeze(0)
+    return x if x.dim() == 4 else contiguous(x).unsqueeze(0)  # One image is never channels-last to torch.
 
 
 def _pair(op: str, name: str, value: Any, least: int) -> list[int]:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fastops.ops.core.checks import check_floats, check_indices, check_shape, complaint, shape_error
-from fastops.ops.core.copy import as_rows, merge_dims, to_dtype
+from fastops.ops.core.copy import as_rows, convert, merge_dims, to_dtype
 from fastops.ops.core.dtypes import MaybeTensor, accumulator, matmul_dtype, result_dtype
 from fastops.ops.core.layout import empty_like
 from fastops.ops.core.registry import composite
+from fastops.ops.loss.cross_entropy import cross_entropy
 from fastops.ops.loss.linear_loss_kernels import PROBLEM_SCHEMA, scale_rows, summarize_logits
 from fastops.ops.loss.linear_loss_plan import EARLY, KEEP, choose_strategy, default_workspace
 from fastops.ops.loss.linear_loss_strategies import (
@@ -26,6 +27,7 @@ from fastops.ops.loss.linear_loss_strategies import (
 )
 from fastops.ops.loss.loss_kernels import check_loss_options, finish_losses, loss_outputs, rescale
 from fastops.ops.matrix.gemm import allows_tf32
+from fastops.ops.matrix.linear import linear
 from fastops.ops.matrix.projection import check_layer
 
 
@@ -68,6 +70,8 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 )
 def projected_loss_backward(*arguments: Any) -> tuple[Tensor, ...]:
     p, (grad, factor, summaries, row_scales, slopes, needs, weight_dtype, workspace) = _split(arguments)
+    if not summaries.is_contiguous() or summaries.data_ptr() % 16:  # A hook on saved tensors has moved them.
+        summaries = convert(summaries, summaries.dtype, True)
     if slopes.dim() == 2:
         return tuple(from_kept_slopes(p, Notes(summaries, row_scales, slopes), grad, factor, needs, weight_dtype))
     grads = recompute(p, summaries, grad, factor, needs, weight_dtype, workspace)
@@ -123,34 +127,47 @@ def linear_cross_entropy(
     linear_bias: MaybeTensor = None,
     weight: MaybeTensor = None,
     reduction: str = "mean",
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
     workspace_bytes: int | None = None,
     out_dtype: torch.dtype | None = None,
+    options: object = None,
 ) -> Tensor:
     """`cross_entropy(linear(input, linear_weight, linear_bias), target, ...)` for [..., features] input.
 
     The logits, and a float32 sum of the weight's gradient if one is kept, take about `workspace_bytes`, however many
     tokens there are. The default runs at full speed; a small one can cost a third more arithmetic.
-    `out_dtype=torch.float32` returns the loss of a half-precision input unrounded.
+    `out_dtype=torch.float32` returns the loss of a half-precision input unrounded. torch's `options` tune its
+    own chunks, and change nothing here.
+
+    Probabilities as `target` are as large as the logits, so for them the logits are made whole.
     """
     op = "linear_cross_entropy"
     check_floats(op, 2, input=input, linear_weight=linear_weight, linear_bias=linear_bias, weight=weight)
-    check_indices(op, "target", target, input.device)
     if input.dim() == 0:
         raise shape_error(op, "input", input, "[..., features]")
-    check_shape(op, "target", target, input.shape[:-1])
+    ignore_index = -100 if ignore_index is None else ignore_index
     dtype = matmul_dtype(input)
     check_layer(op, ("linear_weight", "linear_bias"), linear_weight, linear_bias, input.shape[-1], dtype)
     if workspace_bytes is not None and not (isinstance(workspace_bytes, int) and workspace_bytes > 0):
         raise ValueError(complaint(op, "workspace_bytes", workspace_bytes, "None or a positive integer"))
     if out_dtype not in (None, dtype, accumulator(dtype)):
         raise TypeError(complaint(op, "out_dtype", out_dtype, f"{dtype}, or float32 for a half type"))
-    options = check_loss_options(
+    checked = check_loss_options(
         op, input, linear_weight.shape[0], weight, reduction, ignore_index, label_smoothing, softcap, z_loss
     )
+    if isinstance(target, Tensor) and target.is_floating_point() and target.dim() == input.dim():
+        check_shape(op, "target", target, (*input.shape[:-1], linear_weight.shape[0]))
+        logits, shares = linear(as_rows(input), linear_weight, linear_bias), as_rows(target)
+        logits = to_dtype(logits, out_dtype or logits.dtype)
+        loss = cross_entropy(
+            logits, shares, weight, None, ignore_index, None, reduction, label_smoothing, softcap=softcap, z_loss=z_loss
+        )
+        return loss.view(input.shape[:-1]) if reduction == "none" else loss
+    check_indices(op, "target", target, input.device)
+    check_shape(op, "target", target, input.shape[:-1])
 
     x, labels = as_rows(to_dtype(input, dtype)), merge_dims(target, 0, target.dim())
     operands = (input, linear_weight, linear_bias)
@@ -158,5 +175,5 @@ def linear_cross_entropy(
     workspace = default_workspace(x, linear_weight) if workspace_bytes is None else workspace_bytes
     strategy = choose_strategy(x, linear_weight, needs, reduction != "none", workspace)
     settings = (reduction, out_dtype or result_dtype("nll_loss", input), strategy, needs, workspace)
-    loss = projected_loss(x, linear_weight, linear_bias, labels, weight, *options, *settings)[0]
+    loss = projected_loss(x, linear_weight, linear_bias, labels, weight, *checked, *settings)[0]
     return loss.view(target.shape) if reduction == "none" else loss

@@ -16,8 +16,9 @@ from fastops.ops.core.checks import (
     check_shape,
     complaint,
 )
+from fastops.ops.core.copy import contiguous
 from fastops.ops.core.dtypes import accumulator, result_dtype, widen
-from fastops.ops.core.layout import empty_if, empty_like
+from fastops.ops.core.layout import empty_if, empty_like, in_memory_order
 from fastops.ops.core.registry import kernel
 from fastops.ops.rows.reduce import broadcast, sum_to
 
@@ -111,7 +112,14 @@ def _loss(
             check_constant(op, name, None if name == "target" else tensor)
     # Autocast treats all these losses as it treats nll_loss.
     dtype = torch.promote_types(result_dtype("nll_loss", input), target.dtype)
-    return pointwise_loss(input, target, *weights, distance, beta, reduction, dtype)[0]
+
+    def loss(input: Tensor, target: Tensor) -> Tensor:
+        return pointwise_loss(input, target, *weights, distance, beta, reduction, dtype)[0]
+
+    if reduction == "none" and distance == "logistic" and target.is_contiguous():  # torch's follows the target.
+        return contiguous(loss(input, target))
+    is_elementwise = reduction == "none" and target.shape == input.shape and weights[0] is None and weights[1] is None
+    return in_memory_order(loss, input, target) if is_elementwise else loss(input, target)
 
 
 def _regression_loss(
