@@ -1,5 +1,6 @@
 """What the optimizers share: gathering tensors into launches, master weights, clipping, and loading state."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,9 +49,6 @@ def _has_master(group: Group, parameter: Tensor) -> bool:
 class MultiTensorOptimizer(torch.optim.Optimizer):
     """Goes before a class of `torch.optim`, whose constructor it keeps and whose step it replaces."""
 
-    # GradScaler then hands over its scale and its overflow flag, rather than reading them on the host.
-    _step_supports_amp_scaling = True
-
     grad_norm: Tensor | None = None
 
     def __init__(
@@ -66,6 +64,18 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
 
     def _rule(self, group: Group) -> Rule:
         raise NotImplementedError
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler then hands over its scale and its overflow flag, rather than reading them on the host.
+
+        Lightning asks too, and takes yes to mean that it must refuse to clip. Told no, it unscales and clips.
+        """
+        return not sys._getframe(1).f_globals.get("__name__", "").startswith(("lightning", "pytorch_lightning"))
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _: bool) -> None:
+        """torch's constructors set it for `fused=True`."""
 
     @property
     def _op(self) -> str:
@@ -123,13 +133,16 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
             for i, value in enumerate(values):
                 parameter = batch.parameters[i]
                 dtype = torch.float32 if batch.has_masters or key == STEP else parameter.dtype
-                if value is None or value.dtype != dtype:
+                if value is None or value.dtype != dtype or (key == STEP and value.is_cpu != parameter.is_cpu):
                     values[i] = states[i][key] = self._made_state(parameter, key, dtype)
             lists.append(values)
         return lists
 
     def _made_state(self, parameter: Tensor, key: Any, dtype: torch.dtype) -> Tensor:
-        """For state that is missing, or whose dtype no longer fits because `master_weights` has changed."""
+        """For state that is missing, or whose dtype no longer fits because `master_weights` has changed.
+
+        Code that offloads state and brings it back leaves counts on the CPU, where torch's optimizers keep them.
+        """
         if parameter.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 f"fastops.{self._op}: a captured step would reset the optimizer's state in every replay;"
@@ -137,7 +150,7 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
             )
         state = self.state[parameter]
         if state.get(key) is not None:
-            return state[key].to(dtype)
+            return state[key].to(parameter.device, dtype)
         if key == MASTER:
             return parameter.to(dtype)
         if key == STEP:  # torch's SGD keeps no count, and only asks whether its buffer exists.
@@ -169,14 +182,19 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # The hooks run innermost, so that the user's own see the state before and after all of the loading.
         old_groups, loaded = self.param_groups, list[dict[str, Any]]()
+
+        def withhold(_: Any, final: dict[str, Any]) -> dict[str, Any]:
+            loaded.append(final)
+            return {**final, "state": _without_other_dtypes(final, old_groups)}
+
         with (
-            self.register_load_state_dict_pre_hook(lambda _, final: loaded.append(final)),
+            self.register_load_state_dict_pre_hook(withhold),
             self.register_load_state_dict_post_hook(lambda _: self._repair(old_groups, loaded[0]), prepend=True),
         ):
             super().load_state_dict(state_dict)
 
     def _repair(self, old_groups: list[Group], loaded: dict[str, Any]) -> None:
-        """torch's loader rounds state to the parameter's dtype, and leaves counts and learning rates on the CPU."""
+        """Adds what torch's loader was not given. It also leaves counts and learning rates on the CPU."""
         for group, old, saved in zip(self.param_groups, old_groups, loaded["param_groups"], strict=True):
             for option in ("master_weights", "max_grad_norm"):
                 group.setdefault(option, old[option])
@@ -184,7 +202,22 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
                 group["lr"] = torch.as_tensor(group["lr"], dtype=old["lr"].dtype, device=old["lr"].device)
             for parameter, index in zip(group["params"], saved["params"], strict=True):
                 for key, value in loaded["state"].get(index, {}).items():
-                    if key == STEP or (isinstance(value, Tensor) and _has_master(group, parameter)):
-                        self.state[parameter][key] = torch.as_tensor(value).to(
-                            parameter.device, torch.float32, copy=True
-                        )
+                    is_wide = key == STEP or (isinstance(value, Tensor) and _has_master(group, parameter))
+                    if is_wide or _has_other_dtype(value, parameter):
+                        dtype = torch.float32 if is_wide else parameter.dtype
+                        self.state[parameter][key] = torch.as_tensor(value).to(parameter.device, dtype, copy=True)
+
+
+def _has_other_dtype(value: Any, parameter: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.dtype != parameter.dtype
+
+
+def _without_other_dtypes(saved: dict[str, Any], groups: list[Group]) -> dict[Any, Any]:
+    """torch's loader would round such state to the parameter's dtype, and later versions warn of that."""
+    indices = [index for group in saved["param_groups"] for index in group["params"]]
+    parameters = dict(zip(indices, [parameter for group in groups for parameter in group["params"]], strict=False))
+    state = dict(saved["state"])
+    for index in state.keys() & parameters.keys():
+        withheld = [key for key, value in state[index].items() if _has_other_dtype(value, parameters[index])]
+        state[index] = {**state[index], **{key: None for key in withheld if key != STEP}}
+    return state

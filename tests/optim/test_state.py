@@ -122,3 +122,45 @@ def test_master_weights_can_be_switched_on_in_training(device):
     run(optimizer, [2])
     expected = flattened(run(torch.optim.AdamW(make_parameters(device), lr=0.25), range(3)))
     torch.testing.assert_close(masters(optimizer), expected, rtol=0.02, atol=0.01)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("has_masters", [False, True])
+def test_float32_state_loads_for_half_parameters_without_a_warning(device, has_masters):
+    def optimizer(master_weights):
+        return optim.AdamW([parameter], master_weights=master_weights)
+
+    parameter = torch.ones(4, device=device, dtype=torch.bfloat16, requires_grad=True)
+    parameter.grad, first = torch.full_like(parameter, 0.3), optimizer(True)
+    first.step()
+    saved, second = copy.deepcopy(first.state_dict()), optimizer(has_masters)
+    saved["param_groups"][0]["master_weights"] = has_masters
+    second.load_state_dict(saved)
+    expected = first.state[parameter]["exp_avg"].to(torch.float32 if has_masters else torch.bfloat16)
+    torch.testing.assert_close(second.state[parameter]["exp_avg"], expected, rtol=0, atol=0)
+    assert saved["state"][0]["exp_avg"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", ["AdamW", "RMSprop"])
+def test_state_that_was_offloaded_may_come_back_without_its_counts(gpu, name):
+    results = []
+    for is_offloaded in (False, True):
+        parameter = torch.ones(4, device="cuda", requires_grad=True)
+        parameter.grad, optimizer = torch.arange(4.0, device="cuda"), getattr(optim, name)([parameter])
+        for _ in range(3):
+            optimizer.step()
+            if is_offloaded:
+                state = optimizer.state[parameter]
+                state.update(
+                    {key: value.cpu() if key == "step" else value.cpu().cuda() for key, value in state.items()}
+                )
+        results.append(parameter)
+    assert torch.equal(*results)
+
+
+def test_only_lightning_is_told_that_it_must_unscale():
+    """It refuses to clip for an optimizer that unscales by itself."""
+    names = {"optimizer": optim.AdamW([torch.ones(1, requires_grad=True)], fused=True)}
+    for asker in ("torch.amp.grad_scaler", "lightning.fabric.plugins.precision.amp", "lightning_fabric.plugins"):
+        answer = eval("getattr(optimizer, '_step_supports_amp_scaling', False)", {**names, "__name__": asker})
+        assert answer == asker.startswith("torch")
