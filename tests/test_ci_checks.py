@@ -1,15 +1,16 @@
 """The checks that stand in for a GPU can themselves fail."""
 
 import ctypes
-import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from fastops import toolchain
-from fastops.toolchain import sources
 from tests import emulator, gpu_record, kernel_report
+from tests.tolerance import GRADIENT_FACTOR, assert_as_accurate
 
 
 def ptxas_log(kernel, spilled):
@@ -41,21 +42,65 @@ def test_gpu_record_minds_code_but_not_its_layout():
     assert written == gpu_record.tokens_of('f(a, "b // c");') != gpu_record.tokens_of('f(a, "b // d");')
 
 
-def test_gpu_record_lists_what_changed_or_failed(tmp_path, monkeypatch):
-    record = {
-        family: {"sources": gpu_record.digest(family), "passed": 1, "failed": []} for family in sources.families()
-    }
-    record["gemm"] |= {"sources": "older", "failed": ["first"]}
-    record["norm"]["failed"] = ["first", "second"]
-    del record["rope"]
+THIS_TEST = "tests/test_ci_checks.py::test"
+
+
+@pytest.fixture
+def run_on_a_gpu(tmp_path, monkeypatch):
+    """Tells a recorder that one test, which called the norms, had this outcome."""
     monkeypatch.setattr(gpu_record, "RECORD", tmp_path / "record.json")
-    gpu_record.RECORD.write_text(json.dumps(record))
-    assert gpu_record.unchecked_families() == ["gemm", "norm", "rope", "fusion"]
-    gpu_record.clear_failures({"first"})
-    assert "norm" in gpu_record.unchecked_families()
-    gpu_record.clear_failures({"second"})
-    assert gpu_record.unchecked_families() == ["gemm", "rope", "fusion"]
-    assert json.loads(gpu_record.RECORD.read_text())["gemm"]["failed"] == ["first"]
+
+    def run(outcome, is_whole=True):
+        option = SimpleNamespace(keyword="", deselect=None, markexpr="cuda", slow=is_whole)
+        recorder = gpu_record.Recorder(SimpleNamespace(option=option, args_source=pytest.Config.ArgsSource.TESTPATHS))
+        for when, result in (("call", outcome), ("teardown", "passed")):
+            properties = [("gpu", ["a card", ["norm"]])]
+            recorder.pytest_runtest_logreport(
+                pytest.TestReport(THIS_TEST, None, {}, result, None, when, user_properties=properties)
+            )
+        recorder.pytest_sessionfinish(SimpleNamespace(shouldfail=False), pytest.ExitCode(outcome == "failed"))
+
+    return run
+
+
+def test_gpu_record_only_warns_of_newer_sources(run_on_a_gpu, monkeypatch, capsys):
+    run_on_a_gpu("passed")
+    assert not gpu_record.main() and " norm," not in capsys.readouterr().out
+    monkeypatch.setattr(gpu_record, "digest", lambda family: "newer")
+    assert not gpu_record.main() and " norm," in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_gpu_record_fails_until_a_change_has_mended_the_failure(run_on_a_gpu, is_whole, monkeypatch, capsys):
+    run_on_a_gpu("failed")
+    assert gpu_record.main() and THIS_TEST in capsys.readouterr().out
+    run_on_a_gpu("passed", is_whole)
+    assert gpu_record.main(), "a flaky failure was forgotten"
+    monkeypatch.setattr(gpu_record, "digest", lambda family: "newer")
+    assert gpu_record.main(), "a change counted before it had run"
+    run_on_a_gpu("passed", is_whole)
+    assert not gpu_record.main()
+
+
+def causal_attention(q, k, v):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+@pytest.mark.parametrize("fault", ["last rows scaled", "one row scaled", "one row lost", "keys lost"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_tolerance_sees_a_fault_in_small_rows(fault, dtype):
+    """The first rows of causal attention are some thirty times as large as the last."""
+    q, k, v = torch.randn(3, 1, 2, 2048, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
+    exact, peer = causal_attention(q.double(), k.double(), v.double()), causal_attention(q, k, v)
+    ours = exact.to(dtype)
+    assert_as_accurate(ours, peer, exact)
+    if fault == "keys lost":
+        ours[:, :, -64:] = causal_attention(q, k, v * (torch.arange(2048) // 64 != 7)[:, None])[:, :, -64:]
+    else:
+        rows = slice(-512, None) if fault == "last rows scaled" else 2000
+        ours[0, 1, rows] *= 0 if fault == "one row lost" else 1.10
+    with pytest.raises(AssertionError, match="is off by"):
+        assert_as_accurate(ours, peer, exact, GRADIENT_FACTOR)
 
 
 @pytest.mark.skipif(emulator.why_unavailable() is not None, reason=str(emulator.why_unavailable()))
