@@ -15,6 +15,6 @@ class BuildWithKernelSources(build_py):
 
 setup(
     packages=find_packages(include=["fastops", "fastops.*"]),
-    package_data={"fastops": ["py.typed"], "fastops.fusion": ["include/*.cuh"]},
+    package_data={"fastops": ["py.typed"], "fastops.fusion": ["include/*.cuh"], "fastops.patching": ["*.json"]},
     cmdclass={"build_py": BuildWithKernelSources},
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastops import functional as F
 from fastops import nn, toolchain
 from fastops.models.sampling import sample_next
-from fastops.nn.fusable import is_bare, is_plain
+from fastops.nn.fusable import is_plain, may_fuse
 from fastops.nn.transformer import NORMS, add_and_norm
 from fastops.ops.core.checks import check_choice, check_indices, complaint, shape_error
 from fastops.ops.elementwise.fork import adds_own_gradients
@@ -121,7 +121,7 @@ class GPT(torch.nn.Module):
 
     def _may_tie_gradients(self) -> bool:
         embedding, head = self.token_embedding, self.head
-        if not (adds_own_gradients() and is_bare(embedding, nn.Embedding) and is_bare(head, nn.LinearCrossEntropy)):
+        if not (adds_own_gradients() and may_fuse(self, [(embedding, nn.Embedding), (head, nn.LinearCrossEntropy)])):
             return False
         options = (embedding.padding_idx, embedding.max_norm, embedding.scale_grad_by_freq, embedding.sparse)
         return head.weight is embedding.weight and is_plain(head.weight) and options == (None, None, False, False)

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from fastops import nn, toolchain
 from fastops.nn.conv_norm import conv_norms
-from fastops.nn.fusable import has_hooks
+from fastops.nn.fusable import fusable, is_bare
 from fastops.ops.core.checks import complaint, shape_error
 from fastops.ops.elementwise.fork import Pair, fork
 
 CNN_FAMILIES = ("conv", "batch_norm", "pool", "reduce", "gemm", "elementwise", "loss", "copy")
 
 
+@fusable
 class Block(torch.nn.Module):
     """Layers conv1, bn1, conv2, bn2, ..., each given as (channels, kernel size, stride), beside a shortcut."""
 
@@ -42,12 +43,12 @@ class Block(torch.nn.Module):
     def forward(self, x: Tensor | Pair, *, forked: bool = False) -> Any:
         x, shortcut = fork(x) if isinstance(x, Tensor) else x
         units = [(conv, norm, "relu") for conv, norm in self.layers()]
-        return conv_norms(units, x, shortcut if self.downsample is None else self.downsample(shortcut), forked)
+        return conv_norms(self, units, x, shortcut if self.downsample is None else self.downsample(shortcut), forked)
 
 
 def _chain(modules: Sequence[Any], x: Tensor | Pair, forked: bool) -> Any:
     """Runs blocks or stages in turn, and hands a fork from one to the next where both know what it is."""
-    takes_forks = [isinstance(module, Block | Stage) and not has_hooks(module) for module in modules] + [forked]
+    takes_forks = [is_bare(module, Stage if type(module) is Stage else Block) for module in modules] + [forked]
     for index, module in enumerate(modules):
         if takes_forks[index]:
             x = module(x, forked=takes_forks[index + 1])
@@ -56,6 +57,7 @@ def _chain(modules: Sequence[Any], x: Tensor | Pair, forked: bool) -> Any:
     return x
 
 
+@fusable
 class Stage(torch.nn.Sequential):
     def forward(self, input: Tensor | Pair, *, forked: bool = False) -> Any:
         return _chain(list(self), input, forked)
@@ -99,7 +101,7 @@ class ResNet(torch.nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if isinstance(images, Tensor) and images.dim() != 4:
             raise shape_error("models.ResNet", "images", images, "[batch, channels, height, width]")
-        x = self.maxpool(conv_norms([(self.conv1, self.bn1, "relu")], images))
+        x = self.maxpool(conv_norms(self, [(self.conv1, self.bn1, "relu")], images))
         x = _chain([self.layer1, self.layer2, self.layer3, self.layer4], x, forked=False)
         return self.fc(self.avgpool(x).flatten(1))
 

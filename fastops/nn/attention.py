@@ -6,11 +6,13 @@ from torch import Tensor, nn
 
 from fastops import functional as F
 from fastops.nn.drop_in import Linear
+from fastops.nn.fusable import fusable
 from fastops.nn.kv_cache import KVCache
 from fastops.nn.rotary import RotaryEmbedding
 from fastops.ops.core.checks import complaint, shape_error
 
 
+@fusable
 class SelfAttention(nn.Module):
     """Multi-head self-attention on [batch, length, width], with one projection for Q, K and V."""
 

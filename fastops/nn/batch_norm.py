@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastops.ops.image.batch_norm import batch_norm_operands
+from fastops.nn.fusable import fusable
+from fastops.ops.image.batch_norm import batch_norm_operands, with_strides_of_torch
 from fastops.ops.image.batch_norm_kernels import batch_normalize
 
 
@@ -16,7 +17,6 @@ def operands_of(
     moments: Tensor | None = None,
 ) -> tuple[Any, ...]:
     """Updates the module's state as torch does. The kernel counts the batch, so `momentum=None` needs no host sync."""
-    norm._check_input_dim(x)
     is_frozen = norm.training and not norm.track_running_stats
     mean, variance, batches = (
         (None,) * 3 if is_frozen else (norm.running_mean, norm.running_var, norm.num_batches_tracked)
@@ -32,13 +32,21 @@ def operands_of(
 class _BatchNorm(nn.modules.batchnorm._BatchNorm):
     def forward(self, input: Tensor, *, residual: Tensor | None = None, activation: str | None = None) -> Tensor:
         """With the options, `activation(norm(input) + residual)` in the same pass."""
-        return batch_normalize(*operands_of(self, input, residual, activation))
+        self._check_input_dim(input)
+
+        def normalize(x: Tensor, residual: Tensor | None) -> Tensor:
+            return batch_normalize(*operands_of(self, x, residual, activation))
+
+        if input.is_contiguous():
+            return normalize(input, residual)
+        return with_strides_of_torch(normalize, input, residual, self.weight, self.bias)
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
     pass
 
 
+@fusable
 class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
     pass
 

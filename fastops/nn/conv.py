@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastops import functional as F
+from fastops.nn.fusable import fusable
 from fastops.ops.core.checks import check_choice
 
 
@@ -20,6 +21,7 @@ class Conv1d(nn.Conv1d):
         return F.conv1d(input, self.weight, self.bias, *_options(self))
 
 
+@fusable
 class Conv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         return F.conv2d(input, self.weight, self.bias, *_options(self))

@@ -4,13 +4,16 @@ import torch
 from torch import Tensor, nn
 
 from fastops import functional as F
+from fastops.nn.fusable import fusable
 
 
+@fusable
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.weight, self.bias)
 
 
+@fusable
 class Embedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(
@@ -18,6 +21,7 @@ class Embedding(nn.Embedding):
         )
 
 
+@fusable
 class LayerNorm(nn.LayerNorm):
     """Given a `residual`, returns the norm of the sum, and the sum."""
 
@@ -30,6 +34,7 @@ class LayerNorm(nn.LayerNorm):
         return F.add_layer_norm(input, residual, *arguments, out_dtype=out_dtype)
 
 
+@fusable
 class RMSNorm(nn.RMSNorm):
     """Given a `residual`, returns the norm of the sum, and the sum."""
 
@@ -42,11 +47,13 @@ class RMSNorm(nn.RMSNorm):
         return F.add_rms_norm(x, residual, *arguments, out_dtype=out_dtype)
 
 
+@fusable
 class GELU(nn.GELU):
     def forward(self, input: Tensor) -> Tensor:
         return F.gelu(input, self.approximate)
 
 
+@fusable
 class ReLU(nn.ReLU):
     def forward(self, input: Tensor) -> Tensor:
         return F.relu(input, self.inplace)
@@ -67,6 +74,7 @@ class ELU(nn.ELU):
         return F.elu(input, self.alpha, self.inplace)
 
 
+@fusable
 class SiLU(nn.SiLU):
     def forward(self, input: Tensor) -> Tensor:
         return F.silu(input, self.inplace)

@@ -1,7 +1,7 @@
 """The feed-forward half of a transformer block.
 
-The MLPs pass their layers' weights to one fused op, so hooks on those layers do not run. If a layer has been replaced,
-as by an adapter, they call the layers instead.
+The MLPs pass their layers' weights to one fused op. If a layer is hooked or replaced, as by an adapter, they call the
+layers instead.
 """
 
 from typing import Any
@@ -10,14 +10,9 @@ from torch import Tensor, nn
 
 from fastops import functional as F
 from fastops.nn.drop_in import Linear
+from fastops.nn.fusable import fusable, may_fuse
 from fastops.ops.core.checks import check_choice
 from fastops.ops.elementwise.activation import ACTIVATIONS, activation
-
-
-def is_linear(layer: Any) -> bool:
-    """Whether its `weight` and `bias` say all that it computes. An adapter has them too, and adds to their product."""
-    forward = type(layer).forward
-    return forward is Linear.forward or forward is nn.Linear.forward
 
 
 def activate(op: str, x: Tensor, name: str) -> Tensor:
@@ -30,6 +25,7 @@ class SwiGLU(nn.Module):
         return F.swiglu(gate, up)
 
 
+@fusable
 class MLP(nn.Module):
     """`down(activation(up(x)))`."""
 
@@ -41,11 +37,12 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         up, down = self.up, self.down
-        if is_linear(up) and is_linear(down):
+        if may_fuse(self, [(up, Linear), (down, Linear)]):
             return F.mlp(x, up.weight, up.bias, down.weight, down.bias, activation=self.activation)
         return down(activate("nn.MLP", up(x), self.activation))
 
 
+@fusable
 class GatedMLP(nn.Module):
     """`down(activation(gate(x)) * up(x))`, without biases."""
 
@@ -59,6 +56,10 @@ class GatedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         layers: Any = self._modules  # Attributes would take longer than the checks.
         gate, up, down = layers["gate"], layers["up"], layers["down"]
-        if is_linear(gate) and is_linear(up) and is_linear(down):
+        if may_fuse(self, [(gate, Linear), (up, Linear), (down, Linear)]) and not self._has_biases():
             return F.gated_mlp(x, gate.weight, up.weight, down.weight, activation=self.activation)
         return down(F.mul(activate("nn.GatedMLP", gate(x), self.activation), up(x)))
+
+    def _has_biases(self) -> bool:
+        """Only if they were added later. The fused op takes none."""
+        return any([layer.bias is not None for layer in (self.gate, self.up, self.down)])

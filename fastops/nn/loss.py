@@ -6,8 +6,10 @@ from torch import Tensor
 
 from fastops import functional as F
 from fastops.nn.drop_in import Linear
+from fastops.nn.fusable import fusable
 
 
+@fusable
 class LinearCrossEntropy(Linear):
     """A `Linear` that, given targets, returns the cross-entropy instead of the logits.
 

@@ -6,13 +6,12 @@ from torch import Tensor, nn
 
 from fastops import functional as F
 from fastops.nn.drop_in import Linear
-from fastops.nn.feed_forward import activate, is_linear
+from fastops.nn.feed_forward import activate
+from fastops.nn.fusable import may_fuse
 
 
 class NarrowMLP(nn.Module):
-    """Layers from each width to the next, with `activation` between them. As in `MLP`, hooks on those layers do not
-    run, and adapters do.
-    """
+    """Layers from each width to the next, with `activation` between them."""
 
     def __init__(self, *widths: int, bias: bool = True, activation: str = "relu") -> None:
         super().__init__()
@@ -20,11 +19,9 @@ class NarrowMLP(nn.Module):
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        parameters: list[Any] = []
-        for layer in self.layers:
-            if not is_linear(layer):
-                return self._layer_by_layer(x)
-            parameters += (layer.weight, layer.bias)
+        if not may_fuse(self, [(layer, Linear) for layer in self.layers]):
+            return self._layer_by_layer(x)
+        parameters: list[Any] = [parameter for layer in self.layers for parameter in (layer.weight, layer.bias)]
         return F.narrow_mlp(x, *parameters, activation=self.activation)
 
     def _layer_by_layer(self, x: Tensor) -> Tensor:

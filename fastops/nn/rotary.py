@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from fastops import functional as F
+from fastops.nn.fusable import fusable
 from fastops.ops.core.checks import complaint
 from fastops.ops.core.dtypes import accumulator
 
 
+@fusable
 class RotaryEmbedding(nn.Module):
     """Rotates the first `size` columns of [batch, length, heads, head size] by position."""
 

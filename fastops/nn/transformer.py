@@ -10,7 +10,7 @@ from fastops import functional as F
 from fastops.nn.attention import SelfAttention
 from fastops.nn.drop_in import LayerNorm, Linear, RMSNorm
 from fastops.nn.feed_forward import MLP, GatedMLP
-from fastops.nn.fusable import are_trained_as, is_bare, is_plain
+from fastops.nn.fusable import are_trained_as, is_plain, may_fuse
 from fastops.nn.rotary import RotaryEmbedding
 from fastops.ops.attention.options import MAX_HEAD_SIZE
 from fastops.ops.blocks.transformer_block import FastopsTransformerBlock, Settings
@@ -82,12 +82,15 @@ class TransformerBlock(nn.Module):
         dtype, is_gpt2 = matmul_dtype(x), type(mlp) is MLP
         if update is not None and not (is_plain(update) and (update.shape, update.dtype) == (x.shape, dtype)):
             return None
-        if not (is_bare(attention, SelfAttention) and is_bare(mlp, MLP if is_gpt2 else GatedMLP)):
+        halves = [(attention, SelfAttention), (mlp, MLP if is_gpt2 else GatedMLP)]
+        if not may_fuse(self, halves + [(norm, LayerNorm if is_gpt2 else RMSNorm) for norm in norms]):
             return None
         linears: list[Any] = [attention.qkv, attention.out, mlp.down, *([mlp.up] if is_gpt2 else [mlp.gate, mlp.up])]
-        if not all([is_bare(norm, LayerNorm if is_gpt2 else RMSNorm) and norm.eps is not None for norm in norms]):
+        rotation, rotary, length = None, attention.rotary, x.shape[1]
+        rotaries = [] if rotary is None else [(rotary, RotaryEmbedding)]
+        if not may_fuse(self, [*[(layer, Linear) for layer in linears], *rotaries]):
             return None
-        if not all([is_bare(layer, Linear) for layer in linears]) or attention.head_size > MAX_HEAD_SIZE:
+        if None in (norms[0].eps, norms[1].eps) or attention.head_size > MAX_HEAD_SIZE:
             return None
         if (self.training and self.dropout) or (attention.training and attention.dropout):
             return None
@@ -99,9 +102,8 @@ class TransformerBlock(nn.Module):
         is_trained = are_trained_as(weights + biases if is_gpt2 else weights, dtype, x.device)
         if not (is_trained and weights[0].dtype == x.dtype and weights[0].shape == x.shape[2:]):
             return None
-        rotation, rotary, length = None, attention.rotary, x.shape[1]
         if rotary is not None:
-            if not is_bare(rotary, RotaryEmbedding) or length > rotary.max_length or rotary.size > attention.head_size:
+            if length > rotary.max_length or rotary.size > attention.head_size:
                 return None
             tables = rotary.cos[None, :length], rotary.sin[None, :length]
             rotation = (*tables, attention.heads + attention.kv_heads, rotary.interleaved)

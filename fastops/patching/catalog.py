@@ -2,17 +2,19 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import torch
 from torch import nn
 
 from fastops.ops.core.checks import complaint
 from fastops.patching import cnn, layers
-from fastops.patching.rule import Forward, Obstacle, Rule, qualified_name
+from fastops.patching.gate import gate_for
+from fastops.patching.rule import CHECKPOINTING, Forward, Obstacle, Rule, qualified_name
 
 _F = TypeVar("_F", bound=Forward)
 
-_BUILT_IN = {**layers.RULES, **cnn.RULES}
+BUILT_IN = {**layers.RULES, **cnn.RULES}
 _registered: dict[type, Rule] = {}
 
 # They hold or reshape, and launch nothing.
@@ -36,14 +38,19 @@ def register(module_class: type[nn.Module], *, obstacle: Obstacle | None = None)
     op = "patching.register"
     if not (isinstance(module_class, type) and issubclass(module_class, nn.Module)):
         raise TypeError(complaint(op, "module_class", repr(module_class), "a subclass of torch.nn.Module"))
-    if qualified_name(module_class) in _BUILT_IN or _library_rule(module_class):
+    if qualified_name(module_class) in BUILT_IN or _library_rule(module_class):
         raise ValueError(complaint(op, "module_class", module_class.__name__, "a class without a built-in rule"))
 
     def decorate(forward: _F) -> _F:
-        _registered[module_class] = Rule(("custom",), forward, obstacle=obstacle or Rule.obstacle)
+        _registered[module_class] = rule = custom_rule(forward, obstacle)
+        gate_for(module_class, rule)
         return forward
 
     return decorate
+
+
+def custom_rule(forward: Forward, obstacle: Obstacle | None = None) -> Rule:
+    return Rule(("custom",), forward, decorators=(CHECKPOINTING,), first_obstacle=obstacle or Rule.obstacle)
 
 
 def _is_from_transformers(cls: type) -> bool:
@@ -61,17 +68,23 @@ def _library_rule(cls: type) -> Rule | None:
         return None
     from fastops.patching import huggingface
 
-    return huggingface.rule_for(cls)
+    return huggingface.RULES.get(qualified_name(cls))
 
 
 def rule_for(cls: type) -> Rule | None:
-    return _registered.get(cls) or _BUILT_IN.get(qualified_name(cls)) or _library_rule(cls)
+    return _registered.get(cls) or BUILT_IN.get(qualified_name(cls)) or _library_rule(cls)
 
 
-def why_no_rule(module: Any) -> str | None:
-    """None for a module that is ours already, or that only arranges others."""
+def is_ours(module: nn.Module) -> bool:
+    return (getattr(type(module).forward, "__module__", None) or "").startswith("fastops.")
+
+
+def why_no_rule(module: nn.Module) -> str | None:
+    """None for a module that is ours already, or whose work is in the modules that it holds."""
     cls = type(module)
-    if isinstance(module, _IDLE) or getattr(cls.forward, "__module__", "").startswith("fastops."):
+    if isinstance(module, torch.jit.ScriptModule):
+        return None if len(module._modules) else "it is compiled by TorchScript"
+    if isinstance(module, _IDLE) or is_ours(module):
         return None
     if base := next((base for base in cls.__mro__[1:] if rule_for(base)), None):
         return f"it is a subclass of {base.__name__}, and only exact types match"

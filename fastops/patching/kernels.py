@@ -28,5 +28,7 @@ _BY_CLASS = {
 
 
 def expect_kernels(module: nn.Module, rule: Rule) -> None:
+    if not rule.is_reported:
+        return
     by_class = next((families for classes, families in _BY_CLASS.items() if isinstance(module, classes)), None)
     toolchain.expect("copy", *(by_class or _BY_RULE.get(rule.families[0], ())))

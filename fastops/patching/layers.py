@@ -1,11 +1,16 @@
-"""Rules for torch.nn's layers: each becomes its namesake in fastops.nn."""
+"""Rules for torch.nn's layers: each gets the forward of its namesake in fastops.nn."""
 
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from fastops import functional as F
 from fastops import nn
-from fastops.patching.rule import Rule, only_runs, qualified_name
+from fastops.nn.fallback import PATCH
+from fastops.nn.fusable import Kind, why_not_fused
+from fastops.ops.core.checks import shape_error
+from fastops.patching.rule import Obstacle, Rule, qualified_name
 
 _FAMILIES = {
     "linear": "Linear",
@@ -18,32 +23,67 @@ _FAMILIES = {
     "pool": "MaxPool2d AvgPool2d AdaptiveAvgPool2d",
     "loss": "CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss BCEWithLogitsLoss",
 }
-# The only values of these options that our kernels take.
-_REQUIRED = {"max_norm": None, "sparse": False, "padding_mode": "zeros"}
+# The activations that a fused op has, by its name for them.
+ACTIVATIONS: dict[Kind, str] = {nn.ReLU: "relu", nn.SiLU: "silu", nn.GELU: "gelu"}
 
 
-def unsupported_option(module: torch.nn.Module) -> str | None:
-    for option, required in _REQUIRED.items():
-        if (value := getattr(module, option, required)) != required:
-            return f"{option}={value!r} is not supported"
-    return None
+def requiring(**options: Any) -> Obstacle:
+    """For options of which our kernels take only one value."""
+
+    def obstacle(module: Any) -> str | None:
+        for option, required in options.items():
+            if (value := getattr(module, option)) != required:
+                return f"{option}={value!r} is not supported"
+        return None
+
+    return obstacle
 
 
-def fusable_activation(module: Any) -> str | None:
-    """The name under which a fused op computes this patched module, if one can."""
-    if only_runs(module, nn.ReLU.forward):
-        return "relu"
-    if only_runs(module, nn.SiLU.forward):
-        return "silu"
-    if only_runs(module, nn.GELU.forward):
-        return "gelu_tanh" if module.approximate == "tanh" else "gelu"
-    return None
+OBSTACLES = {
+    "Embedding": requiring(max_norm=None, sparse=False),
+    "ReLU6": requiring(min_val=0, max_val=6),
+    **dict.fromkeys(("Conv1d", "Conv2d"), requiring(padding_mode="zeros")),
+}
+
+
+def kind_of(module: Any) -> Kind:
+    """What it was patched as, or else its class. `fusable.is_bare` says whether that still holds."""
+    patch = module.__dict__.get(PATCH) if isinstance(module, torch.nn.Module) else None
+    return type(module) if patch is None else patch.gate.kind
+
+
+def activation_part(module: Any) -> tuple[Any, Kind]:
+    kind = kind_of(module)
+    return module, kind if kind in ACTIVATIONS else nn.ReLU
+
+
+def activation_name(module: Any) -> str | None:
+    name = ACTIVATIONS.get(kind_of(module))
+    return "gelu_tanh" if name == "gelu" and getattr(module, "approximate", None) == "tanh" else name
+
+
+def _linear_cross_entropy(self: Any, input: Tensor, target: Tensor) -> Tensor:
+    if input.dim() > 2:
+        raise shape_error("linear_cross_entropy", "input", input, "one or two dimensions")
+    options = {name: getattr(self, name) for name in ("weight", "reduction", "ignore_index", "label_smoothing")}
+    return F.linear_cross_entropy(input, self.linear.weight, target, linear_bias=self.linear.bias, **options)
 
 
 RULES = {
     qualified_name(getattr(torch.nn, name)): Rule(
-        (family,), getattr(nn, name).forward, subclass=getattr(nn, name), obstacle=unsupported_option
+        (family,),
+        getattr(nn, name).forward,
+        getattr(nn, name),
+        is_pure=True,
+        obstacle=OBSTACLES.get(name, Rule.obstacle),
     )
     for family, names in _FAMILIES.items()
     for name in names.split()
 }
+RULES["torch.nn.modules.loss.LinearCrossEntropyLoss"] = Rule(
+    ("loss", "linear"),
+    _linear_cross_entropy,
+    is_pure=True,
+    obstacle=requiring(out_features=()),
+    parts=lambda loss: why_not_fused(loss, [(loss.linear, nn.Linear)]),
+)

@@ -11,10 +11,19 @@ class Report:
     replaced: dict[str, str] = field(default_factory=dict)  # the family of each
     left: dict[str, str] = field(default_factory=dict)  # the reason for each
     _classes: dict[str, str] = field(default_factory=dict)
+    on_pytorch: dict[str, str] = field(default_factory=dict)  # what each computes between the layers that it calls
 
     def __repr__(self) -> str:
-        lines = [f"fastops.patch replaced {len(self.replaced)} of {len(self.replaced) + len(self.left)} modules"]
-        for title, outcomes in (("Replaced", self.replaced), ("Left", self.left)):
+        whole = self.replaced.keys() - self.on_pytorch.keys()
+        lines = [
+            f"fastops.patch replaced {len(whole)} of {len({*self.replaced, *self.left, *self.on_pytorch})} modules"
+        ]
+        sections = {
+            "Replaced": {name: family for name, family in self.replaced.items() if name in whole},
+            "Left": self.left,
+            "Own work stays on PyTorch": self.on_pytorch,
+        }
+        for title, outcomes in sections.items():
             if outcomes:
                 lines += [f"{title}:", *self._rows(outcomes)]
         return "\n".join(lines)
@@ -30,4 +39,4 @@ class Report:
 
 
 class PatchError(RuntimeError):
-    """patch or unpatch could not do all that was asked, and has changed nothing."""
+    """patch could not do all that was asked, and has changed nothing."""

@@ -4,60 +4,68 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
-
-from fastops.nn.fusable import has_hooks
+from torch import nn
 
 FAMILIES = (
     *("linear", "embedding", "norm", "activation", "dropout", "conv", "pool", "loss"),
     *("attention", "rope", "mlp", "block", "custom"),
 )
-
-# In a patched instance, and in a derived class: the class that was there before.
-STOCK = "_fastops_stock"
+# In later versions of transformers, a layer checkpoints itself in a decorator of its forward.
+CHECKPOINTING = "transformers.modeling_layers.forward_with_checkpointing"
 
 Forward = Callable[..., Any]
 Obstacle = Callable[[Any], str | None]
 
 
-@dataclass(frozen=True)
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+def _call(stock: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return stock(module, *args, **kwargs)
+
+
+@dataclass(frozen=True, eq=False)
 class Rule:
-    families: tuple[str, ...]  # Its own, then those it builds on. Skipping any of them skips the rule.
-    forward: Forward | None = None
-    subclass: type[nn.Module] | None = None  # one that has this forward; by default it is derived
-    keeps_class: bool = False
-    concerns: Callable[[Any], bool] = lambda module: True  # False where there is nothing to replace or to report
-    obstacle: Obstacle = lambda module: None  # the reason why an instance must be left
-    enter: Callable[[Any, nn.Module], None] = lambda module, model: None  # any further change, and its undoing
-    leave: Callable[[Any], None] = lambda module: None
+    """A forward, and its conditions. gate.py applies those, on each call. Each gives a reason, or None.
+
+    Attributes:
+        families: its own, then those it builds on. Skipping any of them skips the rule.
+        kind: the class of ours that the module then counts as, for a fused op. By default that is `forward`.
+        decorators: those of the stock forward that stay around ours, as patterns for `proof.name_of`.
+        keywords: those that it knows, beside the stock forward's; None if it passes any on, as that does.
+        is_pure: it changes nothing before its ops have checked their arguments, so a refused call can go to PyTorch.
+        concerns: False for a module with nothing to replace or to report.
+        is_reported: False if its forward only vouches for what the stock one computes.
+        obstacle: what is wrong with a module's options.
+        first_obstacle: what makes patch leave a module, and is asked only then.
+        parts: what is wrong with its layers for the moment.
+        inputs: what is wrong with a call.
+        hand_back: calls the stock forward, which is its first argument.
+        enter, leave: any further change to the module or the model, and its undoing.
+    """
+
+    families: tuple[str, ...]
+    forward: Forward
+    kind: type[nn.Module] | None = None
+    decorators: tuple[str, ...] = ()
+    keywords: frozenset[str] | None = frozenset()
+    is_pure: bool = False
+    is_reported: bool = True
+    concerns: Callable[[Any], bool] = lambda module: True
+    obstacle: Obstacle = _nothing
+    first_obstacle: Obstacle = _nothing
+    parts: Obstacle = _nothing
+    inputs: Callable[..., str | None] = _nothing
+    hand_back: Forward = _call
+    enter: Callable[[Any, nn.Module], None] = _nothing
+    leave: Callable[[Any, nn.Module], None] = _nothing
+
+    @property
+    def is_custom(self) -> bool:
+        return self.families == ("custom",)
 
 
 def qualified_name(cls: type) -> str:
     """Names a class of an optional package without importing that."""
     return f"{cls.__module__}.{cls.__qualname__}"
-
-
-def stock_class(module: nn.Module) -> Any:
-    """For a rule's forward, which may hand a call back to the class that it stands in for."""
-    return getattr(type(module), STOCK, type(module))
-
-
-def only_runs(module: Any, forward: Forward) -> bool:
-    """Whether a fused op may read the module's weights instead of calling it.
-
-    It is asked on each call, since adapters and hooks come and go after patch.
-    """
-    return type(module).forward is forward and not has_hooks(module)
-
-
-def unusual_weights(module: nn.Module, *, allow_dtensors: bool = True) -> str | None:
-    """FSDP2's parameters are DTensors only between calls, so a module that it manages may have them."""
-    for name, parameter in module.named_parameters(recurse=False):
-        if hasattr(parameter, "device_mesh"):
-            if not allow_dtensors:
-                return f"its {name} is a DTensor that FSDP does not manage"
-        elif type(parameter) not in (nn.Parameter, Tensor):
-            return f"its {name} is a {type(parameter).__name__}, as in a quantised layer"
-        if not parameter.is_floating_point() or parameter.element_size() < 2:
-            return f"its {name} is {parameter.dtype}"
-    return None

@@ -1,85 +1,100 @@
 """Gives one module another forward, and takes it away again.
 
-A module's class is exchanged for a subclass, which keeps everything in the instance as it is. Where the class must
-stay, the forward is bound to the instance.
+The forward is bound to the instance, so the module's class stays what other code expects. A copy would go on calling
+the original, so the instance also gets methods that bind its copies anew.
 """
 
-import functools
-import inspect
 from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from fastops.patching.rule import STOCK, Forward, Rule
+from fastops.nn.fallback import PATCH
+from fastops.patching.catalog import custom_rule, rule_for
+from fastops.patching.gate import Gate, Patch, function_of, gate_for
+from fastops.patching.rule import Forward
+from fastops.patching.stock import unsharded
+
+# accelerate's hooks take the place of `forward`, and call what was there by the second name.
+_SLOTS = ("forward", "_old_forward")
+# In a model that fastops 0.1 patched and pickled: the class that the module had before.
+_FORMER_CLASS = "_fastops_stock"
 
 
-def patched_from(module: nn.Module) -> type[nn.Module] | None:
+def patch_of(module: nn.Module) -> Patch | None:
     """Reads `vars`, since a wrapper may answer for the attributes of the module inside it."""
-    return vars(module).get(STOCK) or vars(type(module)).get(STOCK)
+    return vars(module).get(PATCH)
+
+
+def _slot(module: nn.Module) -> str:
+    return "_old_forward" if "_hf_hook" in module.__dict__ and "_old_forward" in module.__dict__ else "forward"
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
-    """Pickling leaves the class's own forward in place of a bound one, which is as good as none."""
-    forward = vars(module).get("forward")
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+    forward = module.__dict__.get(_slot(module))
+    if forward is None:
+        return False
+    function, patch = function_of(forward), module.__dict__.get(PATCH)
+    return function is not type(module).forward and (patch is None or function is not patch.bound)
 
 
-def lost_in_pickling(module: nn.Module) -> bool:
-    return "forward" in vars(module) and not has_foreign_forward(module)
+def install(module: nn.Module, gate: Gate, said: set[str]) -> None:
+    vars(module)[PATCH] = Patch(gate, gate.forward, said)
+    vars(module)[_slot(module)] = MethodType(gate.forward, module)
+    for method in _COPIERS:
+        vars(module)[method.__name__] = MethodType(method, module)
+
+
+def _our_slots(module: nn.Module) -> list[str]:
+    state = vars(module)
+    return [slot for slot in _SLOTS if function_of(state.get(slot)) is state[PATCH].bound]
+
+
+def remove(module: nn.Module) -> None:
+    state = vars(module)
+    for slot in _our_slots(module):
+        if slot == "forward":
+            del state[slot]
+        else:
+            state[slot] = MethodType(type(module).forward, module)
+    for name in _OUR_NAMES:
+        del state[name]
+
+
+def restore_class(module: nn.Module) -> None:
+    if stock := vars(module).pop(_FORMER_CLASS, None):
+        module.__class__ = stock
+
+
+def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """For pickle and copy. The code is proven again where the module is loaded."""
+    patch = vars(self)[PATCH]
+    state: Any = type(self).__reduce_ex__(self, protocol)[2]
+    left_out = (*_OUR_NAMES, *[slot for slot in _our_slots(self) if slot == "forward"])
+    rule = patch.gate.rule
+    arguments = (type(self), patch.said, *([rule.forward, patch.gate.stock.cls] if rule.is_custom else []))
+    return _patched_blank, arguments, {name: value for name, value in state.items() if name not in left_out}
+
+
+def _patched_blank(cls: Any, said: set[str], forward: Forward | None = None, stock: Any = None) -> nn.Module:
+    module, stock = cls.__new__(cls), stock or unsharded(cls)
+    rule = rule_for(stock) or (forward and custom_rule(forward))
+    if rule:
+        install(module, gate_for(stock, rule), said)
+    return module
+
+
+def _replicate_for_data_parallel(self: nn.Module) -> nn.Module:
+    replica, patch = type(self)._replicate_for_data_parallel(self), vars(self)[PATCH]
+    if _our_slots(self) == ["forward"]:
+        install(replica, patch.gate, patch.said)
+    return replica
 
 
 def _blank(stock: Any, forward: Forward) -> nn.Module:
-    return object.__new__(_derived(stock, forward))
+    """The pickles of fastops 0.1 name this, and the rules' forwards. Another `patch` moves such a module again."""
+    return object.__new__(stock)
 
 
-@functools.cache
-def _derived(stock: Any, forward: Forward) -> type[nn.Module]:
-    """It has the stock name, by which libraries choose what to shard, initialise or keep on one device."""
-
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (stock, forward), self.__getstate__()
-
-    members = {"forward": forward, STOCK: stock, "__reduce_ex__": reduce, "__module__": __package__}
-    return type(stock.__name__, (stock,), members)
-
-
-@functools.cache
-def _method(stock: Any, patched: Forward) -> Forward:
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # A library that has wrapped this function goes on calling it after unpatch.
-        return (patched if STOCK in self.__dict__ else stock.forward)(self, *args, **kwargs)
-
-    # Trainer and generate read the signature. functools.wraps would let accelerate unwrap down to the stock forward.
-    forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
-    forward.__doc__ = stock.forward.__doc__
-    return forward
-
-
-def install(module: nn.Module, rule: Rule, model: nn.Module) -> None:
-    stock: Any = type(module)
-    if rule.forward is not None:
-        vars(module).pop("forward", None)
-        if rule.keeps_class or module is model:
-            module.forward = MethodType(_method(stock, rule.forward), module)  # type: ignore[method-assign]
-        else:
-            module.__class__ = rule.subclass or _derived(stock, rule.forward)
-    vars(module)[STOCK] = stock
-    rule.enter(module, model)
-
-
-def is_removable(module: nn.Module, stock: Any, rule: Rule) -> bool:
-    """False once something else, such as FSDP2 or a parametrization, has derived a class from ours."""
-    cls = type(module)
-    return cls is rule.subclass or STOCK in vars(cls) or getattr(cls, "forward", None) is stock.forward
-
-
-def remove(module: nn.Module, stock: Any, rule: Rule) -> None:
-    rule.leave(module)
-    vars(module).pop(STOCK, None)
-    if type(module).forward is not stock.forward:
-        module.__class__ = stock
-    elif rule.forward is not None:
-        bound = getattr(vars(module).get("forward"), "__func__", None)
-        if bound in (_method(stock, rule.forward), stock.forward):
-            del module.forward
+_COPIERS = (__reduce_ex__, _replicate_for_data_parallel)
+_OUR_NAMES = (PATCH, *[method.__name__ for method in _COPIERS])

@@ -5,33 +5,44 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from fastops.nn.fusable import unusual_weights
 from fastops.ops.core.checks import check_choice, complaint
-from fastops.patching import swap
+from fastops.patching import cards, swap
 from fastops.patching.catalog import rule_for, why_no_rule
+from fastops.patching.gate import FALLS_BACK, Gate, gate_for
 from fastops.patching.kernels import expect_kernels
+from fastops.patching.own_work import own_work
 from fastops.patching.report import PatchError, Report
-from fastops.patching.rule import FAMILIES, Rule, unusual_weights
+from fastops.patching.rule import FAMILIES
 
 
-def _check_model(op: str, model: nn.Module) -> None:
+def check_model(op: str, model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(complaint(op, "model", f"of type {type(model).__name__}", "a torch.nn.Module"))
 
 
+def checked_families(op: str, skip: Iterable[str]) -> list[str]:
+    families = [skip] if isinstance(skip, str) else list(skip)
+    for family in families:
+        check_choice(op, "a family in skip", family, FAMILIES)
+    return families
+
+
 def _managed_by_fsdp(model: nn.Module) -> set[nn.Module]:
+    """Their parameters are DTensors only between calls."""
     unit_class = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     return {module for unit in model.modules() if isinstance(unit, unit_class) for module in unit.modules()}  # type: ignore[attr-defined]
 
 
-def _rule_of(stock: type[nn.Module]) -> Rule:
-    """For a module that is patched. It may have been unpickled where its rule is not registered."""
-    return rule_for(stock) or Rule(("custom",))
-
-
-def _obstacle(module: nn.Module, rule: Rule, is_sharded: bool) -> str | None:
-    if rule.forward is not None and swap.has_foreign_forward(module):
+def _obstacle(module: nn.Module, gate: Gate, is_sharded: bool) -> str | None:
+    if swap.has_foreign_forward(module):
         return "something else has replaced its forward"
-    return unusual_weights(module, allow_dtensors=is_sharded) or rule.obstacle(module)
+    return (
+        gate.stock.why_not_run_by(module)
+        or unusual_weights(module, allow_dtensors=is_sharded)
+        or gate.rule.obstacle(module)
+        or gate.rule.first_obstacle(module)
+    )
 
 
 def patch(model: nn.Module, *, skip: Iterable[str] = (), strict: bool = False) -> Report:
@@ -41,50 +52,57 @@ def patch(model: nn.Module, *, skip: Iterable[str] = (), strict: bool = False) -
         skip: families of rules to switch off, such as "attention" or "loss".
         strict: raises PatchError, and changes nothing, if a module that was not skipped would be left.
     """
-    _check_model("patch", model)
-    skip = [skip] if isinstance(skip, str) else list(skip)
-    for family in skip:
-        check_choice("patch", "a family in skip", family, FAMILIES)
+    check_model("patch", model)
+    skip = checked_families("patch", skip)
 
     report, changes, unwanted, sharded = Report(), [], {}, _managed_by_fsdp(model)
     for name, module in model.named_modules():
-        stock = swap.patched_from(module)
-        rule, reason = _rule_of(stock) if stock else rule_for(type(module)), None
-        report._classes[name] = (stock or type(module)).__name__
+        report._classes[name] = type(module).__name__
+        earlier, reason = swap.patch_of(module), None
+        rule = earlier.gate.rule if earlier else rule_for(type(module))
         if rule is None:
             reason = why_no_rule(module)
-        elif stock and not swap.lost_in_pickling(module):
+        elif earlier:
             report.replaced[name] = rule.families[0]
         elif not rule.concerns(module):
             continue
         elif skipped := [family for family in rule.families if family in skip]:
             report.left[name] = f"{skipped[0]} is skipped"
-        elif not (reason := _obstacle(module, rule, module in sharded)):
+        elif not (reason := _obstacle(module, gate := gate_for(type(module), rule), module in sharded)):
             report.replaced[name] = rule.families[0]
-            changes.append((module, rule))
-        if reason:
+            changes.append((module, gate))
+        if rule and not rule.is_reported:
+            report.replaced.pop(name, None), report.left.pop(name, None)
+        elif reason:
             report.left[name] = unwanted[name] = reason
 
     if strict and unwanted:
         raise PatchError("\n".join(["fastops.patch: strict is set, and these would be left:", *report._rows(unwanted)]))
-    for module, rule in changes:
-        swap.install(module, rule, model)
-        expect_kernels(module, rule)
+    said: set[str] = set()
+    for module, gate in changes:
+        swap.install(module, gate, said)
+        gate.rule.enter(module, model)
+        expect_kernels(module, gate.rule)
+    _note_work_on_pytorch(model, report, sharded)
+    cards.say_if_untried()
     return report
+
+
+def _note_work_on_pytorch(model: nn.Module, report: Report, sharded: set[nn.Module]) -> None:
+    for name, module in model.named_modules():
+        if name in report.replaced and (earlier := swap.patch_of(module)):
+            # Between calls, FSDP's layers look otherwise than they will.
+            if module not in sharded and (reason := earlier.why_not(module) or earlier.gate.rule.parts(module)):
+                report.on_pytorch[name] = f"for now it {FALLS_BACK}, because {reason}"
+        elif name not in report.left and (work := own_work(module)):
+            report.on_pytorch[name] = f"its forward runs {', '.join(work)}"
 
 
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. The weights stay as training has left them."""
-    _check_model("unpatch", model)
-    changes = []
-    for name, module in model.named_modules():
-        if stock := swap.patched_from(module):
-            rule = _rule_of(stock)
-            if not swap.is_removable(module, stock, rule):
-                raise PatchError(
-                    f"fastops.unpatch: {name} has become a {type(module).__name__} since patch;"
-                    " undo that first, or load the state_dict into a new model"
-                )
-            changes.append((module, stock, rule))
-    for change in changes:
-        swap.remove(*change)
+    check_model("unpatch", model)
+    for module in model.modules():
+        swap.restore_class(module)
+        if earlier := swap.patch_of(module):
+            swap.remove(module)
+            earlier.gate.rule.leave(module, model)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import fastops
 from examples import ranks
 from tests.cases import CASES
-from tests.patching.comparison import assert_same, patched_copy, results_of
+from tests.patching.comparison import assert_same, falls_back, ops_called, patched_copy, results_of
 from tests.patching.language_models import loss_on, tiny_model, tokens
 
 
@@ -79,7 +79,7 @@ def check_tensor_parallelism(mesh):
 
 
 def check_refusals(mesh):
-    """Every tensor of every op in turn. patch leaves a layer with a DTensor weight, but cannot foresee its input."""
+    """Every tensor of every op in turn. A patched layer leaves a DTensor to PyTorch, as its weight or its input."""
     for case in CASES:
         tensors, call = case.small.make(torch.float32, "cpu")
         for chosen in tensors:
@@ -87,10 +87,10 @@ def check_refusals(mesh):
             with pytest.raises(TypeError, match=r"fastops\.\w+: .* is a DTensor; expected a local tensor"):
                 call(case.op, *inputs)
 
-    norm = patched_copy(torch.nn.RMSNorm(64))
-    for place in (Replicate(), Shard(1), Shard(2)):
-        with pytest.raises(TypeError, match=r"fastops\.rms_norm: input is a DTensor"):
-            norm(distribute_tensor(torch.ones(2, 8, 64), mesh, [place]))
+    activation = patched_copy(torch.nn.ReLU())
+    with falls_back("it was given a DTensor"):
+        for place in (Replicate(), Shard(1), Shard(2)):
+            assert activation(distribute_tensor(-torch.ones(2, 8, 64), mesh, [place])).placements == (place,)
     norm = torch.nn.RMSNorm(4)
     norm.weight = torch.nn.Parameter(DTensor.from_local(torch.ones(4), mesh, [Replicate()]))
     assert fastops.patch(norm).left == {"": "its weight is a DTensor that FSDP does not manage"}
@@ -132,6 +132,11 @@ def check_patched_llama(mesh, device):
             optimizer.step()
             optimizer.zero_grad()
         assert_parts_agree(list(model.parameters()), list(stock.parameters()))
+
+    models[0].gradient_checkpointing_enable()
+    with falls_back():
+        loss = models[0](mine, labels=mine).loss
+        assert "FastopsNormedGatedMlp" in ops_called(loss.backward), "a sharded layer was not fused and computed again"
 
 
 def main():

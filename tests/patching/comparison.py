@@ -1,6 +1,8 @@
 """Compares a patched model with the stock one that it was copied from."""
 
+import contextlib
 import copy
+import warnings
 
 import torch
 
@@ -15,6 +17,20 @@ def patched_copy(stock, **options):
     model = copy.deepcopy(stock)
     fastops.patch(model, **options)
     return model
+
+
+def patched_names(model):
+    return [name for name, module in model.named_modules() if "forward" in vars(module)]
+
+
+@contextlib.contextmanager
+def falls_back(*reasons):
+    """The block says each of these once, in this order, and nothing else."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    said = [str(each.message) for each in caught if each.category is fastops.FallbackWarning]
+    assert len(said) == len(reasons) and all(map(str.__contains__, said, reasons)), said
 
 
 def results_of(model, run):
@@ -52,3 +68,7 @@ def ops_called(run):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         run()
     return {event.name for event in profile.events()}
+
+
+def runs_our_ops(run):
+    return any(name.startswith("fastops::") for name in ops_called(run))

@@ -9,7 +9,7 @@ from torch import nn
 import fastops
 from fastops.monitor.recording import recorded_work
 from tests.cases.activation import hardsigmoid, hardswish
-from tests.patching.comparison import assert_same, ops_called, patched_copy, results_of
+from tests.patching.comparison import assert_same, falls_back, ops_called, patched_copy, results_of
 
 FLOAT64_RELATIVE_ERROR = 1e-8
 
@@ -51,14 +51,15 @@ def assert_agree(model, stock, images):
         ("timm/resnet14t", {"channels": (8, 8, 16, 16), "act_layer": "silu"}),
     ],
 )
-def test_models_agree(name, options, device, monkeypatch):
-    for exact in (hardsigmoid, hardswish):
-        monkeypatch.setattr(nn.functional, exact.__name__, lambda x, inplace=False, exact=exact: exact(x))
+def test_models_agree(name, options, device):
     stock = make(name, **options).to(device, torch.float64)
     model = copy.deepcopy(stock)
     report = fastops.patch(model, strict=True)
     assert "block" in report.replaced.values()
-    assert_agree(model, stock, torch.randn(3, 3, 32, 32, device=device, dtype=torch.float64))
+    for module in stock.modules():  # torch's own gradients of these have float32 constants.
+        module.forward = {nn.Hardsigmoid: hardsigmoid, nn.Hardswish: hardswish}.get(type(module), module.forward)
+    with falls_back():
+        assert_agree(model, stock, torch.randn(3, 3, 32, 32, device=device, dtype=torch.float64))
 
 
 def test_a_resnet_runs_fused():

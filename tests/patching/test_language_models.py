@@ -11,6 +11,7 @@ from tests.patching.comparison import (
     assert_gradients_as_accurate,
     assert_same,
     assert_trains_alike,
+    falls_back,
     ops_called,
     patched_copy,
     results_of,
@@ -32,7 +33,8 @@ from tests.patching.language_models import (
 @pytest.mark.parametrize("make_batch", [plain_batch, padded_batch, packed_batch])
 def test_loss_and_gradients(family, make_batch, device):
     stock = tiny_model(family, device)
-    assert_trains_alike(patched_copy(stock, strict=True), stock, loss_on(make_batch(device)))
+    with falls_back():
+        assert_trains_alike(patched_copy(stock, strict=True), stock, loss_on(make_batch(device)))
 
 
 @every_family
@@ -80,7 +82,11 @@ def test_checkpointing(family, reentrant, device):
     stock = tiny_model(family, device)
     model = patched_copy(stock)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_trains_alike(model, stock, loss_on(padded_batch(device)))
+    run = loss_on(padded_batch(device))
+    with falls_back():
+        assert_trains_alike(model, stock, run)
+    loss = run(model)
+    assert "fastops::attention" in ops_called(loss.backward), "nothing was computed again"
 
 
 @every_family
@@ -258,13 +264,10 @@ def test_hidden_states_and_hooks_see_what_they_did(device):
     assert_same(*[torch.stack(output.hidden_states) for output in outputs])
 
 
-def test_attention_weights_are_refused_with_the_remedy():
-    stock, ids = tiny_model("llama"), tokens("cpu")
-    with pytest.raises(ValueError, match=r'skip=\["attention"\]'):
-        patched_copy(stock)(ids, output_attentions=True)
-    weights = [
-        each(ids, output_attentions=True).attentions for each in (patched_copy(stock, skip=["attention"]), stock)
-    ]
+@every_family
+def test_attention_weights_are_the_stock_ones(family):
+    stock, ids = tiny_model(family), tokens("cpu")
+    weights = [each(ids, output_attentions=True).attentions for each in (patched_copy(stock), stock)]
     assert_same(*map(torch.stack, weights))
 
 

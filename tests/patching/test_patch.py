@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,28 +12,30 @@ from torch import nn
 
 import fastops
 from fastops.patching import PatchError, catalog
-from tests.patching.comparison import assert_same, assert_trains_alike, patched_copy
-
-NAMESAKES = [name for name in fastops.nn.__all__ if hasattr(nn, name)]
-ARGUMENTS = {"Linear": (2, 2), "Embedding": (2, 2), "Conv1d": (2, 2, 1), "Conv2d": (2, 2, 1)}
+from tests.patching.comparison import (
+    assert_same,
+    assert_trains_alike,
+    falls_back,
+    ops_called,
+    patched_copy,
+    patched_names,
+    runs_our_ops,
+)
+from tests.patching.layers import every_layer, inputs_for, make_layer
 
 
 def network():
     return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU(), nn.Sequential(nn.Linear(8, 2), nn.Flatten(0)))
 
 
-def classes(model):
-    return [type(module) for module in model.modules()]
-
-
-@pytest.mark.parametrize("name", NAMESAKES)
-def test_every_layer_that_we_have_is_replaced(name):
-    sized = (2,) if "Norm" in name or "Pool" in name else ()
-    model = nn.ModuleList([getattr(nn, name)(*ARGUMENTS.get(name, sized))])
+@every_layer
+def test_every_layer_that_we_have_is_replaced_and_keeps_its_class(name):
+    model, inputs = nn.ModuleList([make_layer(name)]), inputs_for(name)
     fastops.patch(model, strict=True)
-    assert type(model[0]) is getattr(fastops.nn, name)
+    with falls_back():
+        assert type(model[0]) is getattr(nn, name) and runs_our_ops(lambda: model[0](*inputs))
     fastops.unpatch(model)
-    assert type(model[0]) is getattr(nn, name)
+    assert vars(model[0]).keys() == vars(make_layer(name)).keys() and not runs_our_ops(lambda: model[0](*inputs))
 
 
 def test_it_changes_one_instance_and_keeps_what_is_in_it(device):
@@ -49,12 +52,30 @@ def test_it_changes_one_instance_and_keeps_what_is_in_it(device):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_is_patched_and_on_its_own(clone):
-    stock = nn.ModuleList([nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2))])
-    model = patched_copy(stock)
-    twin = clone(model)
-    assert classes(twin) == classes(model) != classes(stock)
+    model = patched_copy(nn.ModuleList([nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2))]))
+    twin, images = clone(model), torch.randn(2, 1, 2, 2)
+    with falls_back():
+        assert "FastopsBatchNormalize" in ops_called(lambda: twin[0](images))
+    assert twin[0][1].num_batches_tracked == 1 and model[0][1].num_batches_tracked == 0
     fastops.unpatch(twin)
-    assert classes(twin) == classes(stock) != classes(model)
+    assert patched_names(twin) == [] and patched_names(model) == ["0", "0.0", "0.1"]
+
+
+@pytest.mark.parametrize("clone", [copy.copy, lambda module: module._replicate_for_data_parallel()])
+def test_a_shallow_copy_reads_its_own_attributes(clone):
+    layer = patched_copy(nn.LeakyReLU(0.5))
+    twin, x = clone(layer), -torch.ones(1)
+    twin.negative_slope = 0.25
+    assert (layer(x), twin(x)) == (-0.5, -0.25) and runs_our_ops(lambda: twin(x))
+
+
+def test_a_model_that_the_first_release_patched_and_pickled_opens():
+    model, images, expected = torch.load(Path(__file__).with_name("version1") / "model.pt", weights_only=False)
+    assert_same(model(images), expected)
+    fastops.unpatch(model)
+    assert all(type(module).__module__.startswith("torch.") for module in model.modules())
+    fastops.patch(model, strict=True)
+    assert_same(model(images), expected)
 
 
 def test_the_top_module_keeps_its_class_and_its_copy_uses_its_own_weights():
@@ -70,7 +91,7 @@ def test_the_top_module_keeps_its_class_and_its_copy_uses_its_own_weights():
 def test_a_second_call_takes_up_what_is_new():
     model = network()
     first = fastops.patch(model, skip=["norm"])
-    assert first.left == {"1": "norm is skipped"} and type(model[1]) is nn.LayerNorm
+    assert first.left == {"1": "norm is skipped"} and "1" not in patched_names(model)
     second = fastops.patch(model)
     assert second.replaced == {**first.replaced, "1": "norm"} and not second.left
 
@@ -90,9 +111,9 @@ def test_skip_leaves_one_family_and_replaces_the_others(family):
 
 def test_our_own_layers_are_neither_reported_nor_undone():
     model = fastops.models.GPT(fastops.models.GPTConfig(8, 8, 1, 8, 1))
-    before, report = classes(model), fastops.patch(model, strict=True)
+    report = fastops.patch(model, strict=True)
     fastops.unpatch(model)
-    assert not report.replaced and classes(model) == before
+    assert not report.replaced and not report.on_pytorch and type(model.head) is fastops.nn.LinearCrossEntropy
 
 
 class Doubled(nn.Linear):
@@ -127,22 +148,24 @@ def test_the_report_says_what_was_left_and_why():
         "    1 GRU (unknown): there is no rule for it",
         "    1 Embedding (sparse): sparse=True is not supported",
     ]
-    assert classes(model)[2:] == classes(awkward_layers())[2:]
+    assert patched_names(model) == ["fine", "wrapped"]
 
 
 def test_strict_raises_and_changes_nothing():
     model = awkward_layers()
     with pytest.raises(PatchError, match=r"(?s)strict is set.*GRU \(unknown\)"):
         fastops.patch(model, strict=True)
-    assert classes(model) == classes(awkward_layers())
+    assert patched_names(model) == ["wrapped"]
 
 
-def test_unpatch_refuses_a_class_derived_since_and_changes_nothing():
-    model = patched_copy(network())
+def test_unpatch_keeps_a_class_derived_since():
+    model, x = patched_copy(network()), torch.randn(3, 4)
     nn.utils.parametrizations.weight_norm(model[3][0])
-    with pytest.raises(PatchError, match=r"3\.0 has become a ParametrizedLinear"):
-        fastops.unpatch(model)
-    assert type(model[0]) is fastops.nn.Linear
+    with falls_back("its class has changed"):
+        expected = model(x)
+    fastops.unpatch(model)
+    assert patched_names(model) == [] and nn.utils.parametrize.is_parametrized(model[3][0])
+    assert_same(model(x), expected)
 
 
 class Norm(nn.Module):
@@ -170,7 +193,7 @@ def test_a_rule_of_the_user_s(monkeypatch):
     catalog._registered.clear()
     assert fastops.patch(model).replaced == {"0": "custom"}
     fastops.unpatch(model)
-    assert classes(model) == classes(stock)
+    assert patched_names(model) == []
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,23 @@ import pytest
 import torch
 
 import fastops
-from tests.patching.comparison import assert_same, assert_trains_alike, patched_copy
-from tests.patching.language_models import every_family, loss_on, plain_batch, tiny_model, tokens, transformers
+from tests.patching.comparison import (
+    assert_same,
+    assert_trains_alike,
+    falls_back,
+    ops_called,
+    patched_copy,
+    runs_our_ops,
+)
+from tests.patching.language_models import (
+    every_family,
+    loss_on,
+    padded_batch,
+    plain_batch,
+    tiny_model,
+    tokens,
+    transformers,
+)
 
 
 @every_family
@@ -23,13 +38,15 @@ def test_generate(family, cache, device):
     for length in (3, 8):  # The window fills during decoding, or in the prompt.
         ids, mask = tokens(device, 2, length), torch.ones(2, length, dtype=torch.long, device=device)
         mask[0, :2] = 0
-        ours, theirs = (each.generate(ids, attention_mask=mask, **options) for each in (model, stock))
+        with falls_back():
+            ours, theirs = (each.generate(ids, attention_mask=mask, **options) for each in (model, stock))
         assert torch.equal(ours.sequences, theirs.sequences)
         assert_same(torch.stack(ours.logits), torch.stack(theirs.logits))
 
 
 # transformers counts a sliding layer's tokens on the host, so such a model is compiled again with a dynamic count.
 @pytest.mark.parametrize(("family", "compilations"), [("llama", 1), ("mistral", 2)])
+@pytest.mark.slow
 def test_decoding_with_a_static_cache_compiles_no_more_than_it_must(family, compilations, device):
     torch._dynamo.reset()
     stock, ids = tiny_model(family, device, num_hidden_layers=1).eval(), tokens(device, 2, 2)
@@ -56,6 +73,49 @@ def test_a_prompt_in_pieces(family, is_static, device):
     cache = transformers.StaticCache(model.config, 16) if is_static else transformers.DynamicCache(config=model.config)
     pieces = [model(piece.contiguous(), past_key_values=cache).logits for piece in ids.split([2, 4, 1, 5], 1)]
     assert_same(torch.cat(pieces, 1), stock(ids).logits)
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_continuous_batching_gives_the_stock_tokens_and_ours_comes_back(attention):
+    stock, prompts = tiny_model("llama").eval(), [[5, 9, 3, 8], [7, 2]]
+    stock.set_attn_implementation(attention)
+    model = patched_copy(stock)
+
+    def generate(model):
+        settings = transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1, pad_token_id=0)
+        cache = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+        results = model.generate_batch(prompts, settings, continuous_batching_config=cache, progress_bar=False)
+        return sorted(result.generated_tokens for result in results.values())
+
+    expected = generate(stock)
+    assert generate(model) == expected and list(map(len, expected)) == [4, 4]
+    assert "fastops::attention" in ops_called(lambda: model(tokens("cpu")))
+
+
+def test_layers_that_peft_has_replicated():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], layer_replication=[(0, 2), (1, 2)])
+    stock = peft.get_peft_model(tiny_model("llama"), config)
+    model, run = patched_copy(stock), loss_on(padded_batch("cpu"))
+    with falls_back("LlamaDecoderLayer runs its stock forward, because of its self_attn.q_proj"):
+        assert_trains_alike(model, stock, run)
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_a_device_map_s_hooks_call_our_layers_and_can_be_removed(patch_first):
+    accelerate = pytest.importorskip("accelerate")
+    stock, run = tiny_model("llama"), loss_on(padded_batch("cpu"))
+    model = accelerate.dispatch_model(
+        (patched_copy if patch_first else copy.deepcopy)(stock), {"": "cpu"}, force_hooks=True
+    )
+    assert fastops.patch(model).replaced["model.layers.0.mlp.up_proj"] == "linear"
+    assert_trains_alike(copy.deepcopy(model), stock, run)
+    called = ops_called(lambda: run(model))
+    assert "fastops::attention" in called and "aten::linear" not in called
+    accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    assert "FastopsNormedGatedMlp" in ops_called(lambda: run(model))
+    fastops.unpatch(model)
+    assert not runs_our_ops(lambda: run(model))
 
 
 def train(model, folder, data, device, resume=None):
@@ -85,6 +145,7 @@ def uneven_rows():
 
 
 @every_family
+@pytest.mark.slow
 def test_trainer_trains_evaluates_and_resumes(family, device, tmp_path):
     stock, data = tiny_model(family), uneven_rows()
     model, resumed = patched_copy(stock), patched_copy(stock)
@@ -122,6 +183,7 @@ assert "fastops" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_save_pretrained_reloads_without_fastops(tmp_path):
     for family in every_family.args[1]:
         model, ids = patched_copy(tiny_model(family)).eval(), tokens("cpu")
@@ -165,11 +227,11 @@ def test_ties_and_an_earlier_optimizer_survive():
     assert_same(model.state_dict(), stock.state_dict())
 
 
-def test_a_pickled_model_runs_and_a_second_patch_fuses_its_loss_again():
+def test_a_pickled_model_is_still_patched():
     stock, batch = tiny_model("qwen3"), plain_batch("cpu")
     model = pickle.loads(pickle.dumps(patched_copy(stock)))
-    assert_trains_alike(model, stock, loss_on(batch))
-    fastops.patch(model, strict=True)
+    with falls_back():
+        assert_trains_alike(model, stock, loss_on(batch))
     assert "skipped" in repr(model(**batch).logits)
 
 
@@ -188,6 +250,7 @@ def test_an_unknown_version_of_transformers_is_left_with_the_reason(monkeypatch)
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_pretrained_logits(name):
     hub = pytest.importorskip("huggingface_hub")
     try:  # One request, which is not retried, finds out whether there is a network.

@@ -3,61 +3,94 @@
 The architectures name their classes and attributes alike, so one forward serves each kind of module in all of them.
 """
 
-import functools
-from typing import Any
+from fastops.nn.fusable import why_hooked
+from fastops.patching.huggingface import backbone, decoder, internals, layers, loss, switch
+from fastops.patching.huggingface.internals import PASSED_DOWN, RENAMES_ARGUMENT
+from fastops.patching.layers import OBSTACLES
+from fastops.patching.rule import CHECKPOINTING, Rule, qualified_name
 
-from fastops.patching.huggingface import attention, decoder, layers, loss
-from fastops.patching.layers import unsupported_option
-from fastops.patching.rule import Rule, qualified_name
-
-_BACKBONE = Rule(("attention",), obstacle=attention.obstacle, enter=attention.switch_on, leave=attention.switch_off)
+_BACKBONE = Rule(
+    ("attention",),
+    backbone.forward,
+    decorators=(RENAMES_ARGUMENT, internals.READS_CONFIG, internals.CAPTURES_OUTPUTS),
+    keywords=PASSED_DOWN,
+    first_obstacle=backbone.first_obstacle,
+    parts=backbone.parts,
+    inputs=backbone.inputs,
+    hand_back=backbone.hand_back,
+    enter=switch.switch_on,
+    leave=switch.switch_off,
+)
+_LANGUAGE_MODEL = Rule(
+    ("loss", "linear"),
+    loss.language_model,
+    decorators=(RENAMES_ARGUMENT, internals.READS_CONFIG),
+    keywords=None,
+    first_obstacle=loss.first_obstacle,
+    parts=loss.parts,
+    hand_back=loss.hand_back,
+)
 _IN_EVERY_DECODER = {
+    "ForCausalLM": _LANGUAGE_MODEL,
     "Model": _BACKBONE,
-    "Attention": Rule(("rope",), decoder.self_attention),
-    "MLP": Rule(("mlp",), layers.gated_mlp),
-    # Its tables carry each model's scaling of RoPE, and are made once for all layers.
-    "RotaryEmbedding": Rule(("rope",), concerns=lambda module: False),
+    "Attention": Rule(
+        ("rope",),
+        decoder.self_attention,
+        decorators=(RENAMES_ARGUMENT, internals.ROUTES_HUB_KERNELS),
+        keywords=PASSED_DOWN,
+        parts=decoder.attention_parts,
+        inputs=decoder.attention_inputs,
+    ),
+    "MLP": Rule(("mlp",), layers.gated_mlp, is_pure=True, parts=layers.gate_activation),
+    # Its tables carry each model's scaling of RoPE, and PyTorch makes them once for all layers.
+    "RotaryEmbedding": Rule(
+        ("rope",),
+        decoder.rotary_tables,
+        decorators=(internals.NO_GRAD, internals.UPDATES_ROPE),
+        is_reported=False,
+        parts=why_hooked,
+    ),
 }
 _LIKE_LLAMA = {
     **_IN_EVERY_DECODER,
-    "RMSNorm": Rule(("norm",), layers.llama_norm),
-    "DecoderLayer": Rule(("block", "linear", "norm", "activation", "rope", "mlp"), decoder.decoder_layer),
+    "RMSNorm": Rule(("norm",), layers.llama_norm, is_pure=True),
+    "DecoderLayer": Rule(
+        ("block", "linear", "norm", "activation", "rope", "mlp"),
+        decoder.decoder_layer,
+        decorators=(RENAMES_ARGUMENT, CHECKPOINTING),
+        keywords=PASSED_DOWN,
+        parts=decoder.layer_parts,
+        inputs=decoder.layer_inputs,
+    ),
 }
 _LIKE_GEMMA = {
     **_IN_EVERY_DECODER,
-    "TextModel": _BACKBONE,
-    "RMSNorm": Rule(("norm",), layers.gemma_norm),
-    "TextScaledWordEmbedding": Rule(("embedding",), layers.scaled_embedding, obstacle=unsupported_option),
+    "RMSNorm": Rule(("norm",), layers.gemma_norm, is_pure=True),
+    "TextScaledWordEmbedding": Rule(
+        ("embedding",), layers.scaled_embedding, is_pure=True, obstacle=OBSTACLES["Embedding"]
+    ),
 }
 _ARCHITECTURES = {
     **dict.fromkeys(("Llama", "Mistral", "Qwen2", "Qwen3"), _LIKE_LLAMA),
     "Gemma2": _LIKE_GEMMA,
-    "Gemma3": {part: rule for part, rule in _LIKE_GEMMA.items() if part != "Model"},  # Gemma3Model also takes images.
-    "GPT2": {"Model": _BACKBONE, "MLP": Rule(("mlp",), layers.gpt2_mlp)},
+    # Gemma3Model also takes images.
+    "Gemma3": {"TextModel" if part == "Model" else part: rule for part, rule in _LIKE_GEMMA.items()},
+    "GPT2": {
+        "LMHeadModel": _LANGUAGE_MODEL,
+        "Model": _BACKBONE,
+        "MLP": Rule(("mlp",), layers.gpt2_mlp, is_pure=True, parts=layers.gpt2_parts),
+    },
 }
 
-
-def _name(architecture: str, part: str) -> str:
-    return f"transformers.models.{architecture.lower()}.modeling_{architecture.lower()}.{architecture}{part}"
-
-
-_LANGUAGE_MODELS = {
-    _name(architecture, "LMHeadModel" if architecture == "GPT2" else "ForCausalLM") for architecture in _ARCHITECTURES
-}
-_RULES = {
+RULES = {
     **{
-        _name(architecture, part): rule
+        f"transformers.models.{architecture.lower()}.modeling_{architecture.lower()}.{architecture}{part}": rule
         for architecture, parts in _ARCHITECTURES.items()
         for part, rule in parts.items()
     },
-    **{qualified_name(cls): Rule(("activation",), forward) for cls, forward in layers.ACTIVATIONS.items()},
-    "transformers.pytorch_utils.Conv1D": Rule(("linear",), layers.transposed_linear),
+    **{
+        qualified_name(cls): Rule(("activation",), forward, is_pure=True, obstacle=layers.other_activation)
+        for cls, forward in layers.ACTIVATIONS.items()
+    },
+    "transformers.pytorch_utils.Conv1D": Rule(("linear",), layers.transposed_linear, is_pure=True),
 }
-
-
-@functools.cache
-def rule_for(cls: Any) -> Rule | None:
-    if qualified_name(cls) in _LANGUAGE_MODELS:
-        # save_pretrained records the class, so it stays even inside a wrapper.
-        return Rule(("loss", "linear"), loss.forward_for(cls), keeps_class=True, obstacle=loss.obstacle)
-    return _RULES.get(qualified_name(cls))

@@ -1,103 +1,127 @@
-"""Our attention behind transformers' own interfaces, and the switch that points one model at it."""
+"""Our attention behind transformers' own interfaces. A call that it cannot serve goes to the former attention."""
 
-import copy
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fastops import functional as F
+from fastops.nn.fallback import say_once
 from fastops.ops.attention.options import MAX_HEAD_SIZE
-from fastops.patching.huggingface.masks import CausalMask, boundaries, make_mask
+from fastops.ops.core.dtypes import matmul_dtype
+from fastops.patching.gate import transformation, unknown_keyword, unusual_input
+from fastops.patching.huggingface.internals import PASSED_DOWN
+from fastops.patching.huggingface.masks import Mask, boundaries, make_mask
 
 # The second stands in for FlashAttention. transformers reads meaning into a name with "flash" or "sdpa" in it.
-NAME, PACKING_NAME = "fastops", "fastops_packing"
-_FORMER = "_fastops_former_attention"
+NAMES = NAME, PACKING_NAME = "fastops", "fastops_packing"
+# In each module that has the config: the name of the attention that it had before.
+FORMER = "_fastops_former_attention"
+
+_KEYWORDS = PASSED_DOWN | {"dropout", "scaling", "softcap", "sliding_window"}  # The window is in the mask.
+
+
+def former_attention(module: nn.Module) -> str:
+    """A model that was not patched, but given our name, falls back on the attention that every model has."""
+    return module.__dict__.get(FORMER, "eager")
+
+
+def attention_function(module: Any, name: str) -> Any:
+    eager: Any = _eager_attention(module) if name in ("eager", None) else None
+    return ALL_ATTENTION_FUNCTIONS.get_interface(name, eager)
+
+
+def _eager_attention(module: nn.Module) -> Any:
+    """That of the file which defines the module, whose class FSDP may have derived from."""
+    homes = [sys.modules[cls.__module__] for cls in type(module).__mro__]
+    return next(iter([home.eager_attention_forward for home in homes if hasattr(home, "eager_attention_forward")]))
+
+
+@contextmanager
+def former_name(module: Any) -> Iterator[None]:
+    """Stock code reads the name from the config."""
+    ours, module.config._attn_implementation = module.config._attn_implementation, former_attention(module)
+    try:
+        yield
+    finally:
+        module.config._attn_implementation = ours
+
+
+def _why_not(module: Any, tensors: tuple[Tensor, ...], mask: Any, kwargs: dict[str, Any]) -> str | None:
+    if not isinstance(mask, Mask):
+        return "its mask was made elsewhere, as a 4-D one is"
+    if mask.causal is None:
+        return "its mask was asked for with an unknown argument"
+    if kwargs.get("output_attentions"):
+        return "its weights were asked for"
+    is_causal, former = kwargs.get("is_causal"), former_attention(module)
+    if former != "eager" and mask.causal != (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        return "its is_causal differs from its mask"
+    if former == "sdpa" and kwargs.get("softcap") is not None:
+        return 'sdpa ignores its cap on the scores; load it with attn_implementation="eager"'
+    if reason := transformation() or unknown_keyword(kwargs, _KEYWORDS) or unusual_input(tensors):
+        return reason
+    query, key, value = tensors
+    if query.shape[-1] > MAX_HEAD_SIZE or value.shape[-1] != query.shape[-1]:
+        return f"its heads have several sizes, or one above {MAX_HEAD_SIZE}"
+    is_mixed = matmul_dtype(key) != matmul_dtype(query) or matmul_dtype(value) != matmul_dtype(query)
+    return "its queries, keys and values differ in dtype" if is_mixed else None
 
 
 def attend(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: CausalMask | Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    is_causal: bool | None = None,
+    attention_mask: Any,
+    *,
     qkv: Tensor | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     """Takes [batch, heads, length, head size], and gives [batch, length, heads, head size].
 
     `qkv` is a tensor of which all three are views, and which then gets its gradient in one piece.
     """
-    if kwargs.get("output_attentions"):
-        raise ValueError(
-            "fastops.patch: our attention never stores its weights; for output_attentions=True, patch with"
-            ' skip=["attention"] a model that has attn_implementation="eager"'
-        )
+    mask = attention_mask
+    if reason := _why_not(module, (query, key, value), mask, kwargs):
+        former = former_attention(module)
+        say_once(module, f"runs {former} attention", reason)
+        with former_name(module) if former.startswith("flash_") else nullcontext():  # That one reads the name.
+            mask = mask.request.stock_mask(former) if isinstance(mask, Mask) else mask
+            mask = mask.to(query.device) if isinstance(mask, Tensor) else mask
+            return attention_function(module, former)(module, query, key, value, mask, **kwargs)
+
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    queries, keys = q.shape[1], k.shape[1]
-    options: dict[str, Any] = {}
-    if isinstance(attention_mask, CausalMask):
-        window, key_mask, key_lengths, cu_seqlens = attention_mask
-        if cu_seqlens is None and key_lengths is None and queries == keys:
-            cu_seqlens = kwargs.get("cu_seq_lens_q")
-        options = {"window": window, "key_mask": key_mask, "key_lengths": key_lengths, "cu_seqlens": cu_seqlens}
-        options["causal"] = True
-    elif attention_mask is not None:
-        options = {"attn_mask": attention_mask[..., :keys]}
-    elif queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        # No mask means what it does to torch: the first query sees the first key.
-        k, v, options = k[:, :queries], v[:, :queries], {"causal": True}
-    options |= {"scale": scaling, "softcap": softcap, "dropout_p": dropout}
+    options = {
+        "scale": kwargs.get("scaling"),
+        "softcap": kwargs.get("softcap"),
+        "dropout_p": kwargs.get("dropout", 0.0),
+    }
+    if mask.dense is not None:
+        options["attn_mask"] = mask.dense
+    else:
+        options |= {"causal": mask.causal, "window": mask.window, "key_mask": mask.key_mask}
+        options |= {"key_lengths": mask.key_lengths, "cu_seqlens": mask.cu_seqlens}
+        if mask.cu_seqlens is None and mask.key_lengths is None and q.shape[1] == k.shape[1]:
+            options["cu_seqlens"] = _boundaries_beside(mask, module, q, kwargs)
     if qkv is not None:
         return F.packed_flash_attention(qkv, kv_heads=k.shape[2], **options), None
     return F.flash_attention(q, k, v, **options), None
 
 
-def attend_within_sequences(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any
-) -> tuple[Tensor, None]:
+def _boundaries_beside(mask: Mask, module: Any, q: Tensor, kwargs: dict[str, Any]) -> Tensor | None:
     """FlashAttention finds packed sequences by their positions even beside a cache, where the mask ignores them."""
-    positions, (batch, _, queries, _) = kwargs.get("position_ids"), query.shape
-    is_unpadded = isinstance(mask, CausalMask) and mask.key_mask is None and mask.cu_seqlens is None
-    if is_unpadded and positions is not None and kwargs.get("cu_seq_lens_q") is None and 1 < queries == key.shape[2]:
-        kwargs["cu_seq_lens_q"] = boundaries((positions.diff() == 1).expand(batch, queries - 1))
-    return attend(module, query, key, value, mask, **kwargs)
+    given, positions, (batch, queries) = kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids"), q.shape[:2]
+    is_searched = given is None and mask.key_mask is None and queries > 1
+    if is_searched and positions is not None and former_attention(module).startswith("flash_"):
+        return boundaries((positions.diff() == 1).expand(batch, queries - 1))
+    return given
 
 
-for _name, _function in ((NAME, attend), (PACKING_NAME, attend_within_sequences)):
-    AttentionInterface.register(_name, _function)
+for _name in NAMES:
+    AttentionInterface.register(_name, attend)
     AttentionMaskInterface.register(_name, make_mask)  # Without one, padding would be dropped silently.
-
-
-def obstacle(backbone: Any) -> str | None:
-    config = backbone.config
-    current = config._attn_implementation or "eager"
-    if current not in ("eager", "sdpa", "flex_attention", NAME, PACKING_NAME) and not current.startswith("flash_"):
-        return f"it has an attention of its own, {current!r}"
-    if config.output_attentions:
-        return "its config asks for the attention's weights"
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return f"its head size, {head_size}, is above {MAX_HEAD_SIZE}" if head_size > MAX_HEAD_SIZE else None
-
-
-def switch_on(backbone: Any, model: nn.Module) -> None:
-    """The choice of attention lives in the config, which other models may share, so this one gets a copy."""
-    former = backbone.config._attn_implementation
-    if former in (NAME, PACKING_NAME):
-        return
-    copies: dict[int, Any] = {}
-    for module in model.modules():
-        if isinstance(vars(module).get("config"), PreTrainedConfig):
-            module.config = copy.deepcopy(module.config, copies)
-    vars(backbone)[_FORMER] = former
-    backbone.config._attn_implementation = PACKING_NAME if str(former).startswith("flash_") else NAME
-
-
-def switch_off(backbone: Any) -> None:
-    former = vars(backbone).pop(_FORMER, backbone.config._attn_implementation)
-    if backbone.config._attn_implementation in (NAME, PACKING_NAME):
-        backbone.config._attn_implementation = former

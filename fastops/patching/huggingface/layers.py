@@ -1,14 +1,17 @@
 """Forwards for the norms, embeddings, activations and MLPs of transformers."""
 
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import activations
 
 from fastops import functional as F
 from fastops import nn
+from fastops.nn.fusable import Part, is_plain, may_fuse, why_not_fused
 from fastops.patching import layers
-from fastops.patching.rule import only_runs, stock_class
+from fastops.patching.layers import activation_name, activation_part
 
 
 def llama_norm(self: Any, hidden_states: Tensor) -> Tensor:
@@ -45,41 +48,68 @@ ACTIVATIONS = {
     activations.GELUTanh: gelu_tanh,
     activations.NewGELUActivation: gelu_tanh,
 }
+layers.ACTIVATIONS.update({silu: "silu", gelu: "gelu", gelu_tanh: "gelu_tanh"})
 
 
-def fusable_activation(module: Any) -> str | None:
-    for name, forward in (("silu", silu), ("gelu", gelu), ("gelu_tanh", gelu_tanh)):
-        if only_runs(module, forward):
-            return name
-    return layers.fusable_activation(module)
+def other_activation(module: Any) -> str | None:
+    """Two of the GELUs call whatever their `act` is."""
+    act, is_tanh = module.__dict__.get("act"), isinstance(module, activations.GELUTanh)
+    if isinstance(act, functools.partial) and is_tanh and act.keywords == {"approximate": "tanh"}:
+        act, is_tanh = act.func, False
+    is_written_out = getattr(act, "__name__", None) == ("_gelu_tanh_python" if is_tanh else "_gelu_python")
+    is_stock = act is None or is_written_out or (act is torch.nn.functional.gelu and not is_tanh)
+    return None if is_stock else "its act is another function"
 
 
-def are_bare_linears(*modules: Any) -> bool:
-    return all([only_runs(module, nn.Linear.forward) for module in modules])
+def child(module: Any, name: str) -> Any:
+    """The attribute, which takes several times as long to find in the usual way."""
+    layer = module._modules.get(name)
+    return getattr(module, name) if layer is None else layer
 
 
-def gated_weights(mlp: Any) -> list[Tensor] | None:
-    """Those of gate, up and down, if one op can stand in for the three layers."""
-    projections = mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    if are_bare_linears(*projections) and all([layer.bias is None for layer in projections]):
-        return [layer.weight for layer in projections]
-    return None
+def linear_parts(module: Any, *names: str) -> list[Part]:
+    return [(child(module, name), nn.Linear) for name in names]
+
+
+def gated_parts(mlp: Any) -> list[Part]:
+    return linear_parts(mlp, "gate_proj", "up_proj", "down_proj")
+
+
+def has_biases(mlp: Any) -> bool:
+    return any([layer.bias is not None for layer, _ in gated_parts(mlp)])
+
+
+def gated_weights(mlp: Any) -> list[Tensor]:
+    return [layer.weight for layer, _ in gated_parts(mlp)]
+
+
+def gate_activation(mlp: Any) -> str | None:
+    return why_not_fused(mlp, [activation_part(child(mlp, "act_fn"))])
 
 
 def gated_mlp(self: Any, x: Tensor) -> Tensor:
-    activation, weights = fusable_activation(self.act_fn), gated_weights(self)
-    if activation and weights:
-        return F.gated_mlp(x, *weights, activation=activation)
-    if activation in (None, "relu"):
-        return stock_class(self).forward(self, x)
+    """Between layers that must be called, such as adapters, the gate is still one kernel."""
+    activation = activation_name(self.act_fn)
+    assert activation
+    if may_fuse(self, gated_parts(self)) and not has_biases(self):
+        return F.gated_mlp(x, *gated_weights(self), activation=activation)
     gate, up = self.gate_proj(x), self.up_proj(x)
+    if activation == "relu" or not (
+        is_plain(gate) and is_plain(up) and (gate.shape, gate.dtype) == (up.shape, up.dtype)
+    ):
+        return self.down_proj(self.act_fn(gate) * up)
     if activation == "silu":
         return self.down_proj(F.swiglu(gate, up))
     return self.down_proj(F.geglu(gate, up, approximate="tanh" if activation == "gelu_tanh" else "none"))
 
 
+def gpt2_parts(mlp: Any) -> str | None:
+    return why_not_fused(
+        mlp, [(mlp.c_fc, transposed_linear), (mlp.c_proj, transposed_linear), activation_part(mlp.act)]
+    )
+
+
 def gpt2_mlp(self: Any, hidden_states: Tensor) -> Tensor:
-    up, down, activation = self.c_fc, self.c_proj, fusable_activation(self.act)
-    if not (activation and only_runs(up, transposed_linear) and only_runs(down, transposed_linear)):
-        return stock_class(self).forward(self, hidden_states)
+    up, down, activation = self.c_fc, self.c_proj, activation_name(self.act)
+    assert activation
     return self.dropout(F.mlp(hidden_states, up.weight.t(), up.bias, down.weight.t(), down.bias, activation=activation))

@@ -1,22 +1,23 @@
 """The forward of a causal language model, with the output layer and the loss as one op."""
 
-import inspect
+import sys
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, CausalLMOutputWithPast
-from transformers.utils import can_return_tuple
 
 from fastops import functional as F
 from fastops import nn
-from fastops.nn.fusable import has_hooks
+from fastops.nn.fusable import unusual_weights, why_not_fused
 from fastops.ops.core.dtypes import accumulator
-from fastops.patching.huggingface.attention import NAME
-from fastops.patching.huggingface.masks import no_padding
-from fastops.patching.rule import Forward, only_runs, unusual_weights
+from fastops.patching.gate import stock_of
+from fastops.patching.proof import Proof
+from fastops.patching.rule import Forward
 
+STOCK_LOSS_NAME, STOCK_LOSS = "transformers.loss.loss_utils.ForCausalLMLoss", Proof(ForCausalLMLoss)
+_IS_LOSS_KNOWN = STOCK_LOSS.is_known_as(STOCK_LOSS_NAME)
 # The loss runs when the activations are at their peak, so its chunks of logits are smaller than the op's default.
 _LOGITS_BYTES = 512 << 20
 
@@ -45,16 +46,23 @@ class SkippedLogits:
         return "<logits skipped by fastops.patch>"
 
 
-def _has_stock_loss(model: Any) -> bool:
-    is_replaced = getattr(model, "_loss_function", ForCausalLMLoss) is not ForCausalLMLoss
-    return not is_replaced and model.loss_type in (None, "ForCausalLM")
+def _other_loss(model: Any) -> str | None:
+    function = model.__dict__.get("_loss_function", LOSS_MAPPING.get(model.loss_type, LOSS_MAPPING["ForCausalLM"]))
+    if function is not ForCausalLMLoss or "_loss_function" in model._modules:
+        return "it has a loss function of its own"
+    is_stock = _IS_LOSS_KNOWN and STOCK_LOSS.holds()
+    return None if is_stock else "transformers' loss, or a function that this calls, is not the code that we know"
 
 
-def obstacle(model: Any) -> str | None:
+def first_obstacle(model: Any) -> str | None:
     head = model.lm_head
-    if type(head) not in (torch.nn.Linear, nn.Linear) or has_hooks(head) or unusual_weights(head):
-        return "its lm_head is wrapped, hooked or quantised, so the loss cannot be fused"
-    return None if _has_stock_loss(model) else "it has a loss function of its own"
+    if type(head) not in (torch.nn.Linear, nn.Linear) or unusual_weights(head, allow_dtensors=True):
+        return "its lm_head is wrapped or quantised, so the loss cannot be fused"
+    return _other_loss(model)
+
+
+def parts(model: Any) -> str | None:
+    return why_not_fused(model, [(model.lm_head, nn.Linear)]) or _other_loss(model)
 
 
 def _loss(model: Any, hidden: Tensor, labels: Tensor, kwargs: dict[str, Any]) -> Tensor:
@@ -69,47 +77,39 @@ def _loss(model: Any, hidden: Tensor, labels: Tensor, kwargs: dict[str, Any]) ->
         linear_bias=head.bias,
         reduction="mean" if count is None else "sum",
         ignore_index=ignored,
-        softcap=getattr(model.config, "final_logit_softcapping", None),
+        softcap=model.config.final_logit_softcapping
+        if "final_logit_softcapping" in stock_of(model).proof.names
+        else None,
         workspace_bytes=_LOGITS_BYTES + 4 * head.out_features * head.in_features,
         out_dtype=accumulator(hidden.dtype),
     )
     return loss if count is None else loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
 
 
-def _is_plain_batch(model: Any, kwargs: dict[str, Any]) -> bool:
-    """Whole rows of tokens for our attention, with neither padding nor packing."""
-    given = [
-        name
-        for name in ("input_ids", "attention_mask", "position_ids", "past_key_values")
-        if kwargs.get(name) is not None
-    ]
-    return given == ["input_ids"] and model.config._attn_implementation == NAME
+def _kept(model: Any, hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:
+    stock = stock_of(model)
+    if isinstance(logits_to_keep, int) and logits_to_keep == 0:
+        return hidden
+    if "slice_logits_to_keep" in stock.proof.names:
+        return sys.modules[stock.cls.__module__].slice_logits_to_keep(hidden, logits_to_keep)
+    return hidden[:, -logits_to_keep:] if isinstance(logits_to_keep, int) else hidden[:, logits_to_keep]
 
 
-@can_return_tuple
-def _without_logits(model: Any, labels: Tensor, logits_to_keep: int | Tensor = 0, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling() and _is_plain_batch(model, kwargs):
-        kwargs["attention_mask"] = no_padding(kwargs["input_ids"])
-    outputs = dict(model.base_model(**kwargs, return_dict=True))
-    hidden = outputs.pop("last_hidden_state")
-    if isinstance(logits_to_keep, Tensor):
-        hidden = hidden[:, logits_to_keep]
-    elif logits_to_keep:
-        hidden = hidden[:, -logits_to_keep:]
-    result: Any = CausalLMOutputWithCrossAttentions if model.config.model_type == "gpt2" else CausalLMOutputWithPast
+def language_model(self: Any, *args: Any, return_logits: bool | None = None, **kwargs: Any) -> Any:
+    stock = stock_of(self)
+    arguments = {**stock.defaults, **dict(zip(stock.defaults, args, strict=False)), **kwargs}
+    labels, logits_to_keep = arguments.pop("labels"), arguments.pop("logits_to_keep")
+    if labels is None or (not self.training if return_logits is None else return_logits):
+        return stock.core(self, *args, **kwargs)
+    if "transformer" in stock.proof.names:  # GPT-2
+        result: Any = CausalLMOutputWithCrossAttentions
+        outputs = dict(self.transformer(arguments.pop("input_ids"), **arguments))
+    else:
+        result, outputs = CausalLMOutputWithPast, dict(self.model(**arguments))
+    hidden = _kept(self, outputs.pop("last_hidden_state"), logits_to_keep)
     logits = None if torch.compiler.is_exporting() else SkippedLogits()  # An exported program returns only tensors.
-    return result(loss=_loss(model, hidden, labels, kwargs), logits=logits, **outputs)
+    return result(loss=_loss(self, hidden, labels, kwargs), logits=logits, **outputs)
 
 
-def forward_for(stock: Any) -> Forward:
-    _, *names = [p.name for p in inspect.signature(stock.forward).parameters.values() if p.kind != p.VAR_KEYWORD]
-
-    def forward(self: Any, *args: Any, return_logits: bool | None = None, **kwargs: Any) -> Any:
-        wants_logits = not self.training if return_logits is None else return_logits
-        by_position = dict(zip(names, args, strict=False))
-        has_labels = kwargs.get("labels", by_position.get("labels")) is not None
-        if has_labels and not wants_logits and only_runs(self.lm_head, nn.Linear.forward) and _has_stock_loss(self):
-            return _without_logits(self, **by_position, **kwargs)
-        return stock.forward(self, *args, **kwargs)
-
-    return forward
+def hand_back(stock: Forward, model: Any, /, *args: Any, return_logits: bool | None = None, **kwargs: Any) -> Any:
+    return stock(model, *args, **kwargs)

@@ -1,27 +1,50 @@
 """Turns the mask that transformers asks for into options of flash_attention, without writing it out."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import prepare_padding_mask, sdpa_mask
+from transformers import masking_utils
 
-_KEEPS_ALL = "_fastops_keeps_all"
+_ARGUMENTS = frozenset(
+    {"batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "dtype", "device", "config", "attention_mask"}
+    | {"mask_function", "local_size", "use_vmap", "allow_is_causal_skip", "allow_is_bidirectional_skip"}
+)
+_COMPILER_READS_CLOSURES = torch.__version__ >= "2.14"
 
 
-class CausalMask(NamedTuple):
-    """The options of the same names, beside `causal=True`."""
+class Request:
+    """What transformers asked for, from which the stock mask can still be made."""
 
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+        self._masks: dict[str, Any] = {}
+
+    def stock_mask(self, implementation: str) -> Any:
+        make = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation]
+        if torch.compiler.is_compiling():  # The compiler merges the layers' masks itself.
+            return make(**self.arguments)
+        if implementation not in self._masks:
+            self._masks[implementation] = make(**self.arguments)
+        return self._masks[implementation]
+
+
+class Mask(NamedTuple):
+    """The options of the same names. Without `causal`, the request is not understood."""
+
+    request: Request
+    causal: bool | None = None
     window: int | None = None
     key_mask: Tensor | None = None
     key_lengths: Tensor | None = None
     cu_seqlens: Tensor | None = None
+    dense: Tensor | None = None  # in place of the others, where they cannot express it
+    ndim: int = 4  # generate hands a finished mask to the model, which leaves it alone if it is 4-D.
 
     @property
-    def ndim(self) -> int:
-        """generate hands a finished mask to the model, which leaves it alone if it is 4-D."""
-        return 4
+    def shape(self) -> tuple[int, ...]:
+        batch, queries, keys = [self.request.arguments[name] for name in ("batch_size", "q_length", "kv_length")]
+        return batch, 1, queries, keys
 
 
 def boundaries(continues: Tensor) -> Tensor:
@@ -31,61 +54,89 @@ def boundaries(continues: Tensor) -> Tensor:
 
 
 def no_padding(tokens: Tensor) -> Tensor:
-    """A mask that keeps every token. Given none, transformers waits for the GPU to look for packed sequences."""
-    mask = torch.ones_like(tokens, dtype=torch.bool)
-    vars(mask)[_KEEPS_ALL] = True
-    return mask
+    """A mask that keeps every token, and shows it by its strides: all its elements are one."""
+    return torch.ones((), dtype=torch.bool, device=tokens.device).expand(tokens.shape)
 
 
-def _is_causal_band(mask_function: Callable[..., Any], arguments: dict[str, Any]) -> bool:
-    """Whether only a window and packing narrow the causal mask.
+def _conditions(function: Any) -> list[Any]:
+    """What a mask function asks all of: "causal", "packed", a window's size, or "unknown"."""
+    if function is masking_utils.causal_mask_function:
+        return ["causal"]
+    name = function.__qualname__.partition(".<locals>.")[0] if function.__module__ == masking_utils.__name__ else None
+    if name == "and_masks":
+        return [condition for part in function.__closure__[0].cell_contents for condition in _conditions(part)]
+    if name == "remap_positions_for_packed_sequence":  # Within a sequence, distances stay as they are.
+        return _conditions(function.__closure__[0].cell_contents)
+    if name == "sliding_window_overlay":
+        return [function.__closure__[0].cell_contents]
+    return ["packed" if name == "packed_sequence_mask_function" else "unknown"]
 
-    A model's own overlay sets use_vmap, blocks that see ahead come as an or_mask, and chunks come with a local_size
-    that is no window.
-    """
-    size = arguments.get("local_size")
-    return (
-        mask_function.__name__ in ("causal_mask_function", "and_mask")
-        and not arguments.get("use_vmap")
-        and "allow_is_bidirectional_skip" not in arguments
-        and (size is None or size == getattr(arguments.get("config"), "sliding_window", None))
-    )
+
+def _causal_band(arguments: dict[str, Any]) -> tuple[bool, bool]:
+    """Whether only a window of `local_size` and packing narrow the causal mask, and whether packing does."""
+    function, size = arguments["mask_function"], arguments.get("local_size")
+    if arguments.get("use_vmap") or arguments.get("allow_is_bidirectional_skip") is not None:
+        return False, False
+    if function is masking_utils.causal_mask_function:
+        return size is None, False
+    if torch.compiler.is_compiling() and not _COMPILER_READS_CLOSURES:
+        # Any overlay forbids the skip, and chunks come with a size that is no window.
+        is_window = size is not None and size == getattr(arguments["config"], "sliding_window", None)
+        return is_window and arguments["allow_is_causal_skip"], False
+    conditions = _conditions(function)
+    rest = [condition for condition in conditions if condition != "packed"]
+    return rest == (["causal"] if size is None else [size, "causal"]), len(rest) < len(conditions)
 
 
 def _is_capturing(device: torch.device) -> bool:
     return not torch.compiler.is_compiling() and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def make_mask(**arguments: Any) -> CausalMask | Tensor | None:
-    """A mask of any other shape is made as for torch's attention, and runs on our kernels as a dense one."""
-    padding, function, device = arguments["attention_mask"], arguments["mask_function"], arguments["device"]
-    if isinstance(padding, CausalMask):
-        return padding
-    if not _is_causal_band(function, arguments):
-        return sdpa_mask(**arguments)
+def _key_mask(arguments: dict[str, Any]) -> Tensor | None:
+    padding, keys, first_key = arguments["attention_mask"], arguments["kv_length"], arguments["kv_offset"]
+    if padding is None or (padding.stride() == (0, 0) and padding.shape[1] >= first_key + keys):
+        return None
+    padded: Any = masking_utils.prepare_padding_mask(padding, keys, first_key)
+    return padded[:, first_key : first_key + keys].expand(arguments["batch_size"], keys)
+
+
+def _dense(request: Request) -> Mask:
+    arguments = {**request.arguments, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return Mask(
+        request, "allow_is_bidirectional_skip" not in request.arguments, dense=masking_utils.sdpa_mask(**arguments)
+    )
+
+
+def make_mask(**arguments: Any) -> Mask:
+    if isinstance(arguments.get("attention_mask"), Mask):
+        return arguments["attention_mask"]
+    if isinstance(arguments.get("q_offset"), Tensor):  # A static cache counts on in it, from the first layer.
+        arguments["q_offset"] = arguments["q_offset"].clone()
+    request = Request(arguments)
+    if any([name not in _ARGUMENTS for name in arguments]):
+        return Mask(request)
+    function, device = arguments["mask_function"], arguments["device"]
+    if function is masking_utils.bidirectional_mask_function:
+        return Mask(request, False, None, _key_mask(arguments))
+    is_band, is_packed = _causal_band(arguments)
+    if not is_band:
+        return _dense(request)
 
     batch, queries, keys = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
-    first_key, window = arguments["kv_offset"], arguments.get("local_size")
-    if not torch.compiler.is_compiling() and hasattr(padding, _KEEPS_ALL):
-        padding = None
-    if padding is not None:
-        padded: Any = prepare_padding_mask(padding, keys, first_key)
-        padding = padded[:, first_key : first_key + keys].expand(batch, keys)
+    band = Mask(request, True, arguments.get("local_size"), _key_mask(arguments))
+    if is_packed:
+        # A graph cannot count the sequences, whose number may differ between its replays.
+        if queries != keys or _is_capturing(device):
+            return _dense(request)
+        rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(1, queries, device=device)[None]
+        continues = function(rows, rows.new_zeros(()), tokens, tokens - 1).expand(batch, queries - 1)
+        return Mask(*band[:5], boundaries(continues))
 
     # A static cache is longer than what it holds, and may keep that count on the device.
-    filled = arguments["q_offset"] + queries - first_key
+    filled = arguments["q_offset"] + queries - arguments["kv_offset"]
     if isinstance(filled, Tensor):
-        return CausalMask(window, padding, filled.expand(batch))
-    is_unpacked = arguments["allow_is_causal_skip"]
+        return Mask(*band[:4], filled.expand(batch))
     # A compiled decoding step keeps its lengths when the cache fills up, or it would be compiled again.
-    if (queries == 1 and not is_unpacked) or filled != keys:
-        return CausalMask(window, padding, torch.full((batch,), filled, device=device))
-
-    if is_unpacked:
-        return CausalMask(window, padding)
-    # Packing is possible. A graph cannot count the sequences, whose number may differ between its replays.
-    if queries != keys or _is_capturing(device):
-        return sdpa_mask(**arguments)
-    rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(1, queries, device=device)[None]
-    continues = function(rows, rows.new_zeros(()), tokens, tokens - 1).expand(batch, queries - 1)
-    return CausalMask(window, padding, cu_seqlens=boundaries(continues))
+    if (queries == 1 and not arguments["allow_is_causal_skip"]) or filled != keys:
+        return Mask(*band[:4], torch.full((batch,), filled, device=device))
+    return band

@@ -1,0 +1,6 @@
+"""Runs a user's step stock and patched, on the user's own card. docs/patching.md is the guide."""
+
+from fastops.comparison.measure import compare
+from fastops.comparison.result import Comparison
+
+__all__ = ["Comparison", "compare"]
