@@ -13,7 +13,7 @@ from fastops.toolchain import sources
 from tests.cases import CASES
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def read(page):
@@ -36,9 +36,10 @@ def table(page, heading):
 def test_the_readme_s_patch_trains_a_model(device):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()).to(device)
     optimizer, before = run_snippets("README.md", model=model)["optimizer"], model[0].weight.clone()
-    model(torch.randn(4, 8, device=device)).sum().backward()
+    output = model(torch.randn(4, 8, device=device))
+    output.sum().backward()
     optimizer.step()
-    assert isinstance(model[0], fastops.nn.Linear) and not torch.equal(model[0].weight, before)
+    assert "Fastops" in output.grad_fn.name() and not torch.equal(model[0].weight, before)
 
 
 def test_the_quick_start_runs(device, monkeypatch, capsys):
@@ -53,7 +54,7 @@ def test_the_quick_start_runs(device, monkeypatch, capsys):
 def test_the_api_page_names_everything_public():
     page = read("docs/api.md")
     modules = (fastops.functional, fastops.nn, fastops.optim, fastops.models, fastops.data, fastops.patching)
-    modules += (fastops.monitor, fastops.checkpoint, fastops.fusion)
+    modules += (fastops.monitor, fastops.checkpoint, fastops.fusion, fastops.comparison)
     assert [name for module in modules for name in module.__all__ if not re.search(rf"`{name}\b", page)] == []
 
 
@@ -102,4 +103,4 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", read(path), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], target
-    assert page.name == "README.md" or f"(docs/{page.name})" in read("README.md")
+    assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in read("README.md")
