@@ -32,8 +32,7 @@ FASTOPS_DEVICE Activated<A> softplus(A x, A beta, A per_beta, A threshold) {
   return {(fmax(z, A(0)) + log1p(fast_exp(-fabs(z)))) * per_beta, logistic(z)};
 }
 
-// Calls visit(function from A to Activated<A>). The slopes of sigmoid and tanh are those at an output, which is what
-// PyTorch keeps for them.
+// Calls visit(function from A to Activated<A>).
 template <typename A, typename Visit>
 FASTOPS_DEVICE void with_curve(CurveKind kind, A alpha, A threshold, Visit&& visit) {
   using Result = Activated<A>;
@@ -50,8 +49,10 @@ FASTOPS_DEVICE void with_curve(CurveKind kind, A alpha, A threshold, Visit&& vis
       return visit([=](A x) { return x > 0 ? Result{x, 1} : Result{alpha * expm1(x), alpha * fast_exp(x)}; });
     case CurveKind::softplus:
       return visit([=, per_beta = 1 / alpha](A x) { return softplus(x, alpha, per_beta, threshold); });
-    case CurveKind::sigmoid: return visit([](A x) { return Result{logistic(x), x * (1 - x)}; });
-    case CurveKind::tanh: return visit([](A x) { return Result{tanh(x), (1 - x) * (1 + x)}; });
+    case CurveKind::sigmoid: return visit([](A x) { return Result{logistic(x), logistic(x) * logistic(-x)}; });
+    case CurveKind::tanh: return visit([](A x) { return Result{tanh(x), 4 * logistic(2 * x) * logistic(-2 * x)}; });
+    case CurveKind::sigmoid_output: return visit([](A y) { return Result{y, y * (1 - y)}; });
+    case CurveKind::tanh_output: return visit([](A y) { return Result{y, (1 - y) * (1 + y)}; });
     case CurveKind::hardswish:
       return visit([](A x) {
         return Result{x * (clamp(x + 3, 0, 6) * kSixth), x <= -3 ? A(0) : x >= 3 ? A(1) : x * (2 * kSixth) + A(0.5)};

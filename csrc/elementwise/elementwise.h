@@ -21,10 +21,13 @@ enum class CurveKind {
   sigmoid,
   tanh,
   hardswish,
-  hardsigmoid
+  hardsigmoid,
+  sigmoid_output,  // These two give the slope from an output, which is what PyTorch keeps.
+  tanh_output
 };
-constexpr const char* kCurveNames[] = {"relu", "relu6",    "leaky_relu", "elu",  "gelu",      "gelu_tanh",  "silu",
-                                       "mish", "softplus", "sigmoid",    "tanh", "hardswish", "hardsigmoid"};
+constexpr const char* kCurveNames[] = {"relu",        "relu6",          "leaky_relu", "elu",     "gelu", "gelu_tanh",
+                                       "silu",        "mish",           "softplus",   "sigmoid", "tanh", "hardswish",
+                                       "hardsigmoid", "sigmoid_output", "tanh_output"};
 
 struct Curve {
   CurveKind kind;

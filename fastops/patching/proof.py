@@ -30,7 +30,7 @@ def name_of(function: Any) -> str:
     return function.__name__ if isinstance(function, BuiltinFunctionType) else repr(type(function))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=2)  # Keeping every tree would lengthen the garbage collector's pauses.
 def _definitions(text: str) -> dict[CodeType, ast.FunctionDef]:
     """By their compiled code, so that a file which is not what was imported proves nothing."""
     tree = ast.parse(text)

@@ -14,7 +14,7 @@ from fastops.ops.elementwise.curves import CURVES
 from tests.cases.rows import gemma_reference, llama_reference
 from tests.ops.comparison import DTYPES, assert_matches_reference, dtype_name, off_by_one
 
-ACTIVATIONS = sorted(set(CURVES) - {"gelu_tanh"})
+ACTIVATIONS = sorted(set(CURVES) - {"gelu_tanh", "sigmoid_output", "tanh_output"})
 NAMESAKES = sorted(set(F.__all__) & set(dir(T)) - {"linear_cross_entropy"})
 
 
@@ -35,6 +35,14 @@ def test_other_names_of_torch_s_are_torch_s_own():
     assert F.pad is T.pad and F.interpolate is T.interpolate and F.relu is not T.relu and "pad" not in F.__all__
     with pytest.raises(AttributeError, match="no attribute 'no_such_op'"):
         _ = F.no_such_op
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "tanh"])
+def test_a_backward_graph_that_torch_has_cached_may_still_pass_the_input(backend, name):
+    x = random(8, device=backend.device)
+    (expected,) = torch.autograd.grad(getattr(torch, name)(x).sum(), x)
+    slope = torch.ops.fastops.activation_backward(torch.ones_like(x), x.detach(), None, name, 0.0, 0.0)
+    torch.testing.assert_close(slope, expected)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

@@ -1,6 +1,7 @@
 """Each Hugging Face family, patched against stock, in training."""
 
 import copy
+import gc
 from unittest import mock
 
 import pytest
@@ -286,3 +287,15 @@ def test_a_plain_batch_is_not_searched_for_packing(family, device):
         assert not search.called
         torch.testing.assert_close(loss, stock(**batch).loss)
         assert search.called
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_step_leaves_nothing_to_the_garbage_collector(is_checkpointed):
+    """A cycle would hold activations until the collector next runs."""
+    model, run = patched_copy(tiny_model("llama")), loss_on(padded_batch("cpu"))
+    if is_checkpointed:
+        model.gradient_checkpointing_enable()
+    results_of(model, run)
+    gc.collect()
+    results_of(model, run)
+    assert gc.collect() == 0 and not fastops.nn.fusable._answers

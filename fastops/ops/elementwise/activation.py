@@ -19,6 +19,9 @@ from fastops.ops.rows.reduce import sum_to
 # Those that a GEMM's epilogue has too.
 ACTIVATIONS = {name: CURVES[name] for name in ("relu", "gelu", "gelu_tanh", "silu")}
 
+# As in torch, these keep their output, which the next layer keeps anyway. Their input may then be overwritten.
+_SLOPE_FROM_OUTPUT = {"relu": "relu", "sigmoid": "sigmoid_output", "tanh": "tanh_output"}
+
 _CURVE_SCHEMA = "str name, float alpha, float threshold"
 
 
@@ -52,8 +55,9 @@ activation_backward.outputs(lambda grad, x, *_: empty_like(x))
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, bias, *ctx.curve = inputs
     ctx.bias_shape = None if bias is None else bias.shape
-    # As in torch, these keep their output, which the next layer keeps anyway. Their input may then be overwritten.
-    ctx.save_for_backward(*((output, None) if ctx.curve[0] in ("relu", "sigmoid", "tanh") else (x, bias)))
+    if name := _SLOPE_FROM_OUTPUT.get(ctx.curve[0]):
+        ctx.curve[0], x, bias = name, output, None
+    ctx.save_for_backward(x, bias)
 
 
 @activation.gradient(_save)

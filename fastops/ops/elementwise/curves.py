@@ -1,7 +1,4 @@
-"""The mathematics of the activations. Each function gives the value and the slope.
-
-The slopes of sigmoid and tanh are those at an output, which is what torch keeps for them.
-"""
+"""The mathematics of the activations. Each function gives the value and the slope."""
 
 import math
 from collections.abc import Callable
@@ -58,11 +55,11 @@ def _mish(x: Tensor, *_: float) -> Pair:
 
 
 def _sigmoid(x: Tensor, *_: float) -> Pair:
-    return x.sigmoid(), x * (1 - x)
+    return x.sigmoid(), x.sigmoid() * (-x).sigmoid()
 
 
 def _tanh(x: Tensor, *_: float) -> Pair:
-    return x.tanh(), (1 - x) * (1 + x)
+    return x.tanh(), 4 * _sigmoid(2 * x)[1]
 
 
 def _hardsigmoid(x: Tensor, *_: float) -> Pair:
@@ -87,4 +84,7 @@ CURVES: dict[str, Callable[..., Pair]] = {
     "tanh": _tanh,
     "hardswish": _hardswish,
     "hardsigmoid": _hardsigmoid,
+    # These give the slope from an output, which is what torch keeps.
+    "sigmoid_output": lambda y, *_: (y, y * (1 - y)),
+    "tanh_output": lambda y, *_: (y, (1 - y) * (1 + y)),
 }
