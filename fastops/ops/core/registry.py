@@ -13,6 +13,7 @@ def _(ctx, grad):
     return (twice(grad),)
 """
 
+import re
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -119,6 +120,9 @@ class Operator:
             # The stable ABI cannot throw torch's own type, which code that shrinks a batch catches.
             if type(error) is RuntimeError and str(error).startswith("CUDA out of memory"):
                 raise torch.OutOfMemoryError(*error.args) from None
+            # torch 2.16 no longer makes a ValueError of a binding's std::invalid_argument.
+            if type(error) is RuntimeError and re.match(r"fastops[:.].*[:;] expected ", str(error)):
+                raise ValueError(*error.args) from None
             raise
 
     def _load_or_run_plain(self, *args: Any) -> Any:
