@@ -28,7 +28,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: compiles, installs, downloads or starts other programs")
+    config.addinivalue_line("markers", "slow: sweeps, compiles, installs, downloads or starts other programs")
     for name in ("cpu", "emulator", "cuda"):
         config.addinivalue_line("markers", f"{name}: runs on the {name} backend")
     if hasattr(config, "workerinput"):

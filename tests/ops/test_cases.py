@@ -60,6 +60,7 @@ def test_large(gpu, case, sample, dtype):
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=dtype_name)
 @each("samples", [case for case in CASES if case.lower_paths])
+@pytest.mark.slow
 def test_lower_paths(kernels, monkeypatch, case, sample, dtype):
     for path in case.lower_paths:
         monkeypatch.setenv("FASTOPS_PATH", path)
@@ -104,10 +105,9 @@ def test_the_upstream_gradient_has_strides_of_its_own(backend, case):
             assert_as_accurate(mine, expected, expected)
 
 
-@pytest.mark.parametrize(
-    "layout", [reversed_strides, *[pytest.param(other, marks=pytest.mark.slow) for other in (every_other, off_by_one)]]
-)
+@pytest.mark.parametrize("layout", [reversed_strides, every_other, off_by_one])
 @each("samples")
+@pytest.mark.slow
 def test_saved_tensors_may_come_back_with_other_strides(backend, case, sample, layout):
     backend.must_launch = case.op is not F.cast
     tensors, call = sample.make(torch.bfloat16, backend.device)

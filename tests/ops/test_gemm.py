@@ -77,6 +77,7 @@ def draw_problem(rng, largest):
 
 @pytest.mark.parametrize("path", ["sm90", "sm80", "tf32", "simt"])
 @pytest.mark.parametrize("group", range(SWEEP_GROUPS))
+@pytest.mark.slow
 def test_sweep(kernels, request, monkeypatch, group, path):
     on_gpu = kernels.name == "cuda"
     if path == "tf32":

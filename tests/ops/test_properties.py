@@ -29,11 +29,13 @@ def check_seeds(case, seeds, elements, device, monkeypatch):
 
 
 @every_case
+@pytest.mark.slow
 def test_small_problems(backend, case, monkeypatch):
     check_seeds(case, range(24 if backend.name == "cuda" else 12), SMALL, backend.device, monkeypatch)
 
 
 @every_case
+@pytest.mark.slow
 def test_large_problems(gpu, case, monkeypatch):
     check_seeds(case, range(100, 124), LARGE, "cuda", monkeypatch)
 

@@ -51,6 +51,7 @@ def assert_agree(model, stock, images):
         ("timm/resnet14t", {"channels": (8, 8, 16, 16), "act_layer": "silu"}),
     ],
 )
+@pytest.mark.slow
 def test_models_agree(name, options, device):
     stock = make(name, **options).to(device, torch.float64)
     model = copy.deepcopy(stock)

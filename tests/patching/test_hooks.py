@@ -129,6 +129,7 @@ def our_gpt():
     [(llama, "model.layers.0.mlp.up_proj"), (resnet, "layer1.1.bn1"), (resnet, "layer1"), (our_gpt, "blocks.0.mlp.up")],
 )
 @pytest.mark.parametrize("hooked_in", ["forward", "backward", "one of two forwards"])
+@pytest.mark.slow
 def test_checkpointing_survives_a_hook_that_comes_or_goes(make, hooked, hooked_in):
     stock, run = make()
     model = patched_copy(stock)

@@ -211,6 +211,7 @@ def test_bad_arguments(call, error, message):
         call()
 
 
+@pytest.mark.slow
 def test_no_optional_package_is_imported():
     code = (
         "import sys, torch, fastops; fastops.patch(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.GRU(1, 1)));"

@@ -31,6 +31,7 @@ def fake_nvcc(home, version, top=None):
     (home / "bin" / "nvcc").chmod(0o755)
 
 
+@pytest.mark.slow
 def test_builds_with_no_gpu_and_then_needs_no_compiler(nvcc, toy_sources, monkeypatch, capsys):
     assert cli.main(["build", "--arch", "9.0", "toy"]) == 0
     first = capsys.readouterr()
@@ -108,6 +109,7 @@ def test_sees_through_a_wrapper_script(no_toolkit, tmp_path):
     assert toolkit.find_toolkit().home == (tmp_path / "real").resolve()
 
 
+@pytest.mark.slow
 def test_torch_is_given_the_nvcc_that_lies_outside_its_home(nvcc, toy_sources, tmp_path, monkeypatch):
     """As conda-forge's does."""
     found = toolkit.find_toolkit()
