@@ -133,7 +133,7 @@ def compare(model: nn.Module, step: Callable[[Any], Tensor], *, skip: Iterable[s
     """Runs `step(model)`, which returns a loss, and its backward: stock, patched, and without each family of rules.
 
     The weights, gradients, buffers and global generators are left as they were found, and so is the model, patched or
-    not. The step runs up to 150 times. It should take the same batch each time, and leave the optimizer out.
+    not. The step runs about 100 times. It should take the same batch each time, and leave the optimizer out.
 
     Args:
         skip: families of rules to switch off, as in `patch`.
