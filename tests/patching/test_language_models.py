@@ -290,12 +290,17 @@ def test_a_plain_batch_is_not_searched_for_packing(family, device):
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_a_step_leaves_nothing_to_the_garbage_collector(is_checkpointed):
-    """A cycle would hold activations until the collector next runs."""
-    model, run = patched_copy(tiny_model("llama")), loss_on(padded_batch("cpu"))
-    if is_checkpointed:
-        model.gradient_checkpointing_enable()
-    results_of(model, run)
-    gc.collect()
-    results_of(model, run)
-    assert gc.collect() == 0 and not fastops.nn.fusable._answers
+def test_a_step_leaves_no_more_than_stock_to_the_garbage_collector(is_checkpointed):
+    """A cycle would hold activations until the collector next runs. Some versions of torch leave a few objects."""
+
+    def garbage_of(model):
+        if is_checkpointed:
+            model.gradient_checkpointing_enable()
+        results_of(model, run)
+        gc.collect()
+        results_of(model, run)
+        assert not fastops.nn.fusable._answers
+        return gc.collect()
+
+    stock, run = tiny_model("llama"), loss_on(padded_batch("cpu"))
+    assert garbage_of(patched_copy(stock)) <= garbage_of(stock)

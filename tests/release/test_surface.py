@@ -34,7 +34,7 @@ def breaks(old, new):
     )
 
 
-@pytest.mark.parametrize("path", Path(__file__).parent.glob("*.json"), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("*.json")), ids=lambda path: path.stem)
 def test_a_release_s_names_parameters_and_flags_are_kept(path):
     released, present = json.loads(path.read_text()), surface()
     assert len(released) > 300 and [name for name in released if name not in present] == []
