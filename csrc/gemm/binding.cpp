@@ -1,4 +1,4 @@
-// Bare products. The layers' bindings are in projection.cpp.
+// Bare products. The layers' bindings are in linear.cpp.
 #include "gemm/product.h"
 
 namespace fastops::gemm {

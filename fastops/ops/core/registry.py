@@ -44,7 +44,7 @@ class Operator:
         self.body = body
         self.cost = Cost()
         self._function: Any = None
-        self._allocate: Body | None = None
+        self.allocate: Any = None
         _library.define(self.name + signature, tags=(torch.Tag.pt2_compliant_tag,))
         self.op = getattr(torch.ops.fastops, self.name).default
         _library.impl(self.name, self._load_or_run_plain if family else body, "CompositeExplicitAutograd")
@@ -66,7 +66,7 @@ class Operator:
 
     def outputs(self, allocate: Body) -> Body:
         """Registers the fake. The plain implementation's results are rounded into what it allocates."""
-        self._allocate = allocate
+        self.allocate = allocate
         torch.library.register_fake(self.op, allocate, lib=_library)
         return allocate
 
@@ -127,17 +127,17 @@ class Operator:
 
     def _load_or_run_plain(self, *args: Any) -> Any:
         """Serves every device that has no kernel. Once a family is loaded, its CUDA kernels outrank this."""
-        assert self.family and self._allocate
+        assert self.family and self.allocate
         flat = [item for arg in args for item in (arg if isinstance(arg, list) else [arg])]
         devices = {item.device.type for item in flat if isinstance(item, torch.Tensor)}
         if "cuda" in devices:
             return self._load_and_retry(self.family, args)
         with torch.autocast(devices.pop(), enabled=False):
-            results, outputs = self.body(*args), self._allocate(*args)
+            results, outputs = self.body(*args), self.allocate(*args)
         if outputs is not None:
             pairs = zip(outputs, results, strict=True) if isinstance(outputs, tuple) else [(outputs, results)]
             for output, result in pairs:
-                if output.numel() > 0:
+                if output is not None and output.numel() > 0:
                     output.copy_(result)
         return outputs
 

@@ -1,0 +1,176 @@
+// A linear layer's forward and backward, each in one call: every call from Python costs as much as a launch.
+#include "gemm/product.h"
+
+namespace fastops::gemm {
+namespace {
+
+Matrix weight_matrix(const Call& call, const Tensor& weight) {
+  call.require(weight.dim() == 2, "a 2-D weight");
+  return Matrix::batched(call, weight);
+}
+
+MaybeTensor new_output_if(bool wanted, Product& product, int index, const Shape& shape) {
+  return wanted ? MaybeTensor(product.new_output(index, shape)) : std::nullopt;
+}
+
+Tensor linear_forward(Tensor x, Tensor matrix, MaybeTensor bias, MaybeTensor residual, ScalarType dtype, bool tf32) {
+  Call call("linear_forward", x);
+  Product product(call, Matrix::flattened(call, x), weight_matrix(call, matrix).t(), tf32);
+  product.set_output_dtype(dtype_of(dtype));
+  product.set_bias(bias);
+  if (residual) product.fuse(Fusion::residual, residual);
+  Tensor y = product.new_output(0, with_last_size(x, product.p.n));
+  product.run();
+  return y;
+}
+
+std::tuple<Tensor, MaybeTensor> linear_activation_forward(Tensor x, Tensor matrix, MaybeTensor bias,
+                                                          std::string activation, bool save, bool tf32) {
+  Call call("linear_activation_forward", x);
+  Product product(call, Matrix::flattened(call, x), weight_matrix(call, matrix).t(), tf32);
+  product.set_bias(bias);
+  product.fuse(Fusion::activate, activation);
+  const Shape shape = with_last_size(x, product.p.n);
+  std::tuple results{product.new_output(0, shape), new_output_if(save, product, 1, shape)};
+  product.run();
+  return results;
+}
+
+std::tuple<Tensor, MaybeTensor, MaybeTensor> linear_gate_forward(Tensor x, Tensor gate, MaybeTensor gate_bias,
+                                                                 Tensor up, MaybeTensor up_bias, std::string activation,
+                                                                 bool save, bool tf32) {
+  Call call("linear_gate_forward", x);
+  call.require(shape_of(gate) == shape_of(up), "two weights of one shape");
+  call.require(!gate_bias && !up_bias, "no bias");
+  Product product(call, Matrix::flattened(call, x), weight_matrix(call, gate).t(), tf32);
+  product.fuse(Fusion::gate, activation);
+  const Shape shape = with_last_size(x, product.p.n);
+  std::tuple results{product.new_output(0, shape), new_output_if(save, product, 1, shape),
+                     new_output_if(save, product, 2, shape)};
+  product.run(weight_matrix(call, up).t());
+  return results;
+}
+
+// The gradients of a layer's parameters, each asked for by its dtype. The weight's needs x, and with `total` it is
+// added to that instead.
+struct Wgrad {
+  MaybeTensor grad_weight, grad_bias;
+  std::optional<Product> product;  // with its operands set, if there is anything to compute
+
+  Wgrad(Call& call, const Matrix& grad, const MaybeTensor& x, MaybeDType weight_dtype, MaybeDType bias_dtype, bool tf32,
+        const Tensor* total = nullptr) {
+    call.require(weight_dtype.has_value() + (total != nullptr) == x.has_value(), "x with either weight_dtype or total");
+    const DType accumulator = accumulator_of(dtype_of(grad.tensor));
+    Matrix right = x ? Matrix::flattened(call, *x) : grad;
+    const Shape shape{grad.cols(), right.cols()};
+    if (weight_dtype) grad_weight = call.empty(shape, dtype_of(*weight_dtype));
+    if (total) call.require(total->is_contiguous() && shape_of(*total) == shape, "a contiguous total like the weight");
+    if (bias_dtype) {
+      call.require_accumulates_in(dtype_of(*bias_dtype), accumulator);
+      grad_bias = call.empty({grad.cols()}, dtype_of(*bias_dtype));
+    }
+    Buffer out = total ? call.buffer(*total) : grad_weight ? call.buffer(*grad_weight) : Buffer{};
+    if (!out && (!grad_bias || grad.cols() == 0)) return;
+    const bool accumulates = out && total;
+    if (!out) {  // The bias's gradient is a by-product of the weight's. Alone, it rides on a product of one column.
+      right = grad;
+      right.sizes[Matrix::kCols] = 1;
+      out = call.workspace(grad.cols(), accumulator);
+    }
+    Problem& p = product.emplace(call, grad.t(), right, tf32).p;
+    product->set_output_dtype(out.dtype);
+    p.epilogue.outputs[0] = out.data;
+    if (accumulates) p.epilogue.fusion = Fusion::residual, p.epilogue.inputs[0] = out.data;
+    if (grad_bias) p.row_sums = call.buffer(*grad_bias);
+    product->set_operands();
+  }
+};
+
+// The gradient of x needs the weight, and is multiplied by each derivative, or added to the addend.
+struct Dgrad {
+  MaybeTensor grad_x, second_grad_x;
+  std::optional<Product> product;  // as in Wgrad
+  Matrix grad_rows;                // If the product had to copy them, this is the copy.
+
+  Dgrad(Call& call, const Tensor& grad, const MaybeTensor& matrix, const MaybeTensor& derivative,
+        const MaybeTensor& second_derivative, const MaybeTensor& addend, bool tf32)
+      : grad_rows(Matrix::flattened(call, grad)) {
+    call.require(derivative ? !addend : !second_derivative, "derivatives or an addend, not both");
+    if (!matrix) return;
+    product.emplace(call, grad_rows, weight_matrix(call, *matrix), tf32);
+    if (addend) product->fuse(Fusion::residual, addend);
+    if (derivative)
+      product->fuse(second_derivative ? Fusion::chain_gate : Fusion::chain, derivative, second_derivative);
+    const Shape shape = with_last_size(grad, product->p.n);
+    grad_x = product->new_output(0, shape);
+    second_grad_x = new_output_if(second_derivative.has_value(), *product, 1, shape);
+    if (product->is_empty()) {
+      product.reset();
+    } else {
+      product->set_operands();
+      grad_rows = product->a();
+    }
+  }
+};
+
+// For two products that do not depend on each other, and whose operands are set. Either may be absent.
+void run_both(const Gpu& gpu, std::optional<Product>& first, std::optional<Product>& second) {
+  if (first && second) {
+    auto [first_plan, second_plan] = make_plans(gpu, first->p, first->path(), second->p, second->path());
+    second_plan.is_independent = true;
+    first->multiply(first_plan), second->multiply(second_plan);
+    first->finish(), second->finish();
+  } else if (std::optional<Product>& only = first ? first : second) {
+    only->multiply(only->plan());
+    only->finish();
+  }
+}
+
+using FourGradients = std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor>;
+
+FourGradients run_backward(const Gpu& gpu, Dgrad& dgrad, Wgrad&& wgrad) {
+  run_both(gpu, dgrad.product, wgrad.product);
+  return {std::move(dgrad.grad_x), std::move(dgrad.second_grad_x), std::move(wgrad.grad_weight),
+          std::move(wgrad.grad_bias)};
+}
+
+FourGradients linear_backward(Tensor grad, MaybeTensor x, MaybeDType weight_dtype, MaybeDType bias_dtype,
+                              MaybeTensor matrix, MaybeTensor derivative, MaybeTensor second_derivative,
+                              MaybeTensor addend, bool tf32) {
+  Call call("linear_backward", grad);
+  Dgrad dgrad(call, grad, matrix, derivative, second_derivative, addend, tf32);
+  return run_backward(call.gpu(), dgrad, Wgrad(call, dgrad.grad_rows, x, weight_dtype, bias_dtype, tf32));
+}
+
+FourGradients linear_backward_accumulate(Tensor total, Tensor grad, MaybeTensor x, MaybeDType weight_dtype,
+                                         MaybeDType bias_dtype, MaybeTensor matrix, MaybeTensor derivative,
+                                         MaybeTensor second_derivative, MaybeTensor addend, bool tf32) {
+  Call call("linear_backward_accumulate", grad);
+  Dgrad dgrad(call, grad, matrix, derivative, second_derivative, addend, tf32);
+  return run_backward(call.gpu(), dgrad, Wgrad(call, dgrad.grad_rows, x, weight_dtype, bias_dtype, tf32, &total));
+}
+
+// Of two layers at once. A weight has few tiles, and two fill the GPU better than one.
+FourGradients linear_wgrad_pair(Tensor grad, MaybeTensor x, MaybeDType weight_dtype, MaybeDType bias_dtype,
+                                Tensor other_grad, MaybeTensor other_x, MaybeDType other_weight_dtype,
+                                MaybeDType other_bias_dtype, bool tf32) {
+  Call call("linear_wgrad_pair", grad);
+  Wgrad one(call, Matrix::flattened(call, grad), x, weight_dtype, bias_dtype, tf32);
+  Wgrad other(call, Matrix::flattened(call, other_grad), other_x, other_weight_dtype, other_bias_dtype, tf32);
+  run_both(call.gpu(), one.product, other.product);
+  return {std::move(one.grad_weight), std::move(one.grad_bias), std::move(other.grad_weight),
+          std::move(other.grad_bias)};
+}
+
+}  // namespace
+
+FASTOPS_KERNELS(library) {
+  library.impl("linear_forward", TORCH_BOX(&linear_forward));
+  library.impl("linear_activation_forward", TORCH_BOX(&linear_activation_forward));
+  library.impl("linear_gate_forward", TORCH_BOX(&linear_gate_forward));
+  library.impl("linear_backward", TORCH_BOX(&linear_backward));
+  library.impl("linear_backward_accumulate", TORCH_BOX(&linear_backward_accumulate));
+  library.impl("linear_wgrad_pair", TORCH_BOX(&linear_wgrad_pair));
+}
+
+}  // namespace fastops::gemm
