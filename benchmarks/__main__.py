@@ -11,7 +11,7 @@ import torch
 from benchmarks.harness import group_rows, require_gpu, run_race, save_report, table_row
 
 SUITES = ("gemm", "mlp", "attention", "ragged", "memory_bound", "loss", "optimizers", "steps", "conv", "cnn")
-SUITES += ("patched", "captured", "scaling", "fusion", "specialised")
+SUITES += ("patched", "captured", "scaling", "fusion", "specialised", "host")
 
 
 def main() -> None:

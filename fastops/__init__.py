@@ -6,7 +6,7 @@ from fastops.comparison import compare
 from fastops.fusion import fuse
 from fastops.monitor import profile
 from fastops.nn.fallback import FallbackWarning
-from fastops.ops.core.inductor import declare_ops as _declare_ops
+from fastops.ops import aliases as _aliases  # noqa: F401  (defines ops)
 from fastops.patching import patch, unpatch
 from fastops.toolchain import BuildError, include_dir
 
@@ -34,5 +34,3 @@ __all__ = [
     "profile",
     "unpatch",
 ]
-
-_declare_ops()

@@ -62,10 +62,8 @@ def _run_on(request, monkeypatch):
     else:
         if not torch.cuda.is_available():
             pytest.skip("no GPU")
-        families, dispatch = set(), Operator.without_gradient
-        monkeypatch.setattr(
-            Operator, "without_gradient", lambda op, *args: (families.add(op.family), dispatch(op, *args))[1]
-        )
+        families, dispatch = set(), Operator.run
+        monkeypatch.setattr(Operator, "run", lambda op, *args: (families.add(op.family), dispatch(op, *args))[1])
         _poison_free_memory()
         yield backend
         torch.cuda.synchronize()

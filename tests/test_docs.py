@@ -64,8 +64,8 @@ def test_the_support_table_has_each_op_once():
 
 @pytest.mark.cpu
 def test_the_support_table_names_a_family_that_each_op_runs(monkeypatch):
-    used, dispatch, cases = set(), Operator.without_gradient, {case.name: case for case in CASES}
-    monkeypatch.setattr(Operator, "without_gradient", lambda op, *args: (used.add(op.family), dispatch(op, *args))[1])
+    used, dispatch, cases = set(), Operator.run, {case.name: case for case in CASES}
+    monkeypatch.setattr(Operator, "run", lambda op, *args: (used.add(op.family), dispatch(op, *args))[1])
     for ops, (family,), *_ in table("docs/api.md", "Support"):
         for op in ops:
             used.clear()

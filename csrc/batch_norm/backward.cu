@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
   walk.template sweep<From::start>(finish, mean_sums || norm.activation ? norm.x : Buffer{}, grad);
 }
 
-void normalize_channels_backward(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p) {
+void batch_norm_gradients(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p) {
   const bool is_empty = norm.shape.per_channel() == 0, needs_sums = p.grad_weight || p.grad_bias || p.mean_sums;
   int64_t parts = 0;
   if ((needs_sums || p.grad_z) && !is_empty) {

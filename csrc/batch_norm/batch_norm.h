@@ -50,7 +50,7 @@ struct Signs {
   uint8_t* bytes = nullptr;
 };
 
-void normalize_channels(const Gpu& gpu, const Normalization& norm, Buffer y, Signs signs);
+void batch_norm_forward(const Gpu& gpu, const Normalization& norm, Buffer y, Signs signs);
 
 struct ChannelGradients {
   Buffer grad_y, other_grad_y;  // The gradient of y is their sum.
@@ -62,6 +62,6 @@ struct ChannelGradients {
   Buffer mean_sums;     // workspace: [2, channels]; absent where the statistics are constants
 };
 
-void normalize_channels_backward(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p);
+void batch_norm_gradients(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p);
 
 }  // namespace fastops

@@ -83,56 +83,54 @@ std::tuple<Tensor, Tensor> batch_statistics(Tensor x, MaybeTensor moments, Maybe
 }
 
 // Whether the statistics are the batch's own matters only to the gradient.
-Tensor batch_normalize(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias, Tensor mean,
-                       Tensor variance, double eps, std::string activation, bool /*training*/) {
-  BatchNormCall call("batch_normalize", x);
+Tensor forward(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias, Tensor mean, Tensor variance,
+                  double eps, std::string activation, bool /*training*/) {
+  BatchNormCall call("batch_norm_forward", x);
   Tensor y = call.empty_in_order(call.sizes, call.dtype);
   if (x.numel() == 0) return y;
-  normalize_channels(call.gpu(), call.normalization(x, residual, weight, bias, mean, variance, eps, activation),
+  batch_norm_forward(call.gpu(), call.normalization(x, residual, weight, bias, mean, variance, eps, activation),
                      call.buffer(y), {});
   return y;
 }
 
-std::tuple<Tensor, Tensor> batch_normalize_with_signs(Tensor x, Tensor residual, MaybeTensor weight, MaybeTensor bias,
-                                                      Tensor mean, Tensor variance, double eps) {
-  BatchNormCall call("batch_normalize_with_signs", x);
+std::tuple<Tensor, Tensor> batch_norm_with_signs(Tensor x, Tensor residual, MaybeTensor weight, MaybeTensor bias,
+                                                 Tensor mean, Tensor variance, double eps) {
+  BatchNormCall call("batch_norm_with_signs", x);
   Tensor y = call.empty_in_order(call.sizes, call.dtype), signs = call.empty({call.sign_words()}, DType::i32);
   if (x.numel() == 0) return {y, signs};
-  normalize_channels(call.gpu(), call.normalization(x, residual, weight, bias, mean, variance, eps, "relu"),
+  batch_norm_forward(call.gpu(), call.normalization(x, residual, weight, bias, mean, variance, eps, "relu"),
                      call.buffer(y), call.signs_in(signs));
   return {y, signs};
 }
 
 // `y` is the output, or its signs.
-std::tuple<Tensor, Tensor, Tensor, Tensor> batch_normalize_backward(Tensor grad_y, MaybeTensor other_grad_y,
-                                                                    MaybeTensor y, Tensor x, MaybeTensor residual,
-                                                                    MaybeTensor weight, MaybeTensor bias, Tensor mean,
-                                                                    Tensor variance, double eps, std::string activation,
-                                                                    bool training, bool needs_input,
-                                                                    MaybeDType weight_dtype, MaybeDType bias_dtype) {
-  BatchNormCall call("batch_normalize_backward", x);
+std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> batch_norm_backward(
+    Tensor grad_y, MaybeTensor other_grad_y, MaybeTensor y, Tensor x, MaybeTensor residual, MaybeTensor weight,
+    MaybeTensor bias, Tensor mean, Tensor variance, double eps, std::string activation, bool training, bool needs_input,
+    MaybeDType weight_dtype, MaybeDType bias_dtype) {
+  BatchNormCall call("batch_norm_backward", x);
   const int64_t channels = call.shape.channels;
-  Tensor grad_x = call.empty_in_order(call.sizes, call.dtype, needs_input);
-  Tensor grad_z = call.empty_in_order(call.sizes, call.dtype, other_grad_y || y || residual);
-  Tensor grad_weight = call.optional_output(weight_dtype, {channels}, call.accumulator);
-  Tensor grad_bias = call.optional_output(bias_dtype, {channels}, call.accumulator);
+  MaybeTensor grad_x, grad_z;
+  if (needs_input) grad_x = call.empty_in_order(call.sizes, call.dtype);
+  if (other_grad_y || y || residual) grad_z = call.empty_in_order(call.sizes, call.dtype);
+  MaybeTensor grad_weight = call.maybe_output(weight_dtype, {channels}, call.accumulator);
+  MaybeTensor grad_bias = call.maybe_output(bias_dtype, {channels}, call.accumulator);
   if (channels == 0) return {grad_x, grad_z, grad_weight, grad_bias};
 
   const int64_t parts = parts_of(call.gpu(), call.shape, call.dtype);
   const bool has_signs = y && dtype_of(*y) == DType::i32;
   const Buffer sums = call.workspace((1 + parts) * 2 * channels, call.accumulator);
-  normalize_channels_backward(call.gpu(),
-                              call.normalization(x, residual, weight, bias, mean, variance, eps, activation),
-                              {.grad_y = call.like_x(grad_y),
-                               .other_grad_y = call.like_x(other_grad_y),
-                               .y = has_signs ? Buffer{} : call.like_x(y),
-                               .signs = has_signs ? call.signs_in(*y) : Signs{},
-                               .grad_z = call.buffer(grad_z),
-                               .grad_x = call.buffer(grad_x),
-                               .grad_weight = call.buffer(grad_weight),
-                               .grad_bias = call.buffer(grad_bias),
-                               .partial_sums = {sums.as<char>() + 2 * channels * size_of(sums.dtype), sums.dtype},
-                               .mean_sums = training && needs_input ? sums : Buffer{}});
+  batch_norm_gradients(call.gpu(), call.normalization(x, residual, weight, bias, mean, variance, eps, activation),
+                       {.grad_y = call.like_x(grad_y),
+                        .other_grad_y = call.like_x(other_grad_y),
+                        .y = has_signs ? Buffer{} : call.like_x(y),
+                        .signs = has_signs ? call.signs_in(*y) : Signs{},
+                        .grad_z = call.buffer(grad_z),
+                        .grad_x = call.buffer(grad_x),
+                        .grad_weight = call.buffer(grad_weight),
+                        .grad_bias = call.buffer(grad_bias),
+                        .partial_sums = {sums.as<char>() + 2 * channels * size_of(sums.dtype), sums.dtype},
+                        .mean_sums = training && needs_input ? sums : Buffer{}});
   return {grad_x, grad_z, grad_weight, grad_bias};
 }
 
@@ -140,9 +138,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> batch_normalize_backward(Tensor grad_
 
 FASTOPS_KERNELS(library) {
   library.impl("batch_statistics", TORCH_BOX(&batch_statistics));
-  library.impl("batch_normalize", TORCH_BOX(&batch_normalize));
-  library.impl("batch_normalize_with_signs", TORCH_BOX(&batch_normalize_with_signs));
-  library.impl("batch_normalize_backward", TORCH_BOX(&batch_normalize_backward));
+  library.impl("batch_norm_forward", TORCH_BOX(&forward));
+  library.impl("batch_norm_with_signs", TORCH_BOX(&batch_norm_with_signs));
+  library.impl("batch_norm_backward", TORCH_BOX(&batch_norm_backward));
 }
 
 }  // namespace fastops

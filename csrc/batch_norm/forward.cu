@@ -7,7 +7,7 @@ namespace fastops {
 
 template <typename W>
 __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
-    normalize_channels_kernel(Normalization norm, WalkGrid grid, Buffer y, Signs signs) {
+    batch_norm_forward_kernel(Normalization norm, WalkGrid grid, Buffer y, Signs signs) {
   const W walk(norm.shape, grid);
   const auto affine = Affine<W>::of(walk, norm);
   const auto finish = [&](Place place, const auto& x, const auto&... residual) FASTOPS_INLINE {
@@ -23,10 +23,10 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
   }
 }
 
-void normalize_channels(const Gpu& gpu, const Normalization& norm, Buffer y, Signs signs) {
+void batch_norm_forward(const Gpu& gpu, const Normalization& norm, Buffer y, Signs signs) {
   with_walk(gpu, norm.shape, norm.activation, {y, norm.x, norm.residual}, [&]<typename W>(W*, const WalkGrid& grid) {
     const WalkGrid short_grid = grid.in_short_blocks(norm.residual ? 2 : 1);
-    launch(normalize_channels_kernel<W>, gpu, short_grid.launch_shape(), norm, short_grid, y, signs);
+    launch(batch_norm_forward_kernel<W>, gpu, short_grid.launch_shape(), norm, short_grid, y, signs);
   });
 }
 

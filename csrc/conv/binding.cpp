@@ -55,25 +55,27 @@ Tensor empty_images(const Call& call, const Shape& shape, DType dtype, bool chan
   return call.empty(shape, {shape[2] * shape[3] * shape[1], 1, shape[3] * shape[1], shape[1]}, dtype);
 }
 
-std::tuple<Tensor, Tensor, Tensor> convolve(Tensor x, Tensor weight, MaybeTensor bias, bool with_moments, Shape stride,
-                                            Shape padding, Shape dilation, int64_t groups, bool channels_last,
-                                            bool allow_tf32) {
-  Call call("convolve", x);
+std::tuple<Tensor, MaybeTensor, MaybeTensor> conv2d_forward(Tensor x, Tensor weight, MaybeTensor bias,
+                                                            bool with_moments, Shape stride, Shape padding,
+                                                            Shape dilation, int64_t groups, bool channels_last,
+                                                            bool allow_tf32) {
+  Call call("conv2d_forward", x);
   const Layer layer = layer_of(call, x, weight, stride, padding, dilation, groups, allow_tf32);
   call.require(!with_moments || !layer.is_depthwise(), "no moments of a depthwise convolution");
   const DType dtype = layer.p.dtype, accumulator = accumulator_of(dtype);
   const int64_t channels = weight.size(0);
-  const bool rounds = dtype_of(weight) != dtype;
   Tensor y = empty_images(call, output_shape(layer.p), dtype, channels_last);
-  Tensor rounded = rounds ? empty_images(call, shape_of(weight), dtype, true) : call.empty({0}, dtype);
-  Tensor moments = call.empty({with_moments ? kMomentParts : 0, 3, channels}, accumulator);
-  if (rounds) call.copy_into(rounded, weight);
+  MaybeTensor cast_weight, moments = call.maybe_empty(with_moments, {kMomentParts, 3, channels}, accumulator);
+  if (dtype_of(weight) != dtype) {
+    cast_weight = empty_images(call, shape_of(weight), dtype, true);
+    call.copy_into(*cast_weight, weight);
+  }
   if (y.numel() == 0) {
-    fill_with_zeros(call.gpu(), call.buffer(moments), moments.numel());
-    return {y, rounded, moments};
+    if (moments) fill_with_zeros(call.gpu(), call.buffer(moments), moments->numel());
+    return {y, cast_weight, moments};
   }
 
-  Problem p = passes_of(layer).forward(layer, x, rounds ? rounded : weight);
+  Problem p = passes_of(layer).forward(layer, x, cast_weight ? *cast_weight : weight);
   const Staged result = layer.images(y);
   p.y = result.for_writing();
   p.bias = call.side_operand(bias, channels, accumulator);
@@ -82,7 +84,7 @@ std::tuple<Tensor, Tensor, Tensor> convolve(Tensor x, Tensor weight, MaybeTensor
   correlate(call.gpu(), p);
   if (with_moments) merge_moments(call.gpu(), p.moments, parts, channels, call.buffer(moments));
   result.publish();
-  return {y, rounded, moments};
+  return {y, cast_weight, moments};
 }
 
 // Adds up the pixels of a staged gradient: slices of them, then the slices.
@@ -99,28 +101,31 @@ void bias_gradient(const Layer& layer, const Images& grad, const Tensor& out) {
   result.publish();
 }
 
-std::tuple<Tensor, Tensor, Tensor> convolve_backward(Tensor grad, Tensor x, Tensor weight, Tensor rounded, bool wants_x,
-                                                     bool wants_weight, MaybeDType bias_dtype, Shape stride,
-                                                     Shape padding, Shape dilation, int64_t groups, bool channels_last,
-                                                     bool allow_tf32) {
-  Call call("convolve_backward", grad);
+std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> conv2d_backward(Tensor grad, Tensor x, Tensor weight,
+                                                                  MaybeTensor cast_weight, bool wants_x, bool wants_weight,
+                                                                  MaybeDType bias_dtype, Shape stride, Shape padding,
+                                                                  Shape dilation, int64_t groups, bool channels_last,
+                                                                  bool allow_tf32) {
+  Call call("conv2d_backward", grad);
   const Layer layer = layer_of(call, x, weight, stride, padding, dilation, groups, allow_tf32);
   const DType dtype = layer.p.dtype;
-  const Tensor& multiplied = dtype_of(weight) == dtype ? weight : rounded;
-  call.require(dtype_of(multiplied) == dtype && shape_of(multiplied) == shape_of(weight),
-               "the rounded weight of forward");
+  const Tensor& multiplied = cast_weight ? *cast_weight : weight;
+  call.require(dtype_of(multiplied) == dtype && shape_of(multiplied) == shape_of(weight), "the cast weight of forward");
   call.require(dtype_of(grad) == dtype && shape_of(grad) == output_shape(layer.p), "a gradient like the output");
-  Tensor grad_x = wants_x ? empty_images(call, shape_of(x), dtype, channels_last) : call.empty({0}, dtype);
-  Tensor grad_weight = wants_weight ? call.empty_like(weight, dtype_of(weight)) : call.empty({0}, dtype_of(weight));
-  Tensor grad_bias = call.optional_output(bias_dtype, {weight.size(0)}, accumulator_of(dtype));
+  MaybeTensor grad_x, grad_weight;
+  if (wants_x) grad_x = empty_images(call, shape_of(x), dtype, channels_last);
+  if (wants_weight) grad_weight = call.empty_like(weight, dtype_of(weight));
+  MaybeTensor grad_bias = call.maybe_output(bias_dtype, {weight.size(0)}, accumulator_of(dtype));
 
   if (grad.numel() == 0) {
-    for (const Tensor& sum : {grad_weight, grad_bias}) fill_with_zeros(call.gpu(), call.buffer(sum), sum.numel());
+    for (const MaybeTensor& sum : {grad_weight, grad_bias}) {
+      if (sum) fill_with_zeros(call.gpu(), call.buffer(sum), sum->numel());
+    }
   } else {
     const Images staged = layer.images(grad).for_reading();
-    if (wants_x) passes_of(layer).input_gradient(layer, staged, multiplied, grad_x);
-    if (wants_weight) passes_of(layer).weight_gradient(layer, staged, x, grad_weight);
-    if (bias_dtype) bias_gradient(layer, staged, grad_bias);
+    if (wants_x) passes_of(layer).input_gradient(layer, staged, multiplied, *grad_x);
+    if (wants_weight) passes_of(layer).weight_gradient(layer, staged, x, *grad_weight);
+    if (bias_dtype) bias_gradient(layer, staged, *grad_bias);
   }
   return {grad_x, grad_weight, grad_bias};
 }
@@ -128,8 +133,8 @@ std::tuple<Tensor, Tensor, Tensor> convolve_backward(Tensor grad, Tensor x, Tens
 }  // namespace
 
 FASTOPS_KERNELS(library) {
-  library.impl("convolve", TORCH_BOX(&convolve));
-  library.impl("convolve_backward", TORCH_BOX(&convolve_backward));
+  library.impl("conv2d_forward", TORCH_BOX(&conv2d_forward));
+  library.impl("conv2d_backward", TORCH_BOX(&conv2d_backward));
 }
 
 }  // namespace fastops::conv

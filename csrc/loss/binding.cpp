@@ -84,8 +84,8 @@ NllParams picks(Call& call, const Tensor& x, const Tensor& target, const MaybeTe
           .inner = x.size(2)};
 }
 
-Tensor picked_losses(Tensor x, Tensor target, MaybeTensor weight, int64_t ignore_index) {
-  Call call("picked_losses", x);
+Tensor nll_loss_forward(Tensor x, Tensor target, MaybeTensor weight, int64_t ignore_index) {
+  Call call("nll_loss_forward", x);
   NllParams p = picks(call, x, target, weight, ignore_index);
   Tensor losses = call.empty({p.labels.rows}, accumulator_of(p.x.dtype));
   p.losses = call.buffer(losses);
@@ -93,9 +93,9 @@ Tensor picked_losses(Tensor x, Tensor target, MaybeTensor weight, int64_t ignore
   return losses;
 }
 
-Tensor picked_losses_backward(Tensor grad, MaybeTensor factor, Tensor target, MaybeTensor weight, int64_t ignore_index,
-                              int64_t classes, ScalarType dtype) {
-  Call call("picked_losses_backward", grad);
+Tensor nll_loss_backward(Tensor grad, MaybeTensor factor, Tensor target, MaybeTensor weight, int64_t ignore_index,
+                         int64_t classes, ScalarType dtype) {
+  Call call("nll_loss_backward", grad);
   call.require(target.dim() == 2, "a target of shape [batch, inner]");
   Tensor grad_x = call.empty({target.size(0), classes, target.size(1)}, dtype_of(dtype));
   NllParams p = picks(call, grad_x, target, weight, ignore_index);
@@ -132,8 +132,8 @@ FASTOPS_KERNELS(library) {
   library.impl("cross_entropy_into", TORCH_BOX(&cross_entropy_into));
   library.impl("soft_label_losses", TORCH_BOX(&soft_label_losses));
   library.impl("soft_label_losses_backward", TORCH_BOX(&soft_label_losses_backward));
-  library.impl("picked_losses", TORCH_BOX(&picked_losses));
-  library.impl("picked_losses_backward", TORCH_BOX(&picked_losses_backward));
+  library.impl("nll_loss_forward", TORCH_BOX(&nll_loss_forward));
+  library.impl("nll_loss_backward", TORCH_BOX(&nll_loss_backward));
   library.impl("reduce_losses", TORCH_BOX(&reduce));
   library.impl("rescale", TORCH_BOX(&rescaled));
 }

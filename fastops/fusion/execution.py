@@ -59,7 +59,8 @@ def run_kernels(
         launcher(launch.source, launch.blocks, head + launch.tail)
 
 
-def run_plain(program: Program, tensors: Sequence[Tensor], numbers: Numbers, outputs: Sequence[Tensor]) -> None:
+def evaluate(program: Program, tensors: Sequence[Tensor], numbers: Numbers, sum_shapes: Sequence[int]) -> list[Tensor]:
+    """By operations that autograd and torch.func can follow."""
     device, shape = tensors[0].device, common_shape(tensors)
     last_use = {operand: index for index, node in program.steps for operand in node.operands}
     last_use |= {node: len(program.nodes) for node, _ in program.outputs}
@@ -73,5 +74,11 @@ def run_plain(program: Program, tensors: Sequence[Tensor], numbers: Numbers, out
         else:
             number = node.value if node.op == "constant" else numbers[node.op][int(node.value)]
             values[index] = torch.tensor(number, dtype=node.dtype, device=device)
-    for output, (result, _) in zip(outputs, program.outputs, strict=True):
-        output.copy_(values[result].expand(shape).sum_to_size(output.shape))
+    rank = len(shape)
+    return [
+        values[result]
+        .expand(shape)
+        .sum_to_size(tuple(sum_shapes[index * rank : (index + 1) * rank]) or shape)
+        .to(dtype)
+        for index, (result, dtype) in enumerate(program.outputs)
+    ]

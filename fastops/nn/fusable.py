@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fastops.nn.fallback import PATCH, say_once
-from fastops.ops.core.dtypes import FLOAT_DTYPES, matmul_dtype
+from fastops.ops.core.dtypes import FLOAT_DTYPES
+from fastops.ops.core.layer import Parameters
 from fastops.ops.core.torch_internals import TRACING_TENSORS, checkpointed_region, has_global_hooks
 
 # What a fused op takes a module for: a class of ours, or the forward of a rule.
@@ -23,6 +24,7 @@ PLAIN_TYPES = (nn.Parameter, Tensor, *TRACING_TENSORS)
 # Each says whether it knows that a forward hook would do nothing now.
 IDLE_HOOK_TESTS: list[Callable[[Any], bool]] = []
 
+ONE_BY_ONE = "calls its layers one by one"
 _GLOBAL_HOOK = "a global hook is to see it"
 _forwards: dict[type, Any] = {nn.Identity: nn.Identity.forward}
 _answers: WeakKeyDictionary[Any, dict[Part, str | None]] = WeakKeyDictionary()
@@ -112,16 +114,15 @@ def _name_in(owner: nn.Module, part: nn.Module) -> str:
 def may_fuse(owner: nn.Module, parts: Sequence[Part]) -> bool:
     """Says once why not."""
     if reason := why_not_fused(owner, parts):
-        say_once(owner, "calls its layers one by one", reason)
+        say_once(owner, ONE_BY_ONE, reason)
     return reason is None
 
 
-def are_trained_as(parameters: Sequence[Any], dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether all need gradients, lie on `device` in one dtype, and enter products as `dtype`."""
-    first = parameters[0]
-    if not (is_plain(first) and first.dtype in (dtype, torch.float32) and matmul_dtype(first) == dtype):
-        return False
-    stored = first.dtype
-    return all(
-        [type(p) in PLAIN_TYPES and p.requires_grad and p.dtype == stored and p.device == device for p in parameters]
-    )
+def parameters_of(module: Any) -> Parameters:
+    """Its weight and its bias, if it has one. Attributes take ten times as long as the table that holds them."""
+    held = module._parameters
+    if "weight" in held and "bias" in held:
+        return Parameters(held["weight"], held["bias"])
+    if "weight" in held and "bias" not in module.__dict__ and not module._buffers:
+        return Parameters(held["weight"], None)
+    return Parameters(module.weight, getattr(module, "bias", None))

@@ -102,10 +102,10 @@ def test_bytes_count_what_must_move():
 
 
 def test_recording_ends_with_its_block():
-    dispatch = Operator.without_gradient
+    dispatch = Operator.run
     with pytest.raises(KeyError), recorded_work():
         raise KeyError
-    assert Operator.without_gradient is dispatch
+    assert Operator.run is dispatch
 
 
 def test_importing_is_light_and_the_flop_counter_may_come_later():

@@ -34,10 +34,10 @@ def test_gives_no_rate_where_the_work_is_unknown():
     with fastops.profile("cpu") as profile:
         F.flash_attention(x, x, x, key_mask=torch.ones(2, 8, dtype=torch.bool))
         F.add(x, x)
-        torch.ops.fastops.plus(x, x)  # as a compiled graph calls it
+        torch.ops.fastops.add(x, x)  # as a compiled graph calls it
         F.mul(x, x)
     rates = {row.name: row.rate() for row in profile.rows}
-    assert rates["attention"] == rates["plus"] == "" != rates["times"]
+    assert rates["attention"] == rates["add"] == "" != rates["mul"]
 
 
 def test_misuse_is_named():
@@ -76,6 +76,6 @@ def test_times_add_up_and_stay_below_the_ceilings(gpu):
     rows = {row.name: row for row in quickest}
     # Clocks drift between the runs, but counting the waits twice would be far more.
     assert sum(row.milliseconds for row in quickest) == pytest.approx(expected, rel=0.15)
-    assert (rows["project"].bound, rows["softmax_rows"].bound) == ("compute", "memory")
-    assert 0.3 < rows["project"].of_ceiling < 1.3 and 0.3 < rows["softmax_rows"].of_ceiling < 1.3
+    assert (rows["project"].bound, rows["softmax"].bound) == ("compute", "memory")
+    assert 0.3 < rows["project"].of_ceiling < 1.3 and 0.3 < rows["softmax"].of_ceiling < 1.3
     assert torch.equal(torch.cuda.get_rng_state(), random_state)

@@ -25,7 +25,7 @@ def summary(usage):
     return {owner.name: (owner.is_ours, used.calls, used.microseconds) for owner, used in usage.items()}
 
 
-OPS = [op("fastops::project", 1, 0, 5), op("fastops::normalize", 2, 5, 9), op("fastops::plus", 3, 9, 12)]
+OPS = [op("fastops::project", 1, 0, 5), op("fastops::normalize", 2, 5, 9), op("fastops::add", 3, 9, 12)]
 
 
 def test_a_kernel_that_starts_early_is_not_charged_for_waiting():
@@ -33,19 +33,19 @@ def test_a_kernel_that_starts_early_is_not_charged_for_waiting():
     assert summary(trace.gpu_usage(OPS + kernels, 0)) == {
         "project": (True, 1, 100),
         "normalize": (True, 1, 10),
-        "plus": (True, 1, 10),
+        "add": (True, 1, 10),
     }
 
 
 def test_a_kernel_hidden_behind_another_takes_no_time():
     usage = summary(trace.gpu_usage([*OPS, kernel(1, 20, 120), kernel(2, 30, 40), kernel(3, 50, 125)], 0))
-    assert [usage[name][1:] for name in ("project", "normalize", "plus")] == [(1, 100), (1, 0), (1, 5)]
+    assert [usage[name][1:] for name in ("project", "normalize", "add")] == [(1, 100), (1, 0), (1, 5)]
 
 
 def test_streams_share_the_time_in_which_they_overlap():
     kernels = [kernel(1, 0, 100), kernel(2, 60, 140, stream=9), kernel(3, 200, 210), kernel(3, 0, 999, device=1)]
     usage = summary(trace.gpu_usage(OPS + kernels, 0))
-    assert [usage[name][2] for name in ("project", "normalize", "plus")] == [80, 60, 10]
+    assert [usage[name][2] for name in ("project", "normalize", "add")] == [80, 60, 10]
 
 
 def test_an_op_answers_for_all_that_its_binding_launches():

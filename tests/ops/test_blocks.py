@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 import torch
+from fastops.ops.blocks.pre_norm import normed_gated_mlp, normed_projections
 
 from fastops import models, nn
-from fastops.ops.blocks.pre_norm import normed_gated_mlp, normed_projections
 from tests.ops.comparison import every_other, off_by_one, reversed_strides, saved_in
 from tests.patching.comparison import assert_same, results_of
 

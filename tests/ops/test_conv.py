@@ -7,7 +7,7 @@ from torch.nn import functional as T
 from fastops import functional as F
 from fastops import nn
 from fastops.ops.image.conv import conv2d_with_moments
-from fastops.ops.image.conv_kernels import convolve, convolve_backward
+from fastops.ops.image.conv_kernels import conv2d_backward, conv2d_op
 from tests.cases import conv as cases
 from tests.ops.comparison import DTYPES, dtype_name
 
@@ -118,11 +118,11 @@ def test_a_direct_call_is_guarded(kernels):
     x, weight = torch.zeros(1, 8, 4, 4, device=kernels.device), torch.zeros(8, 8, 3, 3, device=kernels.device)
     options = ([1, 1], [0, 0, 0, 0], [1, 1], 1, False, False)
     with pytest.raises((ValueError, RuntimeError), match="channels that agree"):
-        convolve(x[:, :4], weight, None, False, *options)
+        conv2d_op(x[:, :4], weight, None, False, *options)
     with pytest.raises((ValueError, RuntimeError), match="in range"):
-        convolve(x, weight, None, False, [0, 1], *options[1:])
+        conv2d_op(x, weight, None, False, [0, 1], *options[1:])
     with pytest.raises((ValueError, RuntimeError), match="a gradient like the output"):
-        convolve_backward(x, x, weight, weight, True, True, None, *options)
+        conv2d_backward(x, x, weight, weight, True, True, None, *options)
 
 
 @pytest.mark.parametrize("module", [nn.Conv1d, nn.Conv2d])

@@ -6,10 +6,10 @@ from functools import partial
 
 import pytest
 import torch
+from fastops.ops.matrix.projection import parameter_gradients, project_backward
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastops import functional as F
-from fastops.ops.matrix.projection import parameter_gradients, project_backward
 from tests.cases import matrix
 from tests.cases.spec import Random
 from tests.ops.comparison import (

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as T
 
 from fastops import functional as F
-from fastops.ops.core.copy import contiguous, convert, join
+from fastops.ops.core.copy import cast_op, contiguous, join
 from fastops.ops.elementwise.curves import CURVES
 from tests.cases.rows import gemma_reference, llama_reference
 from tests.ops.comparison import DTYPES, assert_matches_reference, dtype_name, off_by_one
@@ -102,7 +102,7 @@ def test_every_permutation_is_copied_exactly(kernels, shape, dtype):
 @pytest.mark.parametrize(("source", "dtype"), list(itertools.permutations(DTYPES, 2)), ids=dtype_name)
 def test_a_transpose_converts_on_the_way(kernels, source, dtype):
     x = torch.randn(70, 24, device=kernels.device).to(source).T
-    assert torch.equal(convert(x, dtype, True), x.to(dtype))
+    assert torch.equal(cast_op(x, dtype, True), x.to(dtype))
 
 
 @pytest.mark.parametrize("name", ["sum", "amax"])

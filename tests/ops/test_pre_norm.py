@@ -1,8 +1,8 @@
 import pytest
 import torch
+from fastops.ops.blocks.pre_norm import normed_gated_mlp, normed_projections
 from torch.nn import functional as F
 
-from fastops.ops.blocks.pre_norm import normed_gated_mlp, normed_projections
 from tests.tolerance import GRADIENT_FACTOR, assert_as_accurate
 
 WIDTH, HIDDEN, EPS = 64, 96, 1e-5

@@ -41,7 +41,7 @@ def first_calls(backend_name, device):
 
         return mock.patch.object(Operator, method, record)
 
-    with recording("__call__"), recording("without_gradient"):
+    with recording("__call__"), recording("run"):
         for case in CASES:
             for sample in (case.small, *case.samples[:3]):
                 tensors, call = sample.make(torch.float32, device)

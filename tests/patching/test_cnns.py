@@ -71,7 +71,7 @@ def test_a_resnet_runs_fused():
     # Only the first block's input has two gradients to add. A batch norm adds the others as it reads them.
     with recorded_work() as calls:
         model(torch.randn(2, 3, 32, 32)).sum().backward()
-    assert len(calls["plus"]) == 1
+    assert len(calls["add"]) == 1
 
 
 def test_a_block_with_more_layers_is_left_and_still_agrees():

@@ -71,7 +71,7 @@ def test_an_exported_llama_keeps_its_gradients(strict):
     stock, batch = one_layer("llama", "cpu"), {**plain_batch("cpu"), "use_cache": False}
     batch["labels"] = batch["labels"].clone()
     exported = torch.export.export(patched_copy(stock), (), batch, strict=strict).module()
-    assert "fastops.projected_loss" in exported.code
+    assert "fastops.linear_cross_entropy_op" in exported.code
     assert_trains_alike(exported, stock, loss_on(batch))
 
 

@@ -43,7 +43,7 @@ def test_our_ops_do_the_work(family, device):
     model, batch = patched_copy(tiny_model(family, device)), plain_batch(device)
     called = ops_called(lambda: model(**batch))
     fused_mlp = "project_activated" if family == "gpt2" else "project_gated"
-    expected = {"attention", "normalize", "summarize_logits", fused_mlp, *(["rotate"] if family != "gpt2" else [])}
+    expected = {"attention", "normalize", "summarize_logits", fused_mlp, *(["rope"] if family != "gpt2" else [])}
     assert {f"fastops::{name}" for name in expected} <= called
     assert not {"aten::linear", "aten::cross_entropy_loss"} & called
     assert ("FastopsNormedGatedMlp" in called) == (family in ("llama", "mistral", "qwen2", "qwen3"))

@@ -137,7 +137,7 @@ def test_a_wheel_with_the_nvcc_extra_builds_kernels_with_no_toolkit(archives, tm
     log = Path(library).with_name("build.log").read_text()
     headers = re.findall(r"^\.+ (\S*/(?:cuda\w*\.h|crt/\S+))$", log, re.MULTILINE)
     assert f"{toolkit}/bin/nvcc " in log and headers and all("/nvidia/cu13/" in header for header in headers)
-    is_bound = "torch._C._dispatch_has_kernel_for_dispatch_key('fastops::rotate', 'CUDA')"
+    is_bound = "torch._C._dispatch_has_kernel_for_dispatch_key('fastops::rope', 'CUDA')"
     user.run("python", "-c", f"import torch, fastops; torch.ops.load_library({library!r}); assert {is_bound}")
 
 

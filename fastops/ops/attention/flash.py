@@ -5,9 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from fastops.ops.attention.arguments import Window, flash_options, operands
-from fastops.ops.attention.operators import attention, packed_attention
+from fastops.ops.attention.operators import flash_attention_op
+from fastops.ops.attention.options import Options
 from fastops.ops.core.checks import complaint, shape_error
 from fastops.ops.core.copy import merge_dims
+from fastops.ops.core.layer import NoParameters
+from fastops.ops.layers import attention as layer
 
 
 def _check_rank(op: str, name: str, x: Tensor) -> None:
@@ -15,7 +18,7 @@ def _check_rank(op: str, name: str, x: Tensor) -> None:
         raise shape_error(op, name, x, "[batch, length, heads, head size]")
 
 
-def _as_one_row(x: Tensor) -> Tensor:
+def as_one_row(x: Tensor) -> Tensor:
     return x if x.shape[0] == 1 else merge_dims(x, 0, 2)[None]
 
 
@@ -71,7 +74,9 @@ def flash_attention(
     options = flash_options(
         op,
         q,
+        q.dtype,
         (batch, heads, queries, k.shape[1]),
+        size,
         causal=causal,
         scale=scale,
         window=window,
@@ -84,8 +89,8 @@ def flash_attention(
         cu_seqlens_k=cu_seqlens_k,
         deterministic=deterministic,
     )
-    inputs = (q, k, v) if cu_seqlens is None else (_as_one_row(q), _as_one_row(k), _as_one_row(v))
-    out, lse = attention(*inputs, *options)
+    inputs = (q, k, v) if cu_seqlens is None else (as_one_row(q), as_one_row(k), as_one_row(v))
+    out, lse = flash_attention_op(*inputs, *options)
     return _results(out, lse, q, return_lse)
 
 
@@ -99,13 +104,15 @@ def packed_flash_attention(
     op = "packed_flash_attention"
     (qkv,) = operands(op, qkv=qkv)
     _check_rank(op, "qkv", qkv)
-    batch, length, total, _ = qkv.shape
+    batch, length, total, size = qkv.shape
     if kv_heads is None:
         if total == 0 or total % 3 != 0:
             raise shape_error(op, "qkv", qkv, "a multiple of 3 heads, unless kv_heads is given")
         kv_heads = total // 3
     if kv_heads < 1 or total < 3 * kv_heads or total % kv_heads != 0:
         raise ValueError(complaint(op, "kv_heads", kv_heads, f"a divisor of {total}, up to a third of it"))
-    checked = flash_options(op, qkv, (batch, total - 2 * kv_heads, length, length), **options)
-    out, lse = packed_attention(qkv if checked.query_starts is None else _as_one_row(qkv), kv_heads, *checked)
+    checked = flash_options(op, qkv, qkv.dtype, (batch, total - 2 * kv_heads, length, length), size, **options)
+    rows = qkv if checked.query_starts is None else as_one_row(qkv)
+    settings = layer.Options(kv_heads, size, Options(None, *checked[1:]))
+    out, lse = layer.packed_flash_attention(rows, checked.bias, NoParameters(), settings)
     return _results(out, lse, qkv, return_lse)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastops.ops.attention.arguments import as_bias, operands, scale_for, seed_for
-from fastops.ops.attention.operators import attention
+from fastops.ops.attention.operators import flash_attention_op
 from fastops.ops.attention.options import UNLIMITED, Options
 from fastops.ops.core.checks import broadcast_shape, shape_error
 from fastops.ops.core.copy import merge_dims
@@ -57,7 +57,7 @@ def scaled_dot_product_attention(
     bias: Tensor | None = None
     key_mask = None
     if attn_mask is not None:
-        bias = as_bias(_OP, attn_mask, query, (*leading, queries, keys))
+        bias = as_bias(_OP, attn_mask, query, query.dtype, (*leading, queries, keys))
         is_shared = all([size == 1 for size in bias.shape[:-3]])
         bias = _with_one_batch_dim(bias, [1] * len(batch) if is_shared else batch, _heads_of(bias))
         if bias.dtype == torch.bool and bias.shape[1] == 1 and bias.shape[2] == 1:  # padding, which every path takes
@@ -71,8 +71,8 @@ def scaled_dot_product_attention(
         from_top=True,
         # As in torch, the result is laid out like the query.
         heads_first=len(batch) != 1 or bool(q.stride(2) > q.stride(1)),
-        scale=scale_for(q, scale),
+        scale=scale_for(q.shape[-1], scale),
         dropout=dropout_p,
     )
-    out = attention(q, k, v, *options)[0].transpose(1, 2)
+    out = flash_attention_op(q, k, v, *options)[0].transpose(1, 2)
     return out if len(batch) == 1 else out.view(*leading, queries, value.shape[-1])

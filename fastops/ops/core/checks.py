@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.core.dtypes import FLOAT_DTYPES, HALF_DTYPES
+from fastops.ops.core.dtypes import FLOAT_DTYPES, HALF_DTYPES, matmul_dtype
 
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
@@ -124,3 +124,18 @@ def broadcast_shape(op: str, name: str, shape: Sequence[int], other: Sequence[in
             raise ValueError(complaint(op, name, tuple(shape), f"one that broadcasts with {tuple(other)}"))
         result.append(b if a == 1 else a)
     return result
+
+
+def check_layer(
+    op: str, names: tuple[str, str], weight: Tensor, bias: Tensor | None, width: int, dtype: torch.dtype
+) -> None:
+    """Checks a linear layer that takes `width` features in `dtype`."""
+    shape, stored = weight.shape, weight.dtype
+    if len(shape) != 2 or shape[1] != width:
+        raise shape_error(op, names[0], weight, f"[out_features, {width}]")
+    if stored != dtype:
+        check_dtype(op, names[0], matmul_dtype(weight), dtype)
+    if bias is not None:
+        check_shape(op, names[1], bias, shape[:1])
+        if bias.dtype != stored:
+            check_dtype(op, names[1], matmul_dtype(bias), dtype)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from fastops.ops.core.checks import check_broadcasts_to, check_choice, check_floats, check_mixable, complaint
-from fastops.ops.core.copy import convert, to_dtype
+from fastops.ops.core.copy import cast_op, to_dtype
 from fastops.ops.core.cost import Cost, bytes_of
 from fastops.ops.core.dtypes import result_dtype, widen
 from fastops.ops.core.in_place import in_place
@@ -69,19 +69,14 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
 
 def _overwrite(op: str, x: Tensor, curve: tuple[str, float, float]) -> Tensor:
     name, alpha, _ = curve
-    output_tells_slope = name in ("relu", "relu6", "leaky_relu") and alpha >= 0
-    keeps_input = x.requires_grad and torch.is_grad_enabled() and not output_tells_slope
-
-    def update(x: Tensor) -> Tensor:
-        saved = convert(x, x.dtype, False) if keeps_input else x
-        activate_in_place(x, *curve)
-        return saved
-
+    output_tells_derivative = name in ("relu", "relu6", "leaky_relu") and alpha >= 0
+    keeps_input = x.requires_grad and torch.is_grad_enabled() and not output_tells_derivative
     return in_place(
         op,
         x,
         lambda x: activation(x, None, *curve),
-        update,
+        lambda x: activate_in_place(x, *curve),
+        (lambda x: cast_op(x, x.dtype, False)) if keeps_input else None,
         lambda grad, at: activation_backward(grad, at, None, *curve),
     )
 

@@ -18,17 +18,22 @@ from fastops.ops.core.checks import (
 )
 from fastops.ops.core.copy import contiguous, to_dtype
 from fastops.ops.core.dtypes import MaybeTensor
+from fastops.ops.core.layer import Parameters
 from fastops.ops.core.layout import in_memory_order
+from fastops.ops.core.memo import by_signature
 from fastops.ops.core.torch_internals import batch_norm_keeps_strides
 from fastops.ops.elementwise.activation import ACTIVATIONS
-from fastops.ops.image.batch_norm_kernels import batch_normalize, batch_statistics, values_per_channel
+from fastops.ops.image.batch_norm_kernels import batch_statistics, values_per_channel
+from fastops.ops.layers import batch_norm as layer
 
 _OP = "batch_norm"
 
 
+@by_signature
 def check_batch_norm(
-    x: Tensor, residual: Tensor | None, training: bool, eps: float, **per_channel: Tensor | None
+    x: Tensor, residual: MaybeTensor, training: bool, eps: float, activation: str | None, *tensors: MaybeTensor
 ) -> None:
+    per_channel = dict(zip(("running_mean", "running_var", "weight", "bias"), tensors, strict=True))
     check_floats(_OP, input=x, residual=residual, **per_channel)
     if x.dim() < 2:
         raise shape_error(_OP, "input", x, "[batch, channels, ...]")
@@ -44,9 +49,15 @@ def check_batch_norm(
     if residual is not None:
         check_shape(_OP, "residual", residual, x.shape)
         check_mixable(_OP, "the dtype of residual", residual.dtype, dtype)
+    if activation is not None:
+        check_choice(_OP, "activation", activation, ACTIVATIONS)
+    for name, running, other in (("running_mean", *tensors[:2]), ("running_var", *tensors[1::-1])):
+        if running is None and (other is not None or not training):
+            accepted = "a tensor; only training may go without both running statistics"
+            raise ValueError(complaint(_OP, name, None, accepted))
 
 
-def batch_norm_operands(
+def batch_norm_with_moments(
     x: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -59,35 +70,24 @@ def batch_norm_operands(
     activation: str | None,
     moments: Tensor | None = None,
     batches: Tensor | None = None,
-) -> tuple[Any, ...]:
-    """Checks the arguments and takes the statistics. What is left to do is `batch_normalize(*operands)`.
-
-    `moments` are those of `conv2d_with_moments`. `batches` counts the calls, and makes a momentum of None mean a
+) -> Tensor:
+    """`moments` are those of `conv2d_with_moments`. `batches` counts the calls, and makes a momentum of None mean a
     cumulative average.
     """
-    check_batch_norm(
-        x, residual, training, eps, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
-    )
-    if activation is not None:
-        check_choice(_OP, "activation", activation, ACTIVATIONS)
-    for name, running, other in (
-        ("running_mean", running_mean, running_var),
-        ("running_var", running_var, running_mean),
-    ):
-        if running is None and (other is not None or not training):
-            raise ValueError(
-                complaint(_OP, name, None, "a tensor; only training may go without both running statistics")
-            )
-        check_constant(_OP, name, running)
+    check_batch_norm(x, residual, training, eps, activation, running_mean, running_var, weight, bias)
+    check_constant(_OP, "running_mean", running_mean)
+    check_constant(_OP, "running_var", running_var)
     if residual is not None and residual.dtype != x.dtype:
         x, residual = to_dtype(x, torch.float32), to_dtype(residual, torch.float32)
 
-    mean, variance = running_mean, running_var
+    mean: Any = running_mean
+    variance: Any = running_var
     if training:
         if momentum is None and batches is None:
             raise TypeError(complaint(_OP, "momentum", None, "a number"))
         mean, variance = batch_statistics(x.detach(), moments, running_mean, running_var, batches, momentum)
-    return x, residual, weight, bias, mean, variance, eps, activation or "none", training
+    options = layer.Options(mean, variance, eps, activation or "none", training)
+    return layer.batch_norm(x, residual, Parameters(weight, bias), options)
 
 
 def with_strides_of_torch(
@@ -124,6 +124,6 @@ def batch_norm(
 
     def normalize(x: Tensor, residual: Tensor | None) -> Tensor:
         per_channel = (running_mean, running_var, weight, bias)
-        return batch_normalize(*batch_norm_operands(x, *per_channel, training, momentum, eps, residual, activation))
+        return batch_norm_with_moments(x, *per_channel, training, momentum, eps, residual, activation)
 
     return with_strides_of_torch(normalize, input, residual, weight, bias)

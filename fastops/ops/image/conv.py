@@ -10,16 +10,15 @@ from torch import Tensor
 from fastops.ops.core.checks import check_choice, check_dtype, check_floats, check_shape, complaint, shape_error
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import matmul_dtype
-from fastops.ops.image.conv_kernels import convolve, output_sides
-from fastops.ops.matrix.gemm import allows_tf32
+from fastops.ops.core.layer import Parameters
+from fastops.ops.core.memo import by_signature
+from fastops.ops.image.conv_kernels import output_sides
+from fastops.ops.layers import conv as layer
 
 Sides = int | Sequence[int]
 
 _INTEGERS, _LISTS = (int, numpy.integer, torch.SymInt), (list, tuple)
 _LONGEST_SIDE = 2**30  # Kernels count rows and columns in 32 bits.
-_MOST_REMEMBERED = 4096
-
-_remembered: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
 
 def _per_side(op: str, name: str, value: Sides, rank: int, least: int) -> list[int]:
@@ -81,48 +80,38 @@ def _check_operands(op: str, rank: int, input: Tensor, weight: Tensor, bias: Ten
             check_dtype(op, name, matmul_dtype(parameter), matmul_dtype(input))
 
 
-def _options(
-    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Sides, Sides | str, Sides, int]
-) -> tuple[Tensor, Tensor, tuple[Any, ...]]:
-    """Checks a call. Gives the input and the weight in four dimensions, and the options of `convolve` but the last."""
+def _in_four_dims(rank: int, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    x = input if input.dim() == rank + 2 else input.unsqueeze(0)
+    return (x, weight) if rank == 2 else (x.unsqueeze(2), weight.unsqueeze(2))
+
+
+@by_signature
+def conv_options(
+    input: Tensor, weight: Tensor, bias: Tensor | None, rank: int, with_moments: bool, *geometry: Any
+) -> layer.Options:
+    """Checks a call. A depthwise convolution takes no moments."""
     op, (stride, padding, dilation, groups) = "conv1d" if rank == 1 else "conv2d", geometry
     _check_operands(op, rank, input, weight, bias, groups)
-    x = input if input.dim() == rank + 2 else input.unsqueeze(0)
+    x, weight = _in_four_dims(rank, input, weight)
     channels_last = rank == 2 and (_suggests_channels_last(x) or _suggests_channels_last(weight))
-    if rank == 1:
-        x, weight = x.unsqueeze(2), weight.unsqueeze(2)
     steps, gaps = _per_side(op, "stride", stride, rank, 1), _per_side(op, "dilation", dilation, rank, 1)
     margins = _padding(op, padding, rank, weight, steps, gaps)
     if any([side < 1 for side in output_sides(x, weight, steps, margins, gaps)]):
         raise shape_error(op, "input", input, "sides that, once padded, are no shorter than the dilated kernel")
     if x.shape[2] + 2 * margins[3] >= _LONGEST_SIDE or x.shape[3] + 2 * margins[1] >= _LONGEST_SIDE:
         raise shape_error(op, "input", input, "sides that, once padded, are below 2^30")
-    return x, weight, (steps, margins, gaps, int(groups), channels_last)
-
-
-def remembered_options(x: Tensor, weight: Tensor, geometry: tuple[Any, Any, Any, int]) -> tuple[Any, ...]:
-    """For 4-D operands of the right dtypes. A call like an earlier one is not checked again."""
-    key = (x.shape, x.stride(), x.device, weight.shape, weight.stride(), weight.device, geometry)
-    options = _remembered.get(key)
-    if options is None:
-        if len(_remembered) >= _MOST_REMEMBERED:
-            _remembered.clear()
-        options = _remembered[key] = _options(2, x, weight, None, geometry)[2]
-    return *options, allows_tf32()
-
-
-def takes_moments(weight: Tensor, groups: int) -> bool:
-    """A depthwise convolution does not."""
-    return not (isinstance(weight, Tensor) and groups != 1 and weight.shape[:2] == (groups, 1))
+    is_depthwise = groups != 1 and weight.shape[:2] == (groups, 1)
+    return layer.Options(with_moments and not is_depthwise, steps, margins, gaps, int(groups), channels_last)
 
 
 def _convolution(
-    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any, with_moments: bool = False
-) -> tuple[Tensor, Tensor]:
-    x, weight, options = _options(rank, input, weight, bias, geometry)
-    y, _, moments = convolve(to_dtype(x, matmul_dtype(x)), weight, bias, with_moments, *options, allows_tf32())
+    input: Tensor, weight: Tensor, bias: Tensor | None, rank: int, with_moments: bool, *geometry: Any
+) -> tuple[Tensor, Tensor | None]:
+    options = conv_options(input, weight, bias, rank, with_moments, *geometry)
+    x, weight = _in_four_dims(rank, input, weight)
+    y, *moments = layer.conv2d(to_dtype(x, matmul_dtype(x)), None, Parameters(weight, bias), options)
     y = y.squeeze(2) if rank == 1 else y
-    return y if input.dim() == rank + 2 else y.squeeze(0), moments
+    return y if input.dim() == rank + 2 else y.squeeze(0), moments[0] if moments else None
 
 
 def conv1d(
@@ -135,7 +124,7 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv1d`."""
-    return _convolution(1, input, weight, bias, stride, padding, dilation, groups)[0]
+    return _convolution(input, weight, bias, 1, False, stride, padding, dilation, groups)[0]
 
 
 def conv2d(
@@ -148,7 +137,7 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv2d`. The result is channels-last, the fastest layout, if the input or weight is."""
-    return _convolution(2, input, weight, bias, stride, padding, dilation, groups)[0]
+    return _convolution(input, weight, bias, 2, False, stride, padding, dilation, groups)[0]
 
 
 def conv2d_with_moments(
@@ -159,12 +148,10 @@ def conv2d_with_moments(
     padding: Sides | str,
     dilation: Sides,
     groups: int,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     """`conv2d`, and the statistics of its rounded output that batch norm needs, as [parts, 3, out_channels].
 
     The parts divide the pixels, and each holds a count, which may be 0, a mean, and the sum of squared deviations
-    from that mean. They have no gradient. A depthwise convolution takes no statistics, and returns no parts.
+    from that mean. They have no gradient. A depthwise convolution gives None.
     """
-    return _convolution(
-        2, input, weight, bias, stride, padding, dilation, groups, with_moments=takes_moments(weight, groups)
-    )
+    return _convolution(input, weight, bias, 2, True, stride, padding, dilation, groups)

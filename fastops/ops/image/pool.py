@@ -9,7 +9,14 @@ from torch import Tensor
 from fastops.ops.core.checks import check_floats, complaint, is_integer, shape_error
 from fastops.ops.core.copy import contiguous
 from fastops.ops.core.gradients import may_run_backward
-from fastops.ops.image.pool_kernels import ADAPTIVE, LARGEST_BYTE_WINDOW, output_side, pool_average, pool_max, span
+from fastops.ops.image.pool_kernels import (
+    ADAPTIVE,
+    LARGEST_BYTE_WINDOW,
+    avg_pool2d_op,
+    max_pool2d_op,
+    output_side,
+    span,
+)
 from fastops.ops.rows.reduce import mean
 
 Sides = int | Sequence[int]
@@ -68,7 +75,7 @@ def max_pool2d(
     winner_dtype = torch.int64 if return_indices else None
     if may_run_backward() and not return_indices:
         winner_dtype = torch.uint8 if span(window, 0) * span(window, 1) <= LARGEST_BYTE_WINDOW else torch.int64
-    y, winners = pool_max(x, window, height, width, winner_dtype)
+    y, winners = max_pool2d_op(x, window, height, width, winner_dtype)
     if input.dim() == 3:
         y, winners = y.squeeze(0), winners.squeeze(0)
     return (y, winners) if return_indices else y
@@ -88,7 +95,7 @@ def avg_pool2d(
     geometry = _geometry("avg_pool2d", x, kernel_size, stride, padding, 1, ceil_mode)
     if divisor_override is not None and (not is_integer(divisor_override) or divisor_override == 0):
         raise ValueError(complaint("avg_pool2d", "divisor_override", divisor_override, "an integer other than 0"))
-    y = pool_average(x, *geometry, divisor_override or 0, count_include_pad)
+    y = avg_pool2d_op(x, *geometry, divisor_override or 0, count_include_pad)
     return y if input.dim() == 4 else y.squeeze(0)
 
 
@@ -101,5 +108,5 @@ def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) 
     height, width = _pair(op, "output_size", output_size, 0)
     if height == 1 and width == 1:
         return mean(input, (-2, -1), keepdim=True)  # It spreads one long sum over many threads.
-    y = pool_average(x, ADAPTIVE, height, width, 0, False)
+    y = avg_pool2d_op(x, ADAPTIVE, height, width, 0, False)
     return y if input.dim() == 4 else y.squeeze(0)

@@ -52,7 +52,7 @@ def _resized(like: Tensor, height: int, width: int, channels_last: bool, dtype: 
 
 
 @kernel("pool", f"(Tensor x, {_GEOMETRY}, ScalarType? winner_dtype) -> (Tensor y, Tensor winners)")
-def pool_max(
+def max_pool2d_op(
     x: Tensor, window: Window, height: int, width: int, winner_dtype: torch.dtype | None
 ) -> tuple[Tensor, ...]:
     """An int64 winner is a position in the plane, and a uint8 one a position in the window's span."""
@@ -66,14 +66,14 @@ def pool_max(
     return y, places.masked_fill(is_all_padding, 0)
 
 
-@pool_max.outputs
+@max_pool2d_op.outputs
 def _(x: Tensor, window: Window, height: int, width: int, winner_dtype: torch.dtype | None) -> tuple[Tensor, ...]:
     layout = (x, height, width, has_channels_last(x))
     return _resized(*layout), _resized(*layout, winner_dtype) if winner_dtype else x.new_empty(0, dtype=torch.int64)
 
 
 @kernel("pool", f"(Tensor grad, Tensor winners, {_GEOMETRY}, bool channels_last) -> Tensor")
-def pool_max_backward(grad: Tensor, winners: Tensor, window: Window, height: int, width: int, _: bool) -> Tensor:
+def max_pool2d_backward(grad: Tensor, winners: Tensor, window: Window, height: int, width: int, _: bool) -> Tensor:
     places = winners.long()
     if winners.dtype == torch.uint8:
         top, left = _window_starts(window, grad)
@@ -85,7 +85,7 @@ def pool_max_backward(grad: Tensor, winners: Tensor, window: Window, height: int
 
 
 @kernel("pool", f"(Tensor x, {_GEOMETRY}, int divisor, bool counts_padding) -> Tensor")
-def pool_average(x: Tensor, window: Window, height: int, width: int, divisor: int, counts_padding: bool) -> Tensor:
+def avg_pool2d_op(x: Tensor, window: Window, height: int, width: int, divisor: int, counts_padding: bool) -> Tensor:
     """A `divisor` of 0 stands for each window's size."""
     if window[0] == 0:
         return T.adaptive_avg_pool2d(widen(x), (height, width))
@@ -94,7 +94,7 @@ def pool_average(x: Tensor, window: Window, height: int, width: int, divisor: in
 
 
 @kernel("pool", f"(Tensor grad, {_GEOMETRY}, int divisor, bool counts_padding, bool channels_last) -> Tensor")
-def pool_average_backward(
+def avg_pool2d_backward(
     grad: Tensor, window: Window, height: int, width: int, divisor: int, counts_padding: bool, _: bool
 ) -> Tensor:
     grad = widen(grad)
@@ -107,9 +107,9 @@ def pool_average_backward(
     return torch.ops.aten.avg_pool2d_backward(grad, x, *options, counts_padding, divisor or None)
 
 
-pool_average.outputs(lambda x, window, height, width, *_: _resized(x, height, width, has_channels_last(x)))
-pool_max_backward.outputs(lambda grad, winners, window, *layout: _resized(grad, *layout))
-pool_average_backward.outputs(lambda grad, window, height, width, *rest: _resized(grad, height, width, rest[-1]))
+avg_pool2d_op.outputs(lambda x, window, height, width, *_: _resized(x, height, width, has_channels_last(x)))
+max_pool2d_backward.outputs(lambda grad, winners, window, *layout: _resized(grad, *layout))
+avg_pool2d_backward.outputs(lambda grad, window, height, width, *rest: _resized(grad, height, width, rest[-1]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:
@@ -119,11 +119,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tens
         ctx.save_for_backward(output[1])
 
 
-@pool_max.gradient(_save)
+@max_pool2d_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (pool_max_backward(grad, *ctx.saved_tensors, *ctx.geometry, ctx.channels_last),)
+    return (max_pool2d_backward(grad, *ctx.saved_tensors, *ctx.geometry, ctx.channels_last),)
 
 
-@pool_average.gradient(_save)
+@avg_pool2d_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (pool_average_backward(grad, *ctx.geometry, *ctx.options, ctx.channels_last),)
+    return (avg_pool2d_backward(grad, *ctx.geometry, *ctx.options, ctx.channels_last),)

@@ -25,14 +25,14 @@ from fastops.ops.loss.loss_kernels import (
     loss_outputs,
 )
 from fastops.ops.loss.soft_labels import soft_label_losses
-from fastops.ops.rows.reduce import sum_over
+from fastops.ops.rows.reduce import sum_op
 
 
 @composite(
     f"(Tensor logits, Tensor target, Tensor? weight, str reduction, ScalarType dtype, {OPTIONS_SCHEMA})"
     " -> (Tensor loss, Tensor factor)"
 )
-def logits_loss(
+def cross_entropy_op(
     logits: Tensor, target: Tensor, weight: Tensor | None, reduction: str, dtype: torch.dtype, *options: Any
 ) -> tuple[Tensor, Tensor]:
     losses = logits.new_empty(logits.shape[0], dtype=accumulator(logits.dtype))
@@ -41,14 +41,14 @@ def logits_loss(
 
 
 @composite(f"(Tensor grad, Tensor? factor, Tensor logits, Tensor target, Tensor? weight, {OPTIONS_SCHEMA}) -> Tensor")
-def logits_loss_backward(grad: Tensor, factor: Tensor | None, logits: Tensor, *rest: Any) -> Tensor:
+def cross_entropy_backward(grad: Tensor, factor: Tensor | None, logits: Tensor, *rest: Any) -> Tensor:
     grad_logits = logits.new_empty(logits.shape)
     cross_entropy_into(None, grad_logits, logits, *rest, grad, factor)
     return grad_logits
 
 
-logits_loss.outputs(lambda logits, target, weight, reduction, dtype, *_: loss_outputs(logits, reduction, dtype))
-logits_loss_backward.outputs(lambda grad, factor, logits, *_: logits.new_empty(logits.shape))
+cross_entropy_op.outputs(lambda logits, target, weight, reduction, dtype, *_: loss_outputs(logits, reduction, dtype))
+cross_entropy_backward.outputs(lambda grad, factor, logits, *_: logits.new_empty(logits.shape))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -56,9 +56,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(None if reduction == "none" else output[1], logits, target, weight)
 
 
-@logits_loss.gradient(_save)
+@cross_entropy_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-    return logits_loss_backward(grad, *ctx.saved_tensors, *ctx.options), None, None
+    return cross_entropy_backward(grad, *ctx.saved_tensors, *ctx.options), None, None
 
 
 def _classes_last(x: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def _classes_last(x: Tensor) -> Tensor:
 def _reduce_rows(losses: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
     if reduction == "none":
         return to_dtype(losses, dtype)
-    return sum_over(losses, 1, losses.shape[0] if reduction == "mean" else 1, dtype).view(())
+    return sum_op(losses, 1, losses.shape[0] if reduction == "mean" else 1, dtype).view(())
 
 
 def cross_entropy(
@@ -112,5 +112,7 @@ def cross_entropy(
         check_indices(op, "target", target, input.device)
         target = target.squeeze(0) if input.dim() == 1 else target
         check_shape(op, "target", target, logits.shape[:-1])
-        loss = logits_loss(as_rows(logits), merge_dims(target, 0, target.dim()), weight, reduction, dtype, *options)[0]
+        loss = cross_entropy_op(
+            as_rows(logits), merge_dims(target, 0, target.dim()), weight, reduction, dtype, *options
+        )[0]
     return loss.view(logits.shape[:-1]) if reduction == "none" else loss

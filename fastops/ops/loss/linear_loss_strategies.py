@@ -12,6 +12,7 @@ from torch import Tensor
 from fastops.ops.core.copy import copy_into, to_dtype
 from fastops.ops.core.dtypes import MaybeTensor, accumulator
 from fastops.ops.core.layout import empty_if
+from fastops.ops.core.torch_internals import allows_tf32
 from fastops.ops.loss.linear_loss_kernels import (
     SUMMARY_SIZE,
     bias_input,
@@ -20,7 +21,7 @@ from fastops.ops.loss.linear_loss_kernels import (
     summarize_logits,
 )
 from fastops.ops.loss.linear_loss_plan import EARLY, KEEP, chunks, early_chunk, recomputed_block
-from fastops.ops.matrix.gemm import allows_tf32, gemm, gemm_into
+from fastops.ops.matrix.gemm import gemm, gemm_into
 
 
 class Problem(NamedTuple):

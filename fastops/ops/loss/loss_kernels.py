@@ -9,6 +9,7 @@ from torch import Tensor
 from fastops.ops.core.checks import check_choice, check_constant, check_mixable, check_shape, complaint
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import MaybeTensor, accumulator, widen
+from fastops.ops.core.plain import check_values
 from fastops.ops.core.registry import kernel
 
 
@@ -53,8 +54,8 @@ def checked_labels(target: Tensor, classes: int, ignore_index: int) -> Tensor:
     """For plain implementations. An ignored label becomes 0."""
     counts = target != ignore_index
     labels = target.long() * counts
-    if (counts & ((labels < 0) | (labels >= classes))).any():
-        raise IndexError(f"fastops: a class label is out of range; expected 0 to {classes - 1}, or {ignore_index}")
+    message = f"fastops: a class label is out of range; expected 0 to {classes - 1}, or {ignore_index}"
+    check_values(counts & ((labels < 0) | (labels >= classes)), message)
     return labels
 
 
@@ -77,19 +78,19 @@ def cross_entropy_into(
     labels = checked_labels(target, classes, ignore_index)[:, None]
     z = softcap * torch.tanh(widen(logits) / softcap) if softcap else widen(logits)
     log_p, lse = z.log_softmax(1), z.logsumexp(1, keepdim=True)
-    mass = torch.full_like(z, smoothing / max(classes, 1)).scatter_add_(1, labels, torch.full_like(lse, 1 - smoothing))
+    mass = torch.full_like(z, smoothing / max(classes, 1)).scatter_add(1, labels, torch.full_like(lse, 1 - smoothing))
     if weight is not None:
-        mass *= weight
+        mass = mass * weight
     if losses is not None:
         loss = -torch.where(mass != 0, mass * log_p, 0).sum(1, keepdim=True) + (z_loss * lse**2 if z_loss else 0)
         losses.copy_(torch.where(valid, loss, 0)[:, 0])
     if grad is not None:
-        slope = log_p.exp() * (mass.sum(1, keepdim=True) + 2 * z_loss * lse) - mass
+        grad_z = log_p.exp() * (mass.sum(1, keepdim=True) + 2 * z_loss * lse) - mass
         if softcap:
-            slope *= 1 - (z / softcap) ** 2
+            grad_z = grad_z * (1 - (z / softcap) ** 2)
         for scale in scales:
-            slope *= 1 if scale is None else scale.reshape(-1, 1)
-        grad.copy_(torch.where(valid, slope, 0))
+            grad_z = grad_z if scale is None else grad_z * scale.reshape(-1, 1)
+        grad.copy_(torch.where(valid, grad_z, 0))
 
 
 @kernel(

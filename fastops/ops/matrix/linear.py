@@ -1,36 +1,25 @@
 """The linear layer, with its epilogues."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from fastops.ops.core.checks import check_choice, check_floats, check_mixable, check_shape, complaint, shape_error
+from fastops.ops.core.checks import (
+    check_choice,
+    check_floats,
+    check_layer,
+    check_mixable,
+    check_shape,
+    complaint,
+    shape_error,
+)
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import accumulator, matmul_dtype
-from fastops.ops.core.gradients import dtype_if, may_run_backward
+from fastops.ops.core.layer import Parameters
 from fastops.ops.elementwise.activation import ACTIVATIONS
 from fastops.ops.elementwise.activation import activation as activate
-from fastops.ops.elementwise.arithmetic import add, times
-from fastops.ops.matrix.gemm import allows_tf32
-from fastops.ops.matrix.projection import Wanted, check_layer, layer_gradients, operand, project, project_activated
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, bias = inputs[:3]
-    _, rounded, *slope = output
-    needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-    ctx.save_for_backward(x if needs_weight else None, operand(weight, rounded) if needs_x else None, *slope)
-    ctx.wanted, ctx.dtype = Wanted(dtype_if(needs_weight, weight), dtype_if(needs_bias, bias)), x.dtype
-
-
-@project.gradient(_save)
-@project_activated.gradient(_save)
-def _(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-    x, weight, *slope = ctx.saved_tensors
-    grad_z = times(grad, *slope) if slope else to_dtype(grad, ctx.dtype)
-    grad_x, _, grad_weight, grad_bias = layer_gradients(grad_z, x, weight, ctx.wanted)
-    return grad_x, grad_weight, grad_bias, grad
+from fastops.ops.elementwise.arithmetic import add
+from fastops.ops.layers import linear as plain_layer
+from fastops.ops.layers import linear_activation as activated_layer
 
 
 def output_dtype(
@@ -73,12 +62,13 @@ def linear(
     x = to_dtype(input, matmul_dtype(input))
     check_layer("linear", ("weight", "bias"), weight, bias, x.shape[-1], x.dtype)
     dtype = output_dtype("linear", x, weight.shape[0], residual, out_dtype)
+    parameters, options = Parameters(weight, bias), plain_layer.Options(dtype)
     if activation is None:
-        y = project(x, weight, bias, None if residual is None else to_dtype(residual, dtype), dtype, allows_tf32())[0]
+        y = plain_layer.linear(x, None if residual is None else to_dtype(residual, dtype), parameters, options)
     elif out_dtype not in (None, x.dtype):  # The epilogue's activations give only the operands' dtype.
-        y = activate(project(x, weight, bias, None, dtype, allows_tf32())[0], None, activation, 0.0, 0.0)
+        y = activate(plain_layer.linear(x, None, parameters, options), None, activation, 0.0, 0.0)
         y = y if residual is None else add(y, residual)
     else:
-        y = project_activated(x, weight, bias, activation, may_run_backward(), allows_tf32())[0]
+        y = activated_layer.linear_activation(x, None, parameters, activated_layer.Options(activation))
         y = to_dtype(y if residual is None else add(y, residual), dtype)
     return y.squeeze(-1) if is_vector else y

@@ -6,16 +6,13 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastops.ops.core.cost import Cost
-from fastops.ops.core.dtypes import MaybeTensor, widen
+from fastops.ops.core.dtypes import MaybeDType, MaybeTensor, widen
 from fastops.ops.core.registry import kernel
 from fastops.ops.elementwise.activation import ACTIVATIONS
-from fastops.ops.rows.rope import rotate
-
-MaybeDType = torch.dtype | None
+from fastops.ops.rows.rope import rope_op
 
 _LAYER = "Tensor x, Tensor matrix, Tensor? bias"
 
@@ -65,17 +62,17 @@ def _(x: Tensor, gate: Tensor, *rest: Any) -> tuple[MaybeTensor, ...]:
     return _output(x, gate), _output(x, gate) if save else None, _output(x, gate) if save else None
 
 
-@kernel("gemm", f"({_LAYER}, Tensor cos, Tensor sin, SymInt heads, SymInt head_size, bool interleaved, bool tf32) -> Tensor")
+@kernel(
+    "gemm", f"({_LAYER}, Tensor cos, Tensor sin, SymInt heads, SymInt head_size, bool interleaved, bool tf32) -> Tensor"
+)
 def linear_rope_forward(x: Tensor, matrix: Tensor, bias: MaybeTensor, cos: Tensor, sin: Tensor, *rest: Any) -> Tensor:
-    """From [batch, length, width] to [batch, length, all heads, head_size]. The first `heads` are rotated as by RoPE."""
+    """On [batch, length, width]. The first `heads` heads of the result are rotated."""
     heads, head_size, interleaved, _ = rest
-    return rotate.body(_affine(x, matrix, bias).unflatten(2, (-1, head_size)), cos, sin, heads, interleaved, False)
+    by_head = _affine(x, matrix, bias).unflatten(2, (len(matrix) // head_size, head_size))
+    return rope_op.body(by_head, cos, sin, heads, interleaved, False).flatten(2)
 
 
-@linear_rope_forward.outputs
-def _(x: Tensor, matrix: Tensor, *rest: Any) -> Tensor:
-    head_size = rest[-3]
-    return x.new_empty((*x.shape[:2], matrix.shape[0] // head_size, head_size))
+linear_rope_forward.outputs(lambda x, matrix, *_: _output(x, matrix))
 
 
 def _parameter_gradients(grad: Tensor, x: MaybeTensor) -> tuple[MaybeTensor, Tensor]:

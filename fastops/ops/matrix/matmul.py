@@ -10,7 +10,8 @@ from fastops.ops.core.checks import broadcast_shape, check_dtype, check_floats, 
 from fastops.ops.core.copy import can_merge, contiguous, to_dtype
 from fastops.ops.core.dtypes import accumulator, matmul_dtype
 from fastops.ops.core.registry import composite
-from fastops.ops.matrix.gemm import allows_tf32, gemm
+from fastops.ops.core.torch_internals import allows_tf32, reshaped_result
+from fastops.ops.matrix.gemm import gemm
 from fastops.ops.matrix.linear import linear
 from fastops.ops.rows.reduce import sum_to
 
@@ -28,16 +29,16 @@ def _with_two_batch_dims(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @composite("(Tensor a, Tensor b, ScalarType dtype) -> Tensor")
-def batched_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+def matmul_op(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     batch = broadcast_shape("matmul", "the batch of b", b.shape[:-2], a.shape[:-2])
     a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
     if len(batch) <= 2:
         return gemm(a, b, dtype, allows_tf32())
     product = gemm(*_with_two_batch_dims(a, b), dtype, allows_tf32())
-    return torch.ops.aten._unsafe_view(product, (*batch, *product.shape[-2:]))
+    return reshaped_result(product, (*batch, *product.shape[-2:]))
 
 
-@batched_product.outputs
+@matmul_op.outputs
 def _(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return a.new_empty((*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), dtype=dtype)
 
@@ -49,16 +50,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.shapes, ctx.dtype = (a.shape, b.shape), a.dtype
 
 
-@batched_product.gradient(_save)
+@matmul_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     a, b = ctx.saved_tensors
     grad = to_dtype(grad, ctx.dtype)
 
     def gradient(left: Tensor, right: Tensor, shape: torch.Size) -> Tensor:
         is_broadcast = math.prod(shape[:-2]) != math.prod(grad.shape[:-2])
-        return sum_to(
-            batched_product(left, right, accumulator(ctx.dtype) if is_broadcast else ctx.dtype), shape, ctx.dtype
-        )
+        return sum_to(matmul_op(left, right, accumulator(ctx.dtype) if is_broadcast else ctx.dtype), shape, ctx.dtype)
 
     return (
         None if b is None else gradient(grad, b.mT, ctx.shapes[0]),
@@ -82,7 +81,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if right.dim() == 2 and can_merge(left, 0, left.dim() - 1):
         product = linear(left, right.t())  # One product, and one for b's gradient.
     else:
-        product = batched_product(to_dtype(left, dtype), to_dtype(right, dtype), dtype)
+        product = matmul_op(to_dtype(left, dtype), to_dtype(right, dtype), dtype)
     if a.dim() == 1:
         product = product.squeeze(-2)
     return product.squeeze(-1) if b.dim() == 1 else product

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastops.ops.core.checks import check_dim, check_float_dtype, check_floats, complaint, shape_error
-from fastops.ops.core.copy import convert, to_dtype
+from fastops.ops.core.copy import cast_op, to_dtype
 from fastops.ops.core.dtypes import HALF_DTYPES, result_dtype, widen
 from fastops.ops.core.layout import empty_like
 from fastops.ops.core.registry import composite, kernel
@@ -26,24 +26,24 @@ def _reduced_shape(x: Tensor, dims: int) -> list[int]:
 
 
 @kernel("reduce", "(Tensor x, int dims, SymInt divisor, ScalarType dtype) -> Tensor")
-def sum_over(x: Tensor, dims: int, divisor: int, dtype: torch.dtype) -> Tensor:
+def sum_op(x: Tensor, dims: int, divisor: int, dtype: torch.dtype) -> Tensor:
     return (widen(x).sum(_listed(x, dims), keepdim=True) if dims else widen(x)) / divisor
 
 
 @kernel("reduce", "(Tensor x, int dims) -> Tensor")
-def max_over(x: Tensor, dims: int) -> Tensor:
+def amax_op(x: Tensor, dims: int) -> Tensor:
     return x.amax(_listed(x, dims), keepdim=True) if dims else x
 
 
 @kernel("reduce", "(Tensor grad, Tensor x, Tensor maximum, int dims) -> Tensor")
-def max_over_backward(grad: Tensor, x: Tensor, maximum: Tensor, dims: int) -> Tensor:
+def amax_backward(grad: Tensor, x: Tensor, maximum: Tensor, dims: int) -> Tensor:
     marks = x == maximum
     return marks * (widen(grad) / marks.sum_to_size(maximum.shape))
 
 
-sum_over.outputs(lambda x, dims, divisor, dtype: x.new_empty(_reduced_shape(x, dims), dtype=dtype))
-max_over.outputs(lambda x, dims: x.new_empty(_reduced_shape(x, dims)))
-max_over_backward.outputs(lambda grad, x, *_: empty_like(x))
+sum_op.outputs(lambda x, dims, divisor, dtype: x.new_empty(_reduced_shape(x, dims), dtype=dtype))
+amax_op.outputs(lambda x, dims: x.new_empty(_reduced_shape(x, dims)))
+amax_backward.outputs(lambda grad, x, *_: empty_like(x))
 
 
 def _save_for_sum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -51,9 +51,9 @@ def _save_for_sum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.shape, ctx.dtype = x.shape, x.dtype
 
 
-@sum_over.gradient(_save_for_sum)
+@sum_op.gradient(_save_for_sum)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    each = to_dtype(grad, ctx.dtype) if ctx.divisor == 1 else sum_over(grad, 0, ctx.divisor, ctx.dtype)
+    each = to_dtype(grad, ctx.dtype) if ctx.divisor == 1 else sum_op(grad, 0, ctx.divisor, ctx.dtype)
     return (each.expand(ctx.shape),)
 
 
@@ -62,22 +62,22 @@ def _save_for_max(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(x, output)
 
 
-@max_over.gradient(_save_for_max)
+@amax_op.gradient(_save_for_max)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (max_over_backward(grad, *ctx.saved_tensors, ctx.dims),)
+    return (amax_backward(grad, *ctx.saved_tensors, ctx.dims),)
 
 
 def sum_to(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Undoes a broadcast from `shape`, rounding once."""
     padded = [1] * (x.dim() - len(shape)) + list(shape)
     dims = builtins.sum(1 << dim for dim in range(x.dim()) if padded[dim] != x.shape[dim])
-    return (sum_over(x, dims, 1, dtype) if dims else to_dtype(x, dtype)).reshape(shape)
+    return (sum_op(x, dims, 1, dtype) if dims else to_dtype(x, dtype)).reshape(shape)
 
 
 @composite("(Tensor x, SymInt[] shape) -> Tensor")
 def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
     """`x.expand(shape)` as a copy, whose gradient is our sum rather than torch's."""
-    return convert.without_gradient(x.expand(shape), x.dtype, True)
+    return cast_op(x.expand(shape), x.dtype, True)
 
 
 broadcast.outputs(lambda x, shape: x.new_empty(shape))
@@ -117,7 +117,7 @@ def _sum(op: str, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None
     if not (x.dtype in HALF_DTYPES and dtype == torch.float32):
         x = to_dtype(x, dtype)
     divisor = 1 if op == "sum" else math.prod([x.shape[dim] for dim in _listed(x, dims)])
-    return _shaped(sum_over(x, dims, divisor, dtype), dims, keepdim)
+    return _shaped(sum_op(x, dims, divisor, dtype), dims, keepdim)
 
 
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -136,4 +136,4 @@ def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     dims = _mask("amax", input, dim)
     if any([input.shape[dim] == 0 for dim in _listed(input, dims)]):
         raise shape_error("amax", "input", input, "no size of 0 among the reduced dimensions")
-    return _shaped(max_over(input, dims), dims, keepdim)
+    return _shaped(amax_op(input, dims), dims, keepdim)

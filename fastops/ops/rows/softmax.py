@@ -12,18 +12,18 @@ from fastops.ops.core.registry import kernel
 
 
 @kernel("softmax", "(Tensor x, bool log, ScalarType dtype) -> Tensor")
-def softmax_rows(x: Tensor, log: bool, dtype: torch.dtype) -> Tensor:
+def softmax_op(x: Tensor, log: bool, dtype: torch.dtype) -> Tensor:
     return widen(x).log_softmax(-1) if log else widen(x).softmax(-1)
 
 
 @kernel("softmax", "(Tensor grad, Tensor y, bool log, ScalarType dtype) -> Tensor")
-def softmax_rows_backward(grad: Tensor, y: Tensor, log: bool, dtype: torch.dtype) -> Tensor:
+def softmax_backward(grad: Tensor, y: Tensor, log: bool, dtype: torch.dtype) -> Tensor:
     grad, y = widen(grad), widen(y)
     return grad - y.exp() * grad.sum(-1, keepdim=True) if log else (grad - (grad * y).sum(-1, keepdim=True)) * y
 
 
-softmax_rows.outputs(lambda x, log, dtype: x.new_empty(x.shape, dtype=dtype))
-softmax_rows_backward.outputs(lambda grad, y, log, dtype: y.new_empty(y.shape, dtype=dtype))
+softmax_op.outputs(lambda x, log, dtype: x.new_empty(x.shape, dtype=dtype))
+softmax_backward.outputs(lambda grad, y, log, dtype: y.new_empty(y.shape, dtype=dtype))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -32,9 +32,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(output)
 
 
-@softmax_rows.gradient(_save)
+@softmax_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (softmax_rows_backward(grad, *ctx.saved_tensors, ctx.log, ctx.dtype),)
+    return (softmax_backward(grad, *ctx.saved_tensors, ctx.log, ctx.dtype),)
 
 
 def _softmax(op: str, x: Tensor, dim: int | None, dtype: torch.dtype | None) -> Tensor:
@@ -46,10 +46,10 @@ def _softmax(op: str, x: Tensor, dim: int | None, dtype: torch.dtype | None) -> 
         x = to_dtype(x, dtype)
     log = op == "log_softmax"
     if x.dim() == 0:
-        return softmax_rows(x.unsqueeze(0), log, dtype).squeeze(0)
+        return softmax_op(x.unsqueeze(0), log, dtype).squeeze(0)
     if dim == x.dim() - 1:
-        return softmax_rows(x, log, dtype)
-    return contiguous(softmax_rows(x.movedim(dim, -1), log, dtype).movedim(-1, dim))
+        return softmax_op(x, log, dtype)
+    return contiguous(softmax_op(x.movedim(dim, -1), log, dtype).movedim(-1, dim))
 
 
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
