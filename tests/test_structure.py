@@ -31,6 +31,11 @@ def test_python_imports_point_downwards():
             assert not upward, path
 
 
+def test_private_names_of_torch_are_in_one_module():
+    private = re.compile(r"(?<![\"\w])torch[\w.]*(\.| import )_[a-zA-Z]")
+    assert [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())] == ["torch_internals.py"]
+
+
 @pytest.mark.parametrize("folder", ["common", "binding", *families()])
 def test_kernel_sources_keep_to_their_layer(folder):
     for path in filter(Path.is_file, (CSRC / folder).rglob("*")):

@@ -7,24 +7,27 @@ namespace {
 #define FASTOPS_OPTION_PARAMETERS                                                                                    \
   MaybeTensor bias, MaybeTensor key_mask, MaybeTensor key_lengths, MaybeTensor query_starts, MaybeTensor key_starts, \
       MaybeTensor seed, int64_t before, int64_t after, bool from_top, bool heads_first, bool deterministic,          \
-      double scale, double softcap, double dropout
+      double scale, double softcap, double dropout, bool transposed
 #define FASTOPS_OPTIONS                                                                                         \
   Options {                                                                                                     \
     bias, key_mask, key_lengths, query_starts, key_starts, seed, before, after, from_top, deterministic, scale, \
         softcap, dropout                                                                                        \
   }
 
-Tensor empty_heads(const Call& call, const HeadsShape& shape, DType dtype, bool heads_first) {
-  if (!heads_first) return call.empty(shape, dtype);
-  const int64_t head_stride = larger(shape[1], 1) * shape[3];
-  return call.empty(shape, {larger(shape[2], 1) * head_stride, shape[3], head_stride, 1}, dtype);
+// `shape` is [batch, length, heads, head size].
+Tensor empty_heads(const Call& call, HeadsShape shape, DType dtype, bool heads_first, bool transposed) {
+  if (transposed) std::swap(shape[1], shape[2]);
+  if (heads_first == transposed) return call.empty(shape, dtype);
+  const int64_t outer = larger(shape[1], 1) * shape[3];
+  return call.empty(shape, {larger(shape[2], 1) * outer, shape[3], outer, 1}, dtype);
 }
 
 std::tuple<Tensor, Tensor> forward(Tensor q, Tensor k, Tensor v, FASTOPS_OPTION_PARAMETERS) {
   Call call("flash_attention", q);
-  Attention attention(call, {call, q}, {call, k}, {call, v}, FASTOPS_OPTIONS);
-  Tensor out = empty_heads(call, attention.out_shape, attention.p.dtype, heads_first);
-  return {out, attention.forward({call, out})};
+  const auto view = [&](const Tensor& tensor) { return HeadsView(call, tensor).transposed_if(transposed); };
+  Attention attention(call, view(q), view(k), view(v), FASTOPS_OPTIONS);
+  Tensor out = empty_heads(call, attention.out_shape, attention.p.dtype, heads_first, transposed);
+  return {out, attention.forward(view(out))};
 }
 
 std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(Tensor grad_out, MaybeTensor grad_lse,
@@ -33,19 +36,19 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(Tensor g
                                                                         Tensor k, Tensor v, FASTOPS_OPTION_PARAMETERS) {
   Call call("flash_attention_backward", q);
   const Options options = FASTOPS_OPTIONS;
-  const HeadsView queries(call, q), keys(call, k), values(call, v);
+  const auto view = [&](const Tensor& tensor) { return HeadsView(call, tensor).transposed_if(transposed); };
+  const HeadsView queries = view(q), keys = view(k), values = view(v);
   Attention attention(call, queries, keys, values, options);
   BackwardParams& p = attention.p;
   const auto gradient = [&](bool needed, const HeadsView& like, Heads& place) -> MaybeTensor {
     if (!needed) return std::nullopt;
-    Tensor result = empty_heads(call, like.sizes, p.dtype, heads_first);
-    place = HeadsView(call, result).heads();
+    Tensor result = empty_heads(call, like.sizes, p.dtype, heads_first, transposed);
+    place = view(result).heads();
     return result;
   };
   MaybeTensor grad_q = gradient(needs_q, queries, p.grad_q), grad_k = gradient(needs_kv, keys, p.grad_k),
               grad_v = gradient(needs_kv, values, p.grad_v);
-  return {grad_q, grad_k, grad_v,
-          attention.backward({call, grad_out}, grad_lse, {call, out}, lse, needs_bias, options)};
+  return {grad_q, grad_k, grad_v, attention.backward(view(grad_out), grad_lse, view(out), lse, needs_bias, options)};
 }
 
 // The result has the rank of `qkv`.

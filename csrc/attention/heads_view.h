@@ -36,6 +36,11 @@ struct HeadsView {
     std::copy_n(shape.begin(), 4, sizes.begin()), std::copy_n(steps.begin(), 4, strides.begin());
   }
 
+  HeadsView transposed_if(bool is_wanted) && {
+    if (is_wanted) std::swap(sizes[1], sizes[2]), std::swap(strides[1], strides[2]);
+    return std::move(*this);
+  }
+
   // The query, key and value heads, which lie in turn.
   std::array<HeadsView, 3> unpack(const Call& call, int64_t kv_heads) const {
     const int64_t heads = sizes[2] - 2 * kv_heads;

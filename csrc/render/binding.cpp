@@ -43,8 +43,8 @@ FourTensors volume_render(Tensor density, Tensor color, Tensor step, MaybeTensor
 }
 
 FourTensors volume_render_backward(Tensor density, Tensor color, Tensor step, MaybeTensor distance, MaybeTensor offsets,
-                                   MaybeTensor of_color, MaybeTensor of_depth, MaybeTensor of_opacity,
-                                   MaybeTensor of_weights, bool wants_density, bool wants_color, bool wants_step,
+                                   MaybeTensor grad_pixel, MaybeTensor grad_depth, MaybeTensor grad_opacity,
+                                   MaybeTensor grad_weights, bool wants_density, bool wants_color, bool wants_step,
                                    bool wants_distance) {
   Call call("volume_render_backward", density);
   const Rays rays = rays_of(call, density, color, step, distance, offsets);
@@ -54,10 +54,10 @@ FourTensors volume_render_backward(Tensor density, Tensor color, Tensor step, Ma
   Tensor grad_step = call.empty_if(wants_step, shape_of(density), dtype);
   Tensor grad_distance = call.empty_if(wants_distance, shape_of(density), dtype);
   render_backward(call.gpu(), {.rays = rays,
-                               .upstream = {.color = call.contiguous(of_color, rays.count * rays.channels, dtype),
-                                            .depth = call.contiguous(of_depth, rays.count, dtype),
-                                            .opacity = call.contiguous(of_opacity, rays.count, dtype),
-                                            .weights = call.contiguous(of_weights, rays.samples, dtype)},
+                               .upstream = {.color = call.contiguous(grad_pixel, rays.count * rays.channels, dtype),
+                                            .depth = call.contiguous(grad_depth, rays.count, dtype),
+                                            .opacity = call.contiguous(grad_opacity, rays.count, dtype),
+                                            .weights = call.contiguous(grad_weights, rays.samples, dtype)},
                                .grad_density = call.buffer(grad_density),
                                .grad_color = call.buffer(grad_color),
                                .grad_step = call.buffer(grad_step),

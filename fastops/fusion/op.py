@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastops.fusion import driver
-from fastops.fusion.execution import Numbers, allocate, evaluate, run_kernels
+from fastops.fusion.execution import Numbers, allocate, common_shape, evaluate, output_shapes, run_kernels, run_plain
 from fastops.fusion.gradient import differentiate
 from fastops.fusion.program import parse
 from fastops.ops.core.registry import Operator
@@ -22,8 +22,8 @@ class _Generated(Operator):
 
     def plain(self, text: str, tensors: list[Tensor], integers: Any, reals: Any, sum_shapes: Any) -> list[Tensor]:
         program = parse(text)
-        with torch.autocast(tensors[0].device.type, enabled=False):
-            return evaluate(program, tensors, {"integer": integers, "real": reals}, sum_shapes)
+        shapes = output_shapes(program, common_shape(tensors), sum_shapes)
+        return evaluate(program, tensors, {"integer": integers, "real": reals}, shapes)
 
 
 def fused(
@@ -38,8 +38,7 @@ def fused(
     if device.type == "cuda":
         run_kernels(program, tensors, numbers, outputs, driver.gpu(device.index).launch)
     else:
-        for output, result in zip(outputs, _operator.plain(text, tensors, integers, reals, sum_shapes), strict=True):
-            output.copy_(result)
+        run_plain(program, tensors, numbers, outputs)
     return outputs
 
 

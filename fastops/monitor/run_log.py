@@ -21,8 +21,9 @@ from torch import Tensor
 from fastops.monitor import devices
 from fastops.monitor.gauges import Gauges
 from fastops.monitor.log_file import FORMAT, VERSION, LogFile, Record, json_number
-from fastops.monitor.profiler import Profile, is_profiling
+from fastops.monitor.profiler import Profile
 from fastops.ops.core.checks import complaint
+from fastops.ops.core.torch_internals import is_profiling
 
 Value = Tensor | float
 

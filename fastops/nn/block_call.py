@@ -50,8 +50,9 @@ def call_as_one(block: Any, x: Tensor, update: Tensor | None, given: dict[str, A
     rope, checked = _rope(attention, x, dtype, given.get("positions")), _scores(attention, x, dtype, given)
     shape, is_varlen = x.shape, checked.query_starts is not None and x.shape[0] != 1
     if is_varlen:  # Its boundaries count through all rows.
-        if rope.cos is not None:
-            rope = Rope(*[as_one_row(table.expand(shape[0], -1, -1)) for table in rope[:2]], *rope[2:])  # type: ignore[arg-type,union-attr]
+        if rope.cos is not None and rope.sin is not None:
+            cos, sin = [as_one_row(table.expand(shape[0], -1, -1)) for table in (rope.cos, rope.sin)]
+            rope = rope._replace(cos=cos, sin=sin)
         x, update = as_one_row(x), None if update is None else as_one_row(update)
     options = Options(
         _norm(first, dtype),
@@ -87,13 +88,13 @@ def _parameters(block: Any, first: Any, attention: Any, second: Any, mlp: Any) -
 
 def _are_usual(parameters: list[Any], x: Tensor, dtype: torch.dtype) -> bool:
     """The kernels check the sizes between one layer and the next."""
-    width, of_norms, of_products = x.shape[2:], (dtype, accumulator(dtype)), castable_to(x, dtype)
+    width, norm_dtypes, layer_dtypes = x.shape[2:], (dtype, accumulator(dtype)), castable_to(x, dtype)
     for place, pair in enumerate(parameters):
         for tensor in pair or ():
-            if tensor is not None and tensor.dtype not in (of_norms if place < 2 else of_products):
+            if tensor is not None and tensor.dtype not in (norm_dtypes if place < 2 else layer_dtypes):
                 return False
     norms = [pair[0] is not None and pair[0].shape == width for pair in parameters[:2]]
-    return all(norms) and x.dtype in of_norms
+    return all(norms) and x.dtype in norm_dtypes
 
 
 def _norm(norm: Any, dtype: torch.dtype) -> norm_layer.Options:
@@ -109,7 +110,8 @@ def _rope(attention: Any, x: Tensor, dtype: torch.dtype, positions: Tensor | Non
     rotary, heads, size = attention.rotary, attention.heads + attention.kv_heads, attention.head_size
     if rotary is None:
         return _NO_ROPE
-    cos, sin = checked_tables(*rotary._tables(x.shape[1], 0, positions), (*x.shape[:2], heads, size), dtype)  # type: ignore[call-arg]
+    cos, sin = rotary._tables(x.shape[1], 0, positions)
+    cos, sin = checked_tables(cos, sin, (*x.shape[:2], heads, size), dtype)
     return Rope(cos, sin, heads, size, rotary.interleaved)
 
 

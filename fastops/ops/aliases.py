@@ -48,6 +48,10 @@ def _padded(count: int, *results: Tensor) -> tuple[Tensor, ...]:
     return *results, *[results[0].new_empty(0) for _ in range(count - len(results))]
 
 
+def _attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Any:
+    return flash_attention_op(q, k, v, *scores.Options(*options))
+
+
 def _packed_attention(qkv: Tensor, kv_heads: int, bias: Any, *rest: Any) -> Any:
     options = attention.Options(kv_heads, qkv.shape[3], scores.Options(None, *rest))
     return tuple(attention.packed_flash_attention(qkv, bias, NoParameters(), options))
@@ -87,7 +91,7 @@ def _normalize(x: Tensor, residual: Any, weight: Any, bias: Any, eps: float, cen
 
 
 _ALIASES: dict[str, Callable[..., Any]] = {
-    f"attention(Tensor q, Tensor k, Tensor v, {_SCORES}) -> {_results(2)}": flash_attention_op,
+    f"attention(Tensor q, Tensor k, Tensor v, {_SCORES}) -> {_results(2)}": _attention,
     "batch_normalize(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance,"
     " float eps, str activation, bool training) -> Tensor": _batch_normalize,
     "batched_product(Tensor a, Tensor b, ScalarType dtype) -> Tensor": matmul_op,

@@ -7,7 +7,7 @@ from torch.nn import functional as T
 from fastops import functional as F
 from fastops import nn
 from fastops.ops.image.conv import conv2d_with_moments
-from fastops.ops.image.conv_kernels import conv2d_backward, conv2d_op
+from fastops.ops.image.conv_kernels import conv2d_backward, conv2d_forward
 from tests.cases import conv as cases
 from tests.ops.comparison import DTYPES, dtype_name
 
@@ -87,7 +87,7 @@ def test_moments_under_compile(device):
 
 def test_moments_of_depthwise_and_empty_layers(backend):
     x, weight = torch.randn(2, 4, 3, 3, device=backend.device), torch.randn(4, 1, 1, 1, device=backend.device)
-    assert conv2d_with_moments(x, weight, None, 1, 0, 1, 4)[1].shape == (0, 3, 4)
+    assert conv2d_with_moments(x, weight, None, 1, 0, 1, 4)[1] is None
     moments = conv2d_with_moments(x[:0, :1], weight, None, 1, 0, 1, 1)[1]
     assert len(moments) > 0 and moments.eq(0).all()
 
@@ -118,9 +118,9 @@ def test_a_direct_call_is_guarded(kernels):
     x, weight = torch.zeros(1, 8, 4, 4, device=kernels.device), torch.zeros(8, 8, 3, 3, device=kernels.device)
     options = ([1, 1], [0, 0, 0, 0], [1, 1], 1, False, False)
     with pytest.raises((ValueError, RuntimeError), match="channels that agree"):
-        conv2d_op(x[:, :4], weight, None, False, *options)
+        conv2d_forward(x[:, :4], weight, None, False, *options)
     with pytest.raises((ValueError, RuntimeError), match="in range"):
-        conv2d_op(x, weight, None, False, [0, 1], *options[1:])
+        conv2d_forward(x, weight, None, False, [0, 1], *options[1:])
     with pytest.raises((ValueError, RuntimeError), match="a gradient like the output"):
         conv2d_backward(x, x, weight, weight, True, True, None, *options)
 

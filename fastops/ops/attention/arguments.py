@@ -23,8 +23,8 @@ from fastops.ops.core.random import draw_seed
 Window = int | tuple[int | None, int | None] | None
 
 
-def operands(op: str, **tensors: Tensor) -> list[Tensor]:
-    """In the one dtype in which they enter the products."""
+def operand_dtype(op: str, **tensors: Tensor) -> torch.dtype:
+    """Checks them, and gives the one dtype in which they enter the products."""
     for name, x in tensors.items():
         if not isinstance(x, Tensor):
             raise TypeError(complaint(op, name, f"of type {type(x).__name__}", "a tensor"))
@@ -34,6 +34,11 @@ def operands(op: str, **tensors: Tensor) -> list[Tensor]:
         check_dtype(op, name, matmul_dtype(x), dtype)
         if x.dim() < 2 or not 0 < x.shape[-1] <= MAX_HEAD_SIZE:
             raise shape_error(op, name, x, f"rows with a head size of 1 to {MAX_HEAD_SIZE}")
+    return dtype
+
+
+def operands(op: str, **tensors: Tensor) -> list[Tensor]:
+    dtype = operand_dtype(op, **tensors)
     return [to_dtype(x, dtype) for x in tensors.values()]
 
 

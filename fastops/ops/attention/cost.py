@@ -18,7 +18,7 @@ def _pairs_up_to(ahead: int, queries: int, keys: int) -> int:
 
 
 def _visible_pairs(q: Tensor, k: Tensor, o: Options) -> int:
-    (batch, queries, heads, _), keys = q.shape, k.shape[1]
+    (batch, queries, heads, _), keys = o.in_order(q).shape, o.in_order(k).shape[1]
     own_key = 0 if o.from_top else keys - queries
     not_too_late = _pairs_up_to(own_key + o.after, queries, keys) if o.after >= 0 else queries * keys
     too_early = _pairs_up_to(own_key - o.before - 1, queries, keys) if o.before >= 0 else 0

@@ -19,24 +19,32 @@ _PACKED_INPUTS = f"Tensor qkv, SymInt kv_heads, SymInt head_size, {SCHEMA}"
 _RESULTS = "Tensor grad, Tensor? grad_lse, Tensor out, Tensor lse"
 
 
-def _empty_heads(like: Tensor, shape: Sequence[int], heads_first: bool) -> Tensor:
-    if not heads_first:
-        return like.new_empty(shape)
-    head_stride = torch.sym_max(shape[1], 1) * shape[3]
-    return like.new_empty_strided(shape, (torch.sym_max(shape[2], 1) * head_stride, shape[3], head_stride, 1))
+def _empty_heads(like: Tensor, size: int, o: Options) -> Tensor:
+    batch, length, heads, _ = o.in_order(like).shape
+    rows = (heads, length) if o.transposed else (length, heads)
+    if o.heads_first == o.transposed:
+        return like.new_empty((batch, *rows, size))
+    outer = torch.sym_max(rows[0], 1) * size
+    return like.new_empty_strided((batch, *rows, size), (torch.sym_max(rows[1], 1) * outer, size, outer, 1))
+
+
+def _in_order(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor, Options]:
+    o = Options(*options)
+    return o.in_order(q), o.in_order(k), o.in_order(v), o
 
 
 @kernel("attention", f"({_INPUTS}) -> (Tensor out, Tensor lse)")
-def flash_attention_op(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    plain = Attention(q, k, v, Options(*options))
-    return plain.out(), plain.lse
+def flash_attention_op(*inputs: Any) -> tuple[Tensor, Tensor]:
+    q, k, v, o = _in_order(*inputs)
+    plain = Attention(q, k, v, o)
+    return o.in_order(plain.out()), plain.lse
 
 
 @flash_attention_op.outputs
 def _(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    batch, queries, heads, _ = q.shape
-    out = _empty_heads(q, (batch, queries, heads, v.shape[3]), Options(*options).heads_first)
-    return out, q.new_empty((batch, heads, queries), dtype=accumulator(q.dtype))
+    o = Options(*options)
+    batch, queries, heads, _ = o.in_order(q).shape
+    return _empty_heads(q, v.shape[3], o), q.new_empty((batch, heads, queries), dtype=accumulator(q.dtype))
 
 
 def _bias_sums_shape(q: Tensor, k: Tensor, o: Options) -> Sequence[int]:
@@ -50,19 +58,18 @@ def _bias_sums_shape(q: Tensor, k: Tensor, o: Options) -> Sequence[int]:
     " -> (Tensor? grad_q, Tensor? grad_k, Tensor? grad_v, Tensor? bias_sums)",
 )
 def flash_attention_backward(grad: Tensor, grad_lse: MaybeTensor, *rest: Any) -> tuple[MaybeTensor, ...]:
-    needs_bias, q, k, v, options = *rest[4:8], Options(*rest[8:])
-    *grads, grad_logits = Attention(q, k, v, options).gradients(grad, grad_lse)
-    return *grads, grad_logits.sum_to_size(_bias_sums_shape(q, k, options)) if needs_bias else None
+    needs_bias, (q, k, v, o) = rest[4], _in_order(*rest[5:])
+    *grads, grad_logits = Attention(q, k, v, o).gradients(o.in_order(grad), grad_lse)
+    return *map(o.in_order, grads), grad_logits.sum_to_size(_bias_sums_shape(q, k, o)) if needs_bias else None
 
 
 @flash_attention_backward.outputs
 def _(*arguments: Any) -> tuple[MaybeTensor, ...]:
     (needs_q, needs_kv, needs_bias, q, k, v), o = arguments[4:10], Options(*arguments[10:])
     needs = (needs_q, needs_kv, needs_kv)
-    grads = [
-        _empty_heads(x, x.shape, o.heads_first) if need else None for x, need in zip((q, k, v), needs, strict=True)
-    ]
-    return *grads, q.new_empty(_bias_sums_shape(q, k, o), dtype=accumulator(q.dtype)) if needs_bias else None
+    grads = [_empty_heads(x, x.shape[3], o) if need else None for x, need in zip((q, k, v), needs, strict=True)]
+    sums_shape = _bias_sums_shape(o.in_order(q), o.in_order(k), o)
+    return *grads, q.new_empty(sums_shape, dtype=accumulator(q.dtype)) if needs_bias else None
 
 
 def _by_head(x: Tensor, head_size: int) -> Tensor:

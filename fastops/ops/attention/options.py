@@ -10,7 +10,7 @@ UNLIMITED = -1
 SCHEMA = (
     "Tensor? bias, Tensor? key_mask, Tensor? key_lengths, Tensor? query_starts, Tensor? key_starts, Tensor? seed,"
     " SymInt before, SymInt after, bool from_top, bool heads_first, bool deterministic,"
-    " float scale, float softcap, float dropout"
+    " float scale, float softcap, float dropout, bool transposed"
 )
 TENSOR_COUNT = 6
 
@@ -32,3 +32,8 @@ class Options(NamedTuple):
     scale: float = 1.0
     softcap: float = 0.0
     dropout: float = 0.0
+    transposed: bool = False  # q, k, v and the results are [batch, heads, length, size], which spares the host views.
+
+    def in_order(self, x: Tensor) -> Tensor:
+        """As [batch, length, heads, size], or back again."""
+        return x.transpose(1, 2) if self.transposed else x

@@ -33,7 +33,7 @@ class Options(NamedTuple):
 
 
 def forward(
-    x: Tensor, residual: MaybeTensor, weights: tuple[Parameters, ...], options: Options, wanted: Wanted | None
+    x: Tensor, residual: MaybeTensor, weights: tuple[Any, ...], options: Options, wanted: Wanted | None
 ) -> tuple[Any, tuple[Any, ...]]:
     """The weights, and what is saved, are those of each convolution and its norm in turn.
 

@@ -92,8 +92,8 @@ def backward(saved: Saved, grad_stream: MaybeTensor, grad: MaybeTensor, grad_sum
     qkv = linear_rope.backward(saved.qkv, attended.input, defer=True)
     residual = add_gradients(second.input, grad_summed)
     first = norm.backward(saved.first_norm, qkv.input, residual, with_output=linear.lack_input(qkv.weights))
-    pair = linear.resolve_pair(qkv.weights, first.output, out.weights)
-    weights = Weights(first.weights, second.weights, Parameters(attended.bias), *pair, *fed.weights)
+    layers: Any = (*linear.resolve_pair(qkv.weights, first.output, out.weights), *fed.weights)
+    weights = Weights(first.weights, second.weights, Parameters(attended.bias), *layers)
     return Gradients(first.input, first.update, weights)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastops.ops.core.dtypes import FLOAT_DTYPES, HALF_DTYPES, matmul_dtype
 
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def complaint(op: str, argument: str, got: object, accepted: str) -> str:
@@ -27,10 +28,13 @@ def is_distributed(tensor: Any) -> bool:
 def check_floats(op: str, required: int = 1, /, **tensors: Tensor | None) -> None:
     """Each is a dense floating-point tensor on the device of the first. Those after the `required` may be None."""
     device = None
-    for index, (name, tensor) in enumerate(tensors.items()):
-        if tensor is None and index >= required:
+    for name, tensor in tensors.items():
+        required -= 1
+        if tensor is None and required < 0:
             continue
-        tensor = check_dense(op, name, tensor, device)
+        is_usual = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested  # type: ignore[union-attr]
+        if tensor is None or not is_usual or (device is not None and tensor.device != device):
+            tensor = check_dense(op, name, tensor, device)
         if tensor.dtype not in FLOAT_DTYPES:
             raise TypeError(complaint(op, f"the dtype of {name}", tensor.dtype, _FLOAT_NAMES))
         if device is None:
@@ -83,7 +87,7 @@ def check_choice(op: str, name: str, value: object, choices: Collection[object])
 
 def is_integer(value: Any) -> bool:
     """NumPy's too. The first test spares torch.compile the second, which it cannot trace on a symbolic size."""
-    return isinstance(value, int | torch.SymInt) or hasattr(value, "__index__")
+    return isinstance(value, (int, torch.SymInt)) or hasattr(value, "__index__")
 
 
 def check_dim(op: str, dim: Any, x: Tensor) -> int:

@@ -78,7 +78,7 @@ def merge_dims(x: Tensor, start: int, stop: int) -> Tensor:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    return merge_dims(x, 0, x.dim() - 1)
+    return x if x.dim() == 2 else merge_dims(x, 0, x.dim() - 1)
 
 
 def cast(input: Tensor, dtype: torch.dtype) -> Tensor:

@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from fastops.ops.core.torch_internals import has_autocast_rule
+from fastops.ops.core.torch_internals import has_autocast_rule, is_any_autocast_enabled
 
 MaybeTensor = Tensor | None
 MaybeDType = torch.dtype | None
@@ -30,6 +31,8 @@ def widen(x: Tensor) -> Tensor:
 
 def _autocast_device(x: Tensor) -> str | None:
     """The type of its device, if autocast is on there and would touch it."""
+    if not (is_compiling() or is_any_autocast_enabled()):
+        return None
     device = "cuda" if x.is_cuda else x.device.type  # The first form is several times quicker.
     return device if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64 else None
 

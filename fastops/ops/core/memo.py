@@ -2,36 +2,37 @@
 
 import functools
 from collections.abc import Callable
+from types import NoneType
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, is_autocast_enabled
+from torch import Tensor
 from torch.compiler import is_compiling
+
+from fastops.ops.core.torch_internals import is_any_autocast_enabled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _MOST_REMEMBERED = 4096
 _PLAIN = frozenset((Tensor, torch.nn.Parameter))
+_CONSTANTS = frozenset((NoneType, bool, int, float, str, torch.dtype, torch.Size))
 
 
 def _signature(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """With each constant's type, since 1 equals both 1.0 and True."""
-    key: list[Any] = [
-        is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-        is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-    ]
+    key: list[Any] = [*map(type, args)]
     for arg in args:
         kind = type(arg)
         if kind in _PLAIN:
-            key += (arg.shape, arg.stride(), arg.dtype, arg.device, arg.layout)
+            key += (*arg.shape, *arg.stride(), arg.dtype, arg.device, arg.layout)
+        elif kind in _CONSTANTS:
+            key.append(arg)
         elif kind is tuple or kind is list:
-            key += (kind, *arg, *map(type, arg))
-        elif arg is None:
-            key.append(None)
-        elif isinstance(arg, Tensor):
-            raise TypeError("a subclass may have more to it")
+            key += (len(arg), *arg, *map(type, arg))
         else:
-            key += (kind, arg)
+            raise TypeError("it may have more to it than its value")
+    if is_any_autocast_enabled():
+        key += [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cuda", "cpu")]
     return tuple(key)
 
 
@@ -51,7 +52,7 @@ def by_signature(check: _F) -> _F:
             return results[key]
         except KeyError:
             pass
-        except (TypeError, RuntimeError):  # Unhashable, or a tensor without strides.
+        except (TypeError, RuntimeError):  # An unusual argument, or a tensor without strides.
             key = ()
         result = check(*args)
         if key:

@@ -1,4 +1,7 @@
-"""Every private name of torch that fastops uses. tests/ops/test_torch_internals.py says which has gone missing."""
+"""Every private name of torch that fastops uses. tests/ops/test_torch_internals.py says which has gone missing.
+
+Other files read only the tables of `nn.Module`, such as `_parameters`, which every pickled model depends on too.
+"""
 
 import inspect
 import sys
@@ -30,8 +33,11 @@ when_cuda_starts: Callable[[Callable[[], None]], None] = torch.cuda._lazy_call
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled  # Asking by device takes five times as long.
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 is_under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled  # A process can have only one profiler.
+adaptive_avg_pool2d_backward: Callable[..., torch.Tensor] = torch.ops.aten._adaptive_avg_pool2d_backward
 # In a backward pass: whether it retains the graph, and whether it accumulates into every leaf, as `backward()` does.
 retains_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 reaches_every_leaf: Callable[[], bool] = torch.autograd._is_checkpoint_valid
@@ -66,6 +72,11 @@ def allows_tf32() -> bool:
 
 def raw_stream(device: int) -> int:
     return _C._cuda_getCurrentRawStream(device)
+
+
+def compiled_module(wrapper: Any) -> torch.nn.Module | None:
+    """The module that torch.compile was given, if this is what it returned."""
+    return getattr(wrapper, "_orig_mod", None) if isinstance(wrapper, torch.nn.Module) else None
 
 
 def base_of(x: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ from fastops.ops.rows.reduce import sum_to
 ACTIVATIONS = {name: CURVES[name] for name in ("relu", "gelu", "gelu_tanh", "silu")}
 
 # As in torch, these keep their output, which the next layer keeps anyway. Their input may then be overwritten.
-_SLOPE_FROM_OUTPUT = {"relu": "relu", "sigmoid": "sigmoid_output", "tanh": "tanh_output"}
+_DERIVATIVE_FROM_OUTPUT = {"relu": "relu", "sigmoid": "sigmoid_output", "tanh": "tanh_output"}
 
 _CURVE_SCHEMA = "str name, float alpha, float threshold"
 
@@ -44,8 +44,8 @@ activate_in_place.cost = Cost(argument_bytes=lambda x, *_: 2 * bytes_of(x))
 
 @kernel("elementwise", f"(Tensor grad, Tensor x, Tensor? bias, {_CURVE_SCHEMA}) -> Tensor")
 def activation_backward(grad: Tensor, x: Tensor, bias: Tensor | None, *curve: Any) -> Tensor:
-    slope = _evaluate(x, bias, *curve)[1]
-    return torch.where(slope == 0, 0, grad * slope)
+    derivative = _evaluate(x, bias, *curve)[1]
+    return torch.where(derivative == 0, 0, grad * derivative)
 
 
 activation.outputs(lambda x, *_: empty_like(x))
@@ -55,7 +55,7 @@ activation_backward.outputs(lambda grad, x, *_: empty_like(x))
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, bias, *ctx.curve = inputs
     ctx.bias_shape = None if bias is None else bias.shape
-    if name := _SLOPE_FROM_OUTPUT.get(ctx.curve[0]):
+    if name := _DERIVATIVE_FROM_OUTPUT.get(ctx.curve[0]):
         ctx.curve[0], x, bias = name, output, None
     ctx.save_for_backward(x, bias)
 

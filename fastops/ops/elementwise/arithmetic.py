@@ -53,6 +53,8 @@ def _(ctx: Any, grad: Tensor) -> list[Tensor | None]:
 
 def _promoted(op: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     check_floats(op, 2, input=a, other=b)
+    if a.dtype is b.dtype and a.dim() == b.dim() and a.shape == b.shape:
+        return a, b
     broadcast_shape(op, "the shape of other", b.shape, a.shape)
     dtype = torch.promote_types(a.dtype, b.dtype)
     if (a.dim() == 0) != (b.dim() == 0):

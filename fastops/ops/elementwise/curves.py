@@ -29,8 +29,8 @@ def _relu6(x: Tensor, *_: float) -> Pair:
 
 
 def _leaky_relu(x: Tensor, negative_slope: float, *_: float) -> Pair:
-    slope = torch.full_like(x, negative_slope).masked_fill(x > 0, 1)
-    return x * slope, slope
+    derivative = torch.full_like(x, negative_slope).masked_fill(x > 0, 1)
+    return x * derivative, derivative
 
 
 def _elu(x: Tensor, alpha: float, *_: float) -> Pair:

@@ -51,10 +51,10 @@ def check_batch_norm(
         check_mixable(_OP, "the dtype of residual", residual.dtype, dtype)
     if activation is not None:
         check_choice(_OP, "activation", activation, ACTIVATIONS)
-    for name, running, other in (("running_mean", *tensors[:2]), ("running_var", *tensors[1::-1])):
-        if running is None and (other is not None or not training):
-            accepted = "a tensor; only training may go without both running statistics"
-            raise ValueError(complaint(_OP, name, None, accepted))
+    missing = [name for name in ("running_mean", "running_var") if per_channel[name] is None]
+    if len(missing) == 1 or (missing and not training):
+        accepted = "a tensor; only training may go without both running statistics"
+        raise ValueError(complaint(_OP, missing[0], None, accepted))
 
 
 def batch_norm_with_moments(

@@ -82,6 +82,7 @@ def _evaluate(
     mean: Tensor,
     variance: Tensor,
     eps: float,
+    *,
     training: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """What the activation gets, its derivative by x if the statistics stand still, and x normalised."""
@@ -100,7 +101,7 @@ def _evaluate(
 @kernel("batch_norm", f"({_OPERANDS}, str activation, bool training) -> Tensor")
 def batch_norm_forward(*operands: Any) -> Tensor:
     """With `training`, the statistics are those of x, and the gradient flows through them."""
-    z, activation = _evaluate(*operands[:-2], operands[-1])[0], operands[-2]
+    z, activation = _evaluate(*operands[:-2], training=operands[-1])[0], operands[-2]
     return z if activation == "none" else ACTIVATIONS[activation](z)[0]
 
 
@@ -152,7 +153,7 @@ def _unpacked(signs: Tensor, x: Tensor) -> Tensor:
 )
 def batch_norm_backward(grad_y: Tensor, other_grad_y: MaybeTensor, y: MaybeTensor, *rest: Any) -> tuple[Tensor, ...]:
     *operands, activation, training = rest[:-3]
-    z, scale, normed = _evaluate(*operands, training)
+    z, scale, normed = _evaluate(*operands, training=training)
     if y is not None and y.dtype == torch.int32:
         y = _unpacked(y, operands[0])
     g = widen(grad_y) if other_grad_y is None else widen(grad_y) + other_grad_y

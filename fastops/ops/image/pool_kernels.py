@@ -14,6 +14,7 @@ from torch.nn import functional as T
 from fastops.ops.core.channel_order import empty_in_order, has_channels_last
 from fastops.ops.core.dtypes import widen
 from fastops.ops.core.registry import kernel
+from fastops.ops.core.torch_internals import adaptive_avg_pool2d_backward
 
 Window = Sequence[int]
 
@@ -102,7 +103,7 @@ def avg_pool2d_backward(
     if grad.numel() == 0:
         return x
     if window[0] == 0:
-        return torch.ops.aten._adaptive_avg_pool2d_backward(grad, x)
+        return adaptive_avg_pool2d_backward(grad, x)
     options = _torch_options(window, (height, width), grad.shape[2:])
     return torch.ops.aten.avg_pool2d_backward(grad, x, *options, counts_padding, divisor or None)
 

@@ -49,7 +49,7 @@ def forward(
     out, lse = packed_flash_attention_forward(qkv, kv_heads, head_size, *scores)
     if wanted is None or not any(wanted):
         return (out, lse), None
-    masks = scores[: kernel.TENSOR_COUNT]
+    masks: Any = scores[: kernel.TENSOR_COUNT]
     settings = [wanted.addend is not None, kv_heads, head_size, scores[kernel.TENSOR_COUNT :]]
     return (out, lse), Saved(qkv, out, lse, masks if any([mask is not None for mask in masks]) else None, settings)
 
@@ -58,7 +58,8 @@ def backward(saved: Saved, grad: MaybeTensor, grad_lse: MaybeTensor = None) -> G
     if grad is None and grad_lse is None:
         return Gradients(None, None)
     qkv, out, lse, masks, (needs_bias, kv_heads, head_size, constants) = saved
-    scores = for_backward(kernel.Options(*(masks or _NO_MASKS), *constants))
+    options: Any = (*(masks or _NO_MASKS), *constants)
+    scores = for_backward(kernel.Options(*options))
     grad = torch.zeros_like(out) if grad is None else grad  # Only lse was used.
     grad_qkv, bias_sums = packed_flash_attention_backward(
         grad, grad_lse, out, lse, needs_bias, qkv, kv_heads, head_size, *scores

@@ -23,7 +23,7 @@ from fastops.ops.loss.linear_loss_plan import EARLY, KEEP, choose_strategy, defa
 from fastops.ops.loss.linear_loss_strategies import (
     Notes,
     Problem,
-    from_kept_slopes,
+    from_kept_grad_logits,
     new_gradients,
     new_notes,
     recompute,
@@ -40,7 +40,7 @@ def _split(arguments: tuple[Any, ...]) -> tuple[Problem, tuple[Any, ...]]:
 
 @composite(
     f"({PROBLEM_SCHEMA}, str reduction, ScalarType dtype, str strategy, bool[] needs, SymInt workspace_bytes)"
-    " -> (Tensor loss, Tensor factor, Tensor cast_weight_weight, Tensor summaries, Tensor row_scales, Tensor slopes,"
+    " -> (Tensor loss, Tensor factor, Tensor cast_weight, Tensor summaries, Tensor row_scales, Tensor grad_logits,"
     " Tensor early_x, Tensor early_weight, Tensor early_bias)"
 )
 def linear_cross_entropy_op(*arguments: Any) -> tuple[Tensor, ...]:
@@ -52,7 +52,7 @@ def linear_cross_entropy_op(*arguments: Any) -> tuple[Tensor, ...]:
     if strategy == EARLY:
         run_early(p, losses, notes, early, needs, workspace)
     else:
-        kept = (notes.slopes, notes.row_scales) if strategy == KEEP else (None, None)
+        kept = (notes.grad_logits, notes.row_scales) if strategy == KEEP else (None, None)
         summarize_logits(losses, notes.summaries, *kept, *p, 1.0, workspace, allows_tf32())
     cast_weight = p.x.new_empty(0) if p.weight is given.weight else p.weight
     return (
@@ -72,15 +72,17 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 @composite(
-    f"({PROBLEM_SCHEMA}, Tensor grad, Tensor? factor, Tensor summaries, Tensor row_scales, Tensor slopes,"
+    f"({PROBLEM_SCHEMA}, Tensor grad, Tensor? factor, Tensor summaries, Tensor row_scales, Tensor grad_logits,"
     " bool[] needs, ScalarType weight_dtype, SymInt workspace_bytes) -> (Tensor, Tensor, Tensor)"
 )
 def linear_cross_entropy_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    p, (grad, factor, summaries, row_scales, slopes, needs, weight_dtype, workspace) = _split(arguments)
+    p, (grad, factor, summaries, row_scales, grad_logits, needs, weight_dtype, workspace) = _split(arguments)
     if not summaries.is_contiguous() or summaries.data_ptr() % 16:  # A hook on saved tensors has moved them.
         summaries = cast_op(summaries, summaries.dtype, True)
-    if slopes.dim() == 2:
-        return tuple(from_kept_slopes(p, Notes(summaries, row_scales, slopes), grad, factor, needs, weight_dtype))
+    if grad_logits.dim() == 2:
+        return tuple(
+            from_kept_grad_logits(p, Notes(summaries, row_scales, grad_logits), grad, factor, needs, weight_dtype)
+        )
     grads = recompute(p, summaries, grad, factor, needs, weight_dtype, workspace)
     return to_dtype(grads.x, p.x.dtype), grads.weight, grads.bias
 
@@ -93,7 +95,7 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     p, (reduction, dtype, strategy, computed, ctx.workspace) = _split(inputs)
-    _, factor, cast_weight, summaries, row_scales, slopes, *early = output
+    _, factor, cast_weight, summaries, row_scales, grad_logits, *early = output
     ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in p[:3]]
     ctx.options, ctx.headroom, ctx.result = p[5:], p.headroom, (reduction, dtype)
     ctx.parameters = Unsaved((p.weight, p.bias))
@@ -103,11 +105,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     if ctx.is_early:
         ctx.save_for_backward(p.x, p.target, p.class_weight, factor, row_scales, *early)
     else:
-        matrix, factor = (
-            p.weight if p.weight.dtype == p.x.dtype else cast_weight,
-            None if reduction == "none" else factor,
-        )
-        ctx.save_for_backward(p.x, p.target, p.class_weight, factor, summaries, row_scales, slopes, matrix, p.bias)
+        matrix = p.weight if p.weight.dtype == p.x.dtype else cast_weight
+        notes = (None if reduction == "none" else factor, summaries, row_scales, grad_logits)
+        ctx.save_for_backward(p.x, p.target, p.class_weight, *notes, matrix, p.bias)
 
 
 def _scale_early(ctx: Any, grad: Tensor, needs: list[bool]) -> list[MaybeTensor]:
@@ -118,12 +118,12 @@ def _scale_early(ctx: Any, grad: Tensor, needs: list[bool]) -> list[MaybeTensor]
 
 
 def _multiply_late(ctx: Any, grad: Tensor, needs: list[bool]) -> list[MaybeTensor]:
-    x, target, class_weight, factor, summaries, row_scales, slopes, matrix, bias = ctx.saved_tensors
+    x, target, class_weight, factor, summaries, row_scales, grad_logits, matrix, bias = ctx.saved_tensors
     tensors = (x, matrix, bias, target, class_weight)
     x_dtype, weight_dtype, _ = ctx.dtypes
     settings = (needs, x_dtype if weight_dtype == x_dtype else accumulator(x_dtype), ctx.workspace)
     grads = linear_cross_entropy_backward(
-        *tensors, *ctx.options, grad, factor, summaries, row_scales, slopes, *settings
+        *tensors, *ctx.options, grad, factor, summaries, row_scales, grad_logits, *settings
     )
     return [to_dtype(grads[i], ctx.dtypes[i]) if needs[i] else None for i in range(3)]
 
@@ -132,7 +132,7 @@ def _through_logits(ctx: Any, grad: Tensor, needs: list[bool]) -> list[MaybeTens
     """For a second derivative, which needs them whole."""
     (x, target, class_weight), parameters = ctx.saved_tensors[:3], ctx.parameters.unchanged("linear_cross_entropy")
     # Views, or else an x that was computed from a tied weight would add its share to that weight's gradient.
-    operands = [None if tensor is None else tensor.view_as(tensor) for tensor in (x, *parameters)]
+    operands: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in (x, *parameters)]
     logits = linear_layer.linear(
         operands[0], None, Parameters(*operands[1:]), linear_layer.Options(accumulator(x.dtype))
     )

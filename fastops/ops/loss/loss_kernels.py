@@ -1,7 +1,7 @@
 """The kernels and the options of the losses on class labels."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,35 +62,6 @@ def checked_labels(target: Tensor, classes: int, ignore_index: int) -> Tensor:
 def label_weights(target: Tensor, weight: MaybeTensor, ignore_index: int) -> Tensor:
     valid = target != ignore_index
     return valid if weight is None else weight.index_select(0, target * valid) * valid
-
-
-@kernel(
-    "loss",
-    "(Tensor(a!)? losses, Tensor(b!)? grad, Tensor logits, Tensor target, Tensor? weight,"
-    f" {OPTIONS_SCHEMA}, Tensor? row_scale, Tensor? shared_scale) -> ()",
-)
-def cross_entropy_into(
-    losses: MaybeTensor, grad: MaybeTensor, logits: Tensor, target: Tensor, weight: MaybeTensor, *rest: Any
-) -> None:
-    """Writes each row's loss and its scaled gradient."""
-    ignore_index, smoothing, softcap, z_loss, *scales = rest
-    classes, valid = logits.shape[1], (target != ignore_index)[:, None]
-    labels = checked_labels(target, classes, ignore_index)[:, None]
-    z = softcap * torch.tanh(widen(logits) / softcap) if softcap else widen(logits)
-    log_p, lse = z.log_softmax(1), z.logsumexp(1, keepdim=True)
-    mass = torch.full_like(z, smoothing / max(classes, 1)).scatter_add(1, labels, torch.full_like(lse, 1 - smoothing))
-    if weight is not None:
-        mass = mass * weight
-    if losses is not None:
-        loss = -torch.where(mass != 0, mass * log_p, 0).sum(1, keepdim=True) + (z_loss * lse**2 if z_loss else 0)
-        losses.copy_(torch.where(valid, loss, 0)[:, 0])
-    if grad is not None:
-        grad_z = log_p.exp() * (mass.sum(1, keepdim=True) + 2 * z_loss * lse) - mass
-        if softcap:
-            grad_z = grad_z * (1 - (z / softcap) ** 2)
-        for scale in scales:
-            grad_z = grad_z if scale is None else grad_z * scale.reshape(-1, 1)
-        grad.copy_(torch.where(valid, grad_z, 0))
 
 
 @kernel(

@@ -32,9 +32,9 @@ def nll_loss_backward(
     grad: Tensor, factor: Tensor | None, target: Tensor, weight: Tensor | None, ignore_index: int, *rest: Any
 ) -> Tensor:
     (batch, inner), classes = target.shape, rest[0]
-    slopes = -widen(grad) * (1 if factor is None else factor) * label_weights(target.flatten(), weight, ignore_index)
+    grads = -widen(grad) * (1 if factor is None else factor) * label_weights(target.flatten(), weight, ignore_index)
     labels = checked_labels(target, classes, ignore_index)[:, None]
-    return slopes.new_zeros(batch, classes, inner).scatter_(1, labels, slopes.view(labels.shape))
+    return grads.new_zeros(batch, classes, inner).scatter_(1, labels, grads.view(labels.shape))
 
 
 @composite(f"(Tensor x, {_LABELS_SCHEMA}, str reduction, ScalarType dtype) -> (Tensor loss, Tensor factor)")

@@ -1,5 +1,7 @@
 """The linear layer, with its epilogues."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,8 +15,9 @@ from fastops.ops.core.checks import (
     shape_error,
 )
 from fastops.ops.core.copy import to_dtype
-from fastops.ops.core.dtypes import accumulator, matmul_dtype
+from fastops.ops.core.dtypes import MaybeDType, MaybeTensor, accumulator, matmul_dtype
 from fastops.ops.core.layer import Parameters
+from fastops.ops.core.memo import by_signature
 from fastops.ops.elementwise.activation import ACTIVATIONS
 from fastops.ops.elementwise.activation import activation as activate
 from fastops.ops.elementwise.arithmetic import add
@@ -23,16 +26,42 @@ from fastops.ops.layers import linear_activation as activated_layer
 
 
 def output_dtype(
-    op: str, x: Tensor, features: int, residual: Tensor | None, out_dtype: torch.dtype | None
+    op: str, dtype: torch.dtype, shape: tuple[int, ...], residual: MaybeTensor, out_dtype: MaybeDType
 ) -> torch.dtype:
-    """Checks the options of a layer's last epilogue, and gives the dtype of its result. `x` is already cast."""
-    if out_dtype is not None and out_dtype not in (x.dtype, accumulator(x.dtype)):
-        raise TypeError(complaint(op, "out_dtype", out_dtype, f"{x.dtype}, or float32 for a half type"))
+    """Checks the options of a layer's last epilogue, and gives the dtype of its result. `dtype` is the product's."""
+    if out_dtype is not None and out_dtype not in (dtype, accumulator(dtype)):
+        raise TypeError(complaint(op, "out_dtype", out_dtype, f"{dtype}, or float32 for a half type"))
     if residual is None:
-        return out_dtype or x.dtype
-    check_shape(op, "residual", residual, (*x.shape[:-1], features))
-    check_mixable(op, "the dtype of residual", residual.dtype, x.dtype)
-    return out_dtype or torch.promote_types(x.dtype, residual.dtype)
+        return out_dtype or dtype
+    check_shape(op, "residual", residual, shape)
+    check_mixable(op, "the dtype of residual", residual.dtype, dtype)
+    return out_dtype or torch.promote_types(dtype, residual.dtype)
+
+
+def _with_usual_shapes(weight: Tensor, bias: MaybeTensor, residual: MaybeTensor) -> tuple[Tensor, Any, Any]:
+    """torch also takes a vector for the weight, and one value for the bias."""
+    if weight.dim() == 1:
+        weight, residual = weight.unsqueeze(0), None if residual is None else residual.unsqueeze(-1)
+    if bias is not None and bias.dim() <= 1 and bias.numel() == 1:
+        bias = bias.expand(weight.shape[:1])
+    return weight, bias, residual
+
+
+@by_signature
+def _check(
+    x: Tensor, weight: Tensor, bias: MaybeTensor, activation: str | None, residual: MaybeTensor, out_dtype: MaybeDType
+) -> tuple[torch.dtype, torch.dtype, bool]:
+    """The dtypes of the product and of the result, and whether the shapes are the usual ones."""
+    check_floats("linear", 2, input=x, weight=weight, bias=bias, residual=residual)
+    if x.dim() == 0:
+        raise shape_error("linear", "input", x, "[..., in_features]")
+    if activation is not None:
+        check_choice("linear", "activation", activation, ACTIVATIONS)
+    matrix, row, residual = _with_usual_shapes(weight, bias, residual)
+    dtype = matmul_dtype(x)
+    check_layer("linear", ("weight", "bias"), matrix, row, x.shape[-1], dtype)
+    result = output_dtype("linear", dtype, (*x.shape[:-1], matrix.shape[0]), residual, out_dtype)
+    return dtype, result, matrix is weight and row is bias
 
 
 def linear(
@@ -49,19 +78,11 @@ def linear(
     `activation` is "relu", "gelu", "gelu_tanh" or "silu". `out_dtype=torch.float32` returns the result of
     half-precision operands unrounded.
     """
-    check_floats("linear", 2, input=input, weight=weight, bias=bias, residual=residual)
-    if input.dim() == 0:
-        raise shape_error("linear", "input", input, "[..., in_features]")
-    if activation is not None:
-        check_choice("linear", "activation", activation, ACTIVATIONS)
-    is_vector = weight.dim() == 1
-    if is_vector:
-        weight, residual = weight.unsqueeze(0), None if residual is None else residual.unsqueeze(-1)
-    if bias is not None and bias.dim() <= 1 and bias.numel() == 1:
-        bias = bias.expand(weight.shape[:1])
-    x = to_dtype(input, matmul_dtype(input))
-    check_layer("linear", ("weight", "bias"), weight, bias, x.shape[-1], x.dtype)
-    dtype = output_dtype("linear", x, weight.shape[0], residual, out_dtype)
+    x_dtype, dtype, has_usual_shapes = _check(input, weight, bias, activation, residual, out_dtype)
+    is_vector = not has_usual_shapes and weight.dim() == 1
+    if not has_usual_shapes:
+        weight, bias, residual = _with_usual_shapes(weight, bias, residual)
+    x = to_dtype(input, x_dtype)
     parameters, options = Parameters(weight, bias), plain_layer.Options(dtype)
     if activation is None:
         y = plain_layer.linear(x, None if residual is None else to_dtype(residual, dtype), parameters, options)

@@ -1,6 +1,7 @@
 """Matrix products with torch.matmul's semantics."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from fastops.ops.core.checks import broadcast_shape, check_dtype, check_floats, shape_error
 from fastops.ops.core.copy import can_merge, contiguous, to_dtype
 from fastops.ops.core.dtypes import accumulator, matmul_dtype
+from fastops.ops.core.memo import by_signature
 from fastops.ops.core.registry import composite
 from fastops.ops.core.torch_internals import allows_tf32, reshaped_result
 from fastops.ops.matrix.gemm import gemm
@@ -30,8 +32,10 @@ def _with_two_batch_dims(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 @composite("(Tensor a, Tensor b, ScalarType dtype) -> Tensor")
 def matmul_op(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    batch = broadcast_shape("matmul", "the batch of b", b.shape[:-2], a.shape[:-2])
-    a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
+    batch: Sequence[int] = a.shape[:-2]
+    if len(batch) + 2 != b.dim() or batch != b.shape[:-2]:
+        batch = broadcast_shape("matmul", "the batch of b", b.shape[:-2], batch)
+        a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
     if len(batch) <= 2:
         return gemm(a, b, dtype, allows_tf32())
     product = gemm(*_with_two_batch_dims(a, b), dtype, allows_tf32())
@@ -65,23 +69,33 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     )
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """As `torch.matmul`: batched, broadcast, matrix-vector or dot. A transposed operand is not copied."""
+def _as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    return a.unsqueeze(0) if a.dim() == 1 else a, b.unsqueeze(1) if b.dim() == 1 else b
+
+
+@by_signature
+def _check(a: Tensor, b: Tensor) -> tuple[torch.dtype, bool]:
+    """The dtype of the product, and whether a linear layer serves best: its gradient for `b` is one product, and has
+    the dtype and the order of a weight.
+    """
     check_floats("matmul", 2, a=a, b=b)
     for name, operand in (("a", a), ("b", b)):
         if operand.dim() == 0:
             raise shape_error("matmul", name, operand, "at least one dimension")
     dtype = matmul_dtype(a)
     check_dtype("matmul", "b", matmul_dtype(b), dtype)
-    left, right = a.unsqueeze(0) if a.dim() == 1 else a, b.unsqueeze(1) if b.dim() == 1 else b
+    left, right = _as_matrices(a, b)
     if right.shape[-2] != left.shape[-1]:
         raise shape_error("matmul", "b", b, f"an inner size of {left.shape[-1]}, like that of a")
     broadcast_shape("matmul", "the batch of b", right.shape[:-2], left.shape[:-2])
+    is_plain = left.dim() == 2 and right.dtype == dtype and right.is_contiguous()
+    return dtype, right.dim() == 2 and not is_plain and can_merge(left, 0, left.dim() - 1)
 
-    if right.dim() == 2 and can_merge(left, 0, left.dim() - 1):
-        product = linear(left, right.t())  # One product, and one for b's gradient.
-    else:
-        product = matmul_op(to_dtype(left, dtype), to_dtype(right, dtype), dtype)
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """As `torch.matmul`: batched, broadcast, matrix-vector or dot. A transposed operand is not copied."""
+    (dtype, is_linear), (left, right) = _check(a, b), _as_matrices(a, b)
+    product = linear(left, right.t()) if is_linear else matmul_op(to_dtype(left, dtype), to_dtype(right, dtype), dtype)
     if a.dim() == 1:
         product = product.squeeze(-2)
     return product.squeeze(-1) if b.dim() == 1 else product

@@ -21,7 +21,7 @@ def _cast_input(op: str, x: Tensor) -> Tensor:
 
 def _run(op: str, x: Tensor, residual: MaybeTensor, weights: Any, activation: str) -> Tensor:
     check_choice(op, "activation", activation, ACTIVATIONS)
-    dtype = output_dtype(op, x, weights.down.weight.shape[0], residual, None)
+    dtype = output_dtype(op, x.dtype, (*x.shape[:-1], weights.down.weight.shape[0]), residual, None)
     residual = None if residual is None else to_dtype(residual, dtype)
     return (layer.mlp if op == "mlp" else layer.gated_mlp)(x, residual, weights, layer.Options(activation, dtype))
 

@@ -10,10 +10,12 @@ from fastops.ops.core.checks import check_choice, check_floats, check_mixable, c
 from fastops.ops.core.copy import merge_dims
 from fastops.ops.core.dtypes import accumulator, result_dtype
 from fastops.ops.core.layer import Parameters
+from fastops.ops.core.memo import by_signature
 from fastops.ops.layers import norm
 
 
-def _norm(
+@by_signature
+def _options(
     op: str,
     x: Tensor,
     residual: Tensor | None,
@@ -22,8 +24,8 @@ def _norm(
     bias: Tensor | None,
     eps: float | None,
     out_dtype: torch.dtype | None,
-    casting: str = "torch",
-) -> Any:
+    casting: str,
+) -> norm.Options:
     check_floats(op, input=x, residual=residual, weight=weight, bias=bias)
     if not isinstance(normalized_shape, (tuple, list)) or len(normalized_shape) == 0:
         raise TypeError(complaint(op, "normalized_shape", normalized_shape, "a sequence of sizes"))
@@ -50,8 +52,12 @@ def _norm(
         )
     dtype = out_dtype or dtype
     check_mixable(op, "out_dtype", dtype, widest.dtype)
-    eps = torch.finfo(accumulator(x.dtype)).eps if eps is None else eps
-    layer, options = norm.layer_norm if centered else norm.rms_norm, norm.Options(centered, eps, casting, dtype)
+    return norm.Options(centered, torch.finfo(accumulator(x.dtype)).eps if eps is None else eps, casting, dtype)
+
+
+def _norm(op: str, x: Tensor, residual: Any, shape: Sequence[int], weight: Any, bias: Any, *settings: Any) -> Any:
+    options = _options(op, x, residual, shape, weight, bias, *settings)
+    layer, rank = norm.layer_norm if options.centered else norm.rms_norm, len(shape)
     if rank == 1:
         return tuple(layer(x, residual, Parameters(weight, bias), options))
     rows: list[Any] = [
@@ -70,7 +76,7 @@ def layer_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`. `out_dtype` spares the cast before a half-precision product."""
-    return _norm("layer_norm", input, None, normalized_shape, weight, bias, eps, out_dtype)[0]
+    return _norm("layer_norm", input, None, normalized_shape, weight, bias, eps, out_dtype, "torch")[0]
 
 
 def rms_norm(
@@ -102,7 +108,7 @@ def add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """Returns `layer_norm(input + residual, ...)` and `input + residual`, in one pass."""
     check_floats("add_layer_norm", residual=residual)
-    return _norm("add_layer_norm", input, residual, normalized_shape, weight, bias, eps, out_dtype)
+    return _norm("add_layer_norm", input, residual, normalized_shape, weight, bias, eps, out_dtype, "torch")
 
 
 def add_rms_norm(

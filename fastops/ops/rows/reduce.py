@@ -12,6 +12,7 @@ from fastops.ops.core.checks import check_dim, check_float_dtype, check_floats, 
 from fastops.ops.core.copy import cast_op, to_dtype
 from fastops.ops.core.dtypes import HALF_DTYPES, result_dtype, widen
 from fastops.ops.core.layout import empty_like
+from fastops.ops.core.memo import by_signature
 from fastops.ops.core.registry import composite, kernel
 
 Dims = int | Sequence[int] | None
@@ -104,20 +105,27 @@ def _mask(op: str, x: Tensor, dim: Dims) -> int:
     return mask & every or every
 
 
-def _shaped(y: Tensor, dims: int, keepdim: bool) -> Tensor:
-    return y if keepdim else y.view([y.shape[dim] for dim in range(y.dim()) if not dims >> dim & 1])
+def _kept_shape(x: Tensor, dims: int) -> tuple[int, ...]:
+    return tuple([size for dim, size in enumerate(x.shape) if not dims >> dim & 1])
 
 
-def _sum(op: str, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+@by_signature
+def _check_sum(op: str, x: Tensor, dim: Dims, dtype: torch.dtype | None) -> tuple[Any, ...]:
+    """The dtype in which `x` is read, the shape without the summed dimensions, and the op's arguments."""
     check_floats(op, input=x)
     dims = _mask(op, x, dim)
     # Autocast treats sum as it treats softmax, and leaves mean alone.
     dtype = dtype or (result_dtype("softmax.int", x) if op == "sum" else x.dtype)
     check_float_dtype(op, "dtype", dtype)
-    if not (x.dtype in HALF_DTYPES and dtype == torch.float32):
-        x = to_dtype(x, dtype)
     divisor = 1 if op == "sum" else math.prod([x.shape[dim] for dim in _listed(x, dims)])
-    return _shaped(sum_op(x, dims, divisor, dtype), dims, keepdim)
+    is_widened = x.dtype in HALF_DTYPES and dtype == torch.float32
+    return x.dtype if is_widened else dtype, _kept_shape(x, dims), dims, divisor, dtype
+
+
+def _sum(op: str, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    read_as, shape, *arguments = _check_sum(op, x, dim, dtype)
+    y = sum_op(to_dtype(x, read_as), *arguments)
+    return y if keepdim else y.view(shape)
 
 
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -136,4 +144,5 @@ def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     dims = _mask("amax", input, dim)
     if any([input.shape[dim] == 0 for dim in _listed(input, dims)]):
         raise shape_error("amax", "input", input, "no size of 0 among the reduced dimensions")
-    return _shaped(amax_op(input, dims), dims, keepdim)
+    y = amax_op(input, dims)
+    return y if keepdim else y.view(_kept_shape(input, dims))

@@ -31,12 +31,12 @@ def _rounded(values: Tensor, like: Tensor) -> Tensor:
 
 
 def _run(x: Tensor, parameters: list[Tensor], activation: str) -> tuple[Tensor, list[tuple[Tensor, Any]]]:
-    """The result, and for each layer its input and the slope of the activation that gave it."""
+    """The result, and for each layer its input and the derivative of the activation that gave it."""
     z, layers = widen(x).reshape(-1, x.shape[-1]), list[tuple[Tensor, Any]]()
     for parameter in parameters:
         if parameter.dim() == 2:
-            hidden, slope = ACTIVATIONS[activation](_rounded(z, x)) if layers else (z, 1)
-            layers.append((_rounded(hidden, x), slope))
+            hidden, derivative = ACTIVATIONS[activation](_rounded(z, x)) if layers else (z, 1)
+            layers.append((_rounded(hidden, x), derivative))
             z = layers[-1][0] @ _rounded(parameter, x).T
         else:
             z = z + _rounded(parameter, x)
@@ -58,9 +58,9 @@ def narrow_mlp_backward(
     layers, grad, grads = _run(x, parameters, activation)[1], widen(grad).reshape(-1, grad.shape[-1]), []
     for parameter in reversed(parameters):
         if parameter.dim() == 2:
-            hidden, slope = layers.pop()
+            hidden, derivative = layers.pop()
             grads.append((grad.T @ hidden).flatten())
-            grad = _rounded(grad @ _rounded(parameter, x) * slope, x)
+            grad = _rounded(grad @ _rounded(parameter, x) * derivative, x)
         else:
             grads.append(grad.sum(0))
     return grad.view(x.shape), torch.cat(grads[::-1])

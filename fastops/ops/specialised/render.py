@@ -58,23 +58,23 @@ def volume_render_op(*inputs: Any) -> tuple[Tensor, ...]:
 
 @kernel(
     "render",
-    f"({_RAYS}, Tensor? of_color, Tensor? of_depth, Tensor? of_opacity, Tensor? of_weights, bool wants_density,"
+    f"({_RAYS}, Tensor? grad_pixel, Tensor? grad_depth, Tensor? grad_opacity, Tensor? grad_weights, bool wants_density,"
     " bool wants_color, bool wants_step, bool wants_distance) -> (Tensor, Tensor, Tensor, Tensor)",
 )
 def volume_render_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    rays, distance, of_weights = _Rays(*arguments[:5]), arguments[3], arguments[8]
+    rays, distance, grad_weights = _Rays(*arguments[:5]), arguments[3], arguments[8]
     zero = rays.weights.new_zeros(1)
-    of_color = zero if arguments[5] is None else widen(arguments[5])[..., None, :]
-    of_depth, of_opacity = (zero if grad is None else widen(grad)[..., None] for grad in arguments[6:8])
-    worth = (of_color * rays.color).sum(-1) + of_depth * rays.distance
-    if of_weights is not None:
-        worth = worth + rays.padded(of_weights)
+    grad_pixel = zero if arguments[5] is None else widen(arguments[5])[..., None, :]
+    grad_depth, grad_opacity = (zero if grad is None else widen(grad)[..., None] for grad in arguments[6:8])
+    worth = (grad_pixel * rays.color).sum(-1) + grad_depth * rays.distance
+    if grad_weights is not None:
+        worth = worth + rays.padded(grad_weights)
     grad_thickness = worth * rays.light_before * torch.exp(-rays.thickness) - _sum_behind(worth * rays.weights)
-    grad_thickness += of_opacity * torch.exp(-rays.thickness.sum(-1, keepdim=True))
-    grad_distance, grad_step = of_depth * rays.weights, grad_thickness * rays.density
+    grad_thickness += grad_opacity * torch.exp(-rays.thickness.sum(-1, keepdim=True))
+    grad_distance, grad_step = grad_depth * rays.weights, grad_thickness * rays.density
     if distance is None:
         grad_step += _sum_behind(grad_distance) + grad_distance / 2
-    grads = grad_thickness * rays.step, of_color * rays.weights[..., None], grad_step, grad_distance
+    grads = grad_thickness * rays.step, grad_pixel * rays.weights[..., None], grad_step, grad_distance
     return tuple(map(rays.packed, grads))
 
 

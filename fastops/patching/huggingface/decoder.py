@@ -153,7 +153,7 @@ def _product_dtype(x: Tensor, norm_weight: Tensor, *parameters: Any) -> torch.dt
 
 
 def _norm(norm: Any, x: Tensor, readers: list[Parameters]) -> tuple[Parameters, norm_layer.Options]:
-    weight = parameters_of(norm).weight
+    weight: Any = parameters_of(norm).weight
     dtype = _product_dtype(x, weight, *[tensor for pair in readers for tensor in pair])
     return Parameters(weight), norm_layer.Options(False, norm.variance_epsilon, "llama", dtype)
 
@@ -189,7 +189,7 @@ def _feed_forward(mlp: Any, norm: Any, x: Tensor) -> Tensor:
     gate, up, down = layers.parameters_in(layers.gated_parts(mlp))
     norm_parameters, norm_options = _norm(norm, x, [gate, up])
     check_shape("gated_mlp", "w_up", up.weight, gate.weight.shape)
-    check_layer("gated_mlp", ("w_down", "b_down"), *down, gate.weight.shape[0], norm_options.dtype)
+    check_layer("gated_mlp", ("w_down", "b_down"), down.weight, down.bias, gate.weight.shape[0], norm_options.dtype)
     activation = activation_name(child(mlp, "act_fn"))
     assert activation
     weights = normed_mlp.Weights(norm_parameters, gate, up, down)
@@ -202,5 +202,6 @@ def decoder_layer(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -
     x, heads = _heads(attention, first, hidden_states, kwargs.pop("position_embeddings"))
     mask, cache = kwargs.pop("attention_mask", None), _cache(self, None, kwargs)
     mixed, _ = _mix(attention, heads, mask, cache, kwargs)
-    x = F.linear(mixed, *parameters_of(child(attention, "o_proj")), residual=x)
+    (out,) = layers.parameters_in(layers.linear_parts(attention, "o_proj"))
+    x = F.linear(mixed, out.weight, out.bias, residual=x)
     return _feed_forward(mlp, second, x)

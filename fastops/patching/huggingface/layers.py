@@ -10,7 +10,6 @@ from transformers import activations
 from fastops import functional as F
 from fastops import nn
 from fastops.nn.fusable import Part, is_plain, may_fuse, parameters_of, why_not_fused
-from fastops.ops.core.layer import Parameters
 from fastops.ops.layers.mlp import Weights
 from fastops.ops.matrix.mlp import gated_mlp_with_biases
 from fastops.patching import layers
@@ -78,7 +77,7 @@ def gated_parts(mlp: Any) -> list[Part]:
     return linear_parts(mlp, "gate_proj", "up_proj", "down_proj")
 
 
-def parameters_in(parts: list[Part]) -> list[Parameters]:
+def parameters_in(parts: list[Part]) -> list[Any]:
     return [parameters_of(layer) for layer, _ in parts]
 
 

@@ -1,24 +1,39 @@
 import pytest
 import torch
-from fastops.ops.blocks.pre_norm import normed_gated_mlp, normed_projections
 from torch.nn import functional as F
 
+from tests.ops.halves import EPS, first_half, second_half
 from tests.tolerance import GRADIENT_FACTOR, assert_as_accurate
 
-WIDTH, HIDDEN, EPS = 64, 96, 1e-5
-SHAPES = [(2, 20, WIDTH), (WIDTH,), (WIDTH, WIDTH), (WIDTH,), (32, WIDTH), (HIDDEN, WIDTH), (HIDDEN, WIDTH)]
-SHAPES += [(WIDTH, HIDDEN)]
+WIDTH, HIDDEN, HEAD = 64, 96, 32
+SHAPES = [(2, 20, WIDTH), (WIDTH,), (WIDTH, WIDTH), (HEAD, WIDTH), (HIDDEN, WIDTH), (HIDDEN, WIDTH), (WIDTH, HIDDEN)]
+SHAPES += [(HIDDEN,)]
 
 
-def ours(x, gain, w_q, b_q, w_k, *mlp):
-    stream, both = normed_projections(x, gain, EPS, [(w_q, b_q), (w_k, b_q[:32])])
-    return normed_gated_mlp(stream, gain, EPS, mlp, "silu"), *both.split([WIDTH, 32], -1)
+def tables(x):
+    angles = torch.arange(20.0 * HEAD // 2, device=x.device).view(1, 20, HEAD // 2)
+    return [table.to(torch.promote_types(x.dtype, torch.float32)) for table in (angles.cos(), angles.sin())]
 
 
-def plain(x, gain, w_q, b_q, w_k, w_gate, w_up, w_down):
-    normed = F.rms_norm(x, (WIDTH,), None, EPS).to(x.dtype) * gain
-    update = F.linear(F.silu(F.linear(normed, w_gate)) * F.linear(normed, w_up), w_down)
-    return x + update, F.linear(normed, w_q, b_q), F.linear(normed, w_k, b_q[:32])
+def layers_of(w_q, w_kv, w_gate, w_up, w_down, bias):
+    attention = [(w_q, bias[:WIDTH]), (w_kv, bias[:HEAD]), (w_kv.flip(0), bias[WIDTH:])]
+    return attention, [(w_gate, bias), (w_up, bias.flip(0)), (w_down, bias[:WIDTH])]
+
+
+def ours(x, norm_weight, *parameters):
+    attention, mlp = layers_of(*parameters)
+    packed, stream = first_half(x, norm_weight, attention, (*tables(x), 3, HEAD, False))
+    return second_half(stream, norm_weight, mlp), *packed.split([WIDTH + HEAD, HEAD], -1)
+
+
+def plain(x, norm_weight, *parameters):
+    (query, key, value), (gate, up, down) = layers_of(*parameters)
+    normed = F.rms_norm(x, (WIDTH,), None, EPS).to(x.dtype) * norm_weight
+    heads = torch.cat([F.linear(normed, *query), F.linear(normed, *key)], -1).unflatten(-1, (3, HEAD))
+    (a, b), (cos, sin) = heads.chunk(2, -1), [table[:, :, None] for table in tables(x)]
+    rotated = torch.cat([a * cos - b * sin, b * cos + a * sin], -1).flatten(2).to(heads.dtype)
+    update = F.linear(F.silu(F.linear(normed, *gate)) * F.linear(normed, *up), *down)
+    return x + update, rotated, F.linear(normed, *value)
 
 
 def make_inputs(device, dtype):
@@ -31,7 +46,7 @@ def make_inputs(device, dtype):
 )
 def test_values_and_gradients(backend, dtype, autocast):
     inputs = make_inputs(backend.device, dtype)
-    upstream = [torch.randn(2, 20, size).to(backend.device, torch.bfloat16) for size in (WIDTH, WIDTH, 32)]
+    upstream = [torch.randn(2, 20, size).to(backend.device, torch.bfloat16) for size in (WIDTH, 3 * HEAD, HEAD)]
 
     def results(function, inputs):
         with torch.autocast(backend.device, torch.bfloat16, enabled=autocast):
@@ -60,8 +75,5 @@ def test_the_norm_s_result_is_not_kept():
     assert [address for shape, address in kept if shape == outputs[0].shape] == [inputs[0].data_ptr()]
 
 
-def test_a_second_derivative_is_refused():
-    inputs = make_inputs("cpu", torch.float32)
-    for output in ours(*inputs):
-        with pytest.raises(RuntimeError, match="no second derivative"):
-            torch.autograd.grad(output.sum(), inputs[0], create_graph=True)
+def test_second_derivatives(backend):
+    assert torch.autograd.gradgradcheck(ours, make_inputs(backend.device, torch.float64), fast_mode=True)
