@@ -102,10 +102,10 @@ void bias_gradient(const Layer& layer, const Images& grad, const Tensor& out) {
 }
 
 std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> conv2d_backward(Tensor grad, Tensor x, Tensor weight,
-                                                                  MaybeTensor cast_weight, bool wants_x, bool wants_weight,
-                                                                  MaybeDType bias_dtype, Shape stride, Shape padding,
-                                                                  Shape dilation, int64_t groups, bool channels_last,
-                                                                  bool allow_tf32) {
+                                                                  MaybeTensor cast_weight, bool wants_x,
+                                                                  bool wants_weight, MaybeDType bias_dtype,
+                                                                  Shape stride, Shape padding, Shape dilation,
+                                                                  int64_t groups, bool channels_last, bool allow_tf32) {
   Call call("conv2d_backward", grad);
   const Layer layer = layer_of(call, x, weight, stride, padding, dilation, groups, allow_tf32);
   const DType dtype = layer.p.dtype;

@@ -1,5 +1,6 @@
 // Bare products. The layers' bindings are in linear.cpp.
 #include "gemm/product.h"
+#include "gemm/steps/accumulate.h"
 
 namespace fastops::gemm {
 namespace {
@@ -13,7 +14,7 @@ Tensor gemm(Tensor a, Tensor b, ScalarType dtype, bool allow_tf32) {
   return out;
 }
 
-void gemm_into(Tensor out, Tensor a, Tensor b, MaybeTensor bias, bool accumulate, bool allow_tf32) {
+void gemm_into(Tensor out, Tensor a, Tensor b, MaybeTensor bias, bool accumulates, bool allow_tf32) {
   Call call("gemm_into", a);
   Product product(call, Matrix::batched(call, a), Matrix::batched(call, b), allow_tf32);
   call.require(out.dim() == 2 && shape_of(out) == with_last_size(a, product.p.n) &&
@@ -24,7 +25,7 @@ void gemm_into(Tensor out, Tensor a, Tensor b, MaybeTensor bias, bool accumulate
   Epilogue& e = product.p.epilogue;
   e.stride = out.stride(0);
   e.outputs[0] = call.buffer(out).data;
-  if (accumulate) e.fusion = Fusion::residual, e.inputs[0] = e.outputs[0];
+  if (accumulates) accumulate(e, product.p.dtype);
   product.run();
 }
 

@@ -5,8 +5,8 @@ namespace fastops::gemm {
 namespace {
 
 int64_t partial_products(const Problem& p, const Plan& plan) {
-  const int weights = p.epilogue.fusion == Fusion::gate ? 2 : 1;
-  return plan.deferred ? weights * plan.splits * p.matrices() * p.m * p.n : 0;
+  const int weights = p.epilogue.chain.is_gated ? 2 : 1;
+  return plan.is_split_k ? weights * plan.splits * p.matrices() * p.m * p.n : 0;
 }
 
 int64_t row_sum_shares(const Problem& p, const Plan& plan) {
@@ -45,10 +45,10 @@ int64_t workspace_size(const Problem& p, const Plan& plan) {
 void multiply(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace) {
   Problem first = p;
   if (p.row_sums) first.row_sums = part_of(workspace, p, partial_products(p, plan));
-  if (plan.deferred) first.epilogue = {.outputs = {workspace}, .dtype = accumulator_of(p.dtype), .stride = p.n};
+  if (plan.is_split_k) first.epilogue = {.outputs = {workspace}, .dtype = accumulator_of(p.dtype), .stride = p.n};
   launch_tiles(gpu, first, plan);
 
-  if (plan.deferred && p.epilogue.fusion == Fusion::gate) {
+  if (plan.is_split_k && p.epilogue.chain.is_gated) {
     Problem up = first;
     up.b = p.b_up;
     up.epilogue.outputs[0] = part_of(workspace, p, partial_products(p, plan) / 2).data;
@@ -60,7 +60,7 @@ void finish(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace)
   launch_finish(gpu, p,
                 {.products = workspace,
                  .row_sums = part_of(workspace, p, partial_products(p, plan)).data,
-                 .splits = plan.deferred ? plan.splits : 0,
+                 .splits = plan.is_split_k ? plan.splits : 0,
                  .shares = row_sum_shares(p, plan)});
 }
 

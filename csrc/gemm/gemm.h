@@ -1,12 +1,10 @@
-// outputs = epilogue(A * B + bias), for a batch of matrices.
+// outputs = epilogue(A * B), for a batch of matrices.
 #pragma once
 
 #include <utility>
 
-#include "common/activation.h"
-#include "common/dtype.h"
 #include "common/gpu.h"
-#include "common/integer.h"
+#include "gemm/epilogue.h"
 
 namespace fastops::gemm {
 
@@ -18,55 +16,25 @@ struct Operand {
   bool transposed;           // m or n is contiguous, rather than k
 };
 
-// With z = A * B + bias:
-enum class Fusion {
-  none,        // out0 = z
-  residual,    // out0 = z + in0
-  activate,    // out0 = f(z), out1 = f'(z)
-  gate,        // out0 = f(z) u, out1 = f'(z) u, out2 = f(z), where u = A * B_up
-  chain,       // out0 = z in0: the chain rule, with the slope that `activate` kept
-  chain_gate,  // out0 = z in0, out1 = z in1: likewise for `gate`
-};
-
-// Inputs and outputs are row-major [batch, m, n], with one dtype and one row stride.
-struct Epilogue {
-  Fusion fusion = Fusion::none;
-  Activation activation = Activation::relu;
-  Buffer bias;
-  const void* inputs[2] = {};
-  void* outputs[3] = {};  // Those after the first may be null, all together.
-  DType dtype;            // the operands', or their accumulator's
-  int64_t stride;
-
-  // Whether every row of every input and output starts on a multiple of 16 bytes.
-  bool has_aligned_rows() const {
-    uintptr_t bits = stride * size_of(dtype);
-    for (const void* input : inputs) bits |= reinterpret_cast<uintptr_t>(input);
-    for (const void* output : outputs) bits |= reinterpret_cast<uintptr_t>(output);
-    return bits % 16 == 0;
-  }
-};
-
 struct Problem {
   DType dtype;
   int64_t m, n, k;
   int64_t batch[2] = {1, 1};
   Operand a, b;
-  Operand b_up;  // For Fusion::gate. On tensor cores, it and b have k contiguous, and the same stride.
+  Operand b_up;  // For a gated chain. On tensor cores, it and b have k contiguous, and the same stride.
   Epilogue epilogue;
   Buffer row_sums;  // Optional: the sums of a transposed A over k, which are a bias gradient.
 
   constexpr int64_t matrices() const { return batch[0] * batch[1]; }
 };
 
-enum class TileName { simt, skinny, sm80, wide, ping_pong, square, medium, thin };
-
 struct Plan {
   TileName tile;
   int splits = 1;  // of k
   int cluster = 1;
-  // The kernel leaves raw accumulators in a workspace, and a second one adds the splits and runs the epilogue.
-  bool deferred = false;
+  // The kernel leaves raw accumulators in a workspace, and a second one adds the splits and runs the epilogue. That
+  // also serves, with one split, a tile that cannot run the epilogue's chain.
+  bool is_split_k = false;
   // The product neither reads nor writes what the kernel before it writes, and that kernel is one of ours. On Hopper it
   // then takes each multiprocessor as soon as that is free.
   bool is_independent = false;

@@ -1,5 +1,6 @@
 // A linear layer's forward and backward, each in one call: every call from Python costs as much as a launch.
 #include "gemm/product.h"
+#include "gemm/steps/accumulate.h"
 
 namespace fastops::gemm {
 namespace {
@@ -18,7 +19,7 @@ Tensor linear_forward(Tensor x, Tensor matrix, MaybeTensor bias, MaybeTensor res
   Product product(call, Matrix::flattened(call, x), weight_matrix(call, matrix).t(), tf32);
   product.set_output_dtype(dtype_of(dtype));
   product.set_bias(bias);
-  if (residual) product.fuse(Fusion::residual, residual);
+  if (residual) product.set_steps(AddResidual{}), product.set_input(0, residual);
   Tensor y = product.new_output(0, with_last_size(x, product.p.n));
   product.run();
   return y;
@@ -29,7 +30,7 @@ std::tuple<Tensor, MaybeTensor> linear_activation_forward(Tensor x, Tensor matri
   Call call("linear_activation_forward", x);
   Product product(call, Matrix::flattened(call, x), weight_matrix(call, matrix).t(), tf32);
   product.set_bias(bias);
-  product.fuse(Fusion::activate, activation);
+  product.set_steps(Activate{.function = activation_named(activation)});
   const Shape shape = with_last_size(x, product.p.n);
   std::tuple results{product.new_output(0, shape), new_output_if(save, product, 1, shape)};
   product.run();
@@ -41,14 +42,52 @@ std::tuple<Tensor, MaybeTensor, MaybeTensor> linear_gate_forward(Tensor x, Tenso
                                                                  bool save, bool tf32) {
   Call call("linear_gate_forward", x);
   call.require(shape_of(gate) == shape_of(up), "two weights of one shape");
-  call.require(!gate_bias && !up_bias, "no bias");
   Product product(call, Matrix::flattened(call, x), weight_matrix(call, gate).t(), tf32);
-  product.fuse(Fusion::gate, activation);
+  product.set_bias(gate_bias, up_bias);
+  product.set_steps(Activate{.function = activation_named(activation)}, Gate{});
   const Shape shape = with_last_size(x, product.p.n);
   std::tuple results{product.new_output(0, shape), new_output_if(save, product, 1, shape),
                      new_output_if(save, product, 2, shape)};
   product.run(weight_matrix(call, up).t());
   return results;
+}
+
+// For x of [batch, length, width], and `cols` columns of the result.
+Rope rope_step(Call& call, const Tensor& x, int64_t cols, Tensor cos, Tensor sin, int64_t heads, int64_t head_size,
+               bool interleaved) {
+  call.require(x.dim() == 3 && cos.dim() == 3, "a 3-D input and 3-D tables");
+  call.require(larger(x.size(0) * x.size(1), larger(cols, head_size)) <= INT32_MAX, "under 2^31 tokens and columns");
+  call.require(head_size > 0 && cols % head_size == 0, "a weight of whole heads");
+  call.require(heads >= 0 && heads <= cols / head_size, "no more rotated heads than the weight has");
+  call.require(shape_of(sin) == shape_of(cos), "two tables of one shape");
+  const int64_t samples = cos.size(0), length = x.size(1), pairs = cos.size(2);
+  call.require((samples == 1 || samples == x.size(0)) && cos.size(1) == length && 2 * pairs <= head_size,
+               "tables that fit the input");
+  const DType accumulator = accumulator_of(dtype_of(x));
+  if (cos.stride(2) != 1 || strides_of(sin) != strides_of(cos) || dtype_of(sin) != dtype_of(cos))
+    cos = widened(call, cos, accumulator), sin = widened(call, sin, accumulator);
+  call.require_accumulates_in(dtype_of(cos), accumulator);
+  return {.cos = call.buffer(cos).data,
+          .sin = call.buffer(sin).data,
+          .sample_stride = samples == 1 ? 0 : cos.stride(0),
+          .position_stride = length == 1 ? 0 : cos.stride(1),
+          .by_length = Divider(length),
+          .head_size = int(head_size),
+          .pairs = int(pairs),
+          .rotated_cols = int(heads * head_size),
+          .table_dtype = dtype_of(cos),
+          .interleaved = interleaved};
+}
+
+Tensor linear_rope_forward(Tensor x, Tensor matrix, MaybeTensor bias, Tensor cos, Tensor sin, int64_t heads,
+                           int64_t head_size, bool interleaved, bool tf32) {
+  Call call("linear_rope_forward", x);
+  Product product(call, Matrix::flattened(call, x), weight_matrix(call, matrix).t(), tf32);
+  product.set_bias(bias);
+  product.set_steps(rope_step(call, x, product.p.n, cos, sin, heads, head_size, interleaved));
+  Tensor y = product.new_output(0, with_last_size(x, product.p.n));
+  product.run();
+  return y;
 }
 
 // The gradients of a layer's parameters, each asked for by its dtype. The weight's needs x, and with `total` it is
@@ -80,7 +119,7 @@ struct Wgrad {
     Problem& p = product.emplace(call, grad.t(), right, tf32).p;
     product->set_output_dtype(out.dtype);
     p.epilogue.outputs[0] = out.data;
-    if (accumulates) p.epilogue.fusion = Fusion::residual, p.epilogue.inputs[0] = out.data;
+    if (accumulates) accumulate(p.epilogue, p.dtype);
     if (grad_bias) p.row_sums = call.buffer(*grad_bias);
     product->set_operands();
   }
@@ -98,9 +137,11 @@ struct Dgrad {
     call.require(derivative ? !addend : !second_derivative, "derivatives or an addend, not both");
     if (!matrix) return;
     product.emplace(call, grad_rows, weight_matrix(call, *matrix), tf32);
-    if (addend) product->fuse(Fusion::residual, addend);
+    if (addend) product->set_steps(AddResidual{});
     if (derivative)
-      product->fuse(second_derivative ? Fusion::chain_gate : Fusion::chain, derivative, second_derivative);
+      second_derivative ? product->set_steps(MulDerivatives<2>{}) : product->set_steps(MulDerivatives<1>{});
+    product->set_input(0, addend ? addend : derivative);
+    product->set_input(1, second_derivative);
     const Shape shape = with_last_size(grad, product->p.n);
     grad_x = product->new_output(0, shape);
     second_grad_x = new_output_if(second_derivative.has_value(), *product, 1, shape);
@@ -168,6 +209,7 @@ FASTOPS_KERNELS(library) {
   library.impl("linear_forward", TORCH_BOX(&linear_forward));
   library.impl("linear_activation_forward", TORCH_BOX(&linear_activation_forward));
   library.impl("linear_gate_forward", TORCH_BOX(&linear_gate_forward));
+  library.impl("linear_rope_forward", TORCH_BOX(&linear_rope_forward));
   library.impl("linear_backward", TORCH_BOX(&linear_backward));
   library.impl("linear_backward_accumulate", TORCH_BOX(&linear_backward_accumulate));
   library.impl("linear_wgrad_pair", TORCH_BOX(&linear_wgrad_pair));

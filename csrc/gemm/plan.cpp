@@ -35,20 +35,22 @@ constexpr double kFinishLaunchClocks = 3000, kFinishBytesPerClock = 2000;
 constexpr double kClusterStageFactor = 0.98, kClusterTileClocks = 150;
 constexpr int kFewestStagesPerSplit = 4, kMostSplitWaves = 4;
 
-bool can_fuse(const Problem& p, const TileShape& tile) {
+bool can_fuse(const Problem& p, TileName tile) {
   const Epilogue& e = p.epilogue;
-  if (e.fusion == Fusion::none || e.fusion == Fusion::residual) return true;
-  // The long fusions have no code for ragged rows, which would stand between their panels and cost cache misses.
-  return tile.fuses_all && e.dtype == p.dtype && e.stride == p.n && e.has_aligned_rows();
+  if (!e.chain.runs_on(tile)) return false;
+  // On tensor cores, the long chains have no code for ragged rows, which would stand between their panels and cost
+  // cache misses.
+  return e.chain.is_basic || tile == TileName::skinny ||
+         (e.dtype == p.dtype && e.stride == p.n && e.has_aligned_rows());
 }
 
 bool suits_skinny(const Problem& p) {
   const bool has_whole_vectors = size_of(p.dtype) == 2 && !p.a.transposed && !p.b.transposed && p.k % 8 == 0;
-  return has_whole_vectors && p.m <= shape_of(TileName::skinny).m && p.k >= 512;
+  return has_whole_vectors && p.m <= tile_shape(TileName::skinny).m && p.k >= 512;
 }
 
 Plan candidate(const Problem& p, TileName name, int splits, int cluster) {
-  return {name, splits, cluster, splits > 1 || !can_fuse(p, shape_of(name))};
+  return {name, splits, cluster, splits > 1 || !can_fuse(p, name)};
 }
 
 // Summed in one run, an exact matrix-vector product would be less accurate than torch's, which adds in a tree. Its
@@ -63,14 +65,16 @@ double estimate(const Gpu& gpu, const Problem& p, const Plan& plan, const TileCo
   const double waves = ceil_div(tiling.items(), cost.resident * gpu.multiprocessors / plan.cluster);
   double mainloop = ceil_div(tiling.k_stages, plan.splits) * cost.per_stage;
   if (plan.cluster > 1) mainloop = mainloop * kClusterStageFactor + kClusterTileClocks;
-  const bool moves_more = plan.deferred || p.epilogue.dtype != p.dtype || p.epilogue.fusion != Fusion::none;
+  const bool moves_more =
+      plan.is_split_k || p.epilogue.dtype != p.dtype || (!p.epilogue.has<Chain<>>() && !p.epilogue.accumulates);
   const double epilogue = cost.epilogue * (moves_more ? 2 : 1);
 
   // Ping-pong runs each epilogue beside the next mainloop, so only the longer of them counts.
-  double clocks = shape_of(plan.tile).ping_pong ? mainloop + (waves - 1) * larger(mainloop, 0.75 * epilogue) + epilogue
-                                                : waves * (mainloop + epilogue);
-  if (!plan.deferred) return clocks;
-  if (p.epilogue.fusion == Fusion::gate) clocks *= 2;
+  double clocks = tile_shape(plan.tile).ping_pong
+                      ? mainloop + (waves - 1) * larger(mainloop, 0.75 * epilogue) + epilogue
+                      : waves * (mainloop + epilogue);
+  if (!plan.is_split_k) return clocks;
+  if (p.epilogue.chain.is_gated) clocks *= 2;
   const double bytes = 4.0 * (workspace_size(p, plan) + p.matrices() * p.m * p.n);
   return clocks + kFinishLaunchClocks + bytes / kFinishBytesPerClock;
 }
@@ -89,7 +93,7 @@ bool forced_plan(const Problem& p, std::span<const TileCost> costs, Plan& plan) 
   for (const TileCost& cost : costs) {
     if (std::strcmp(label, cost.label) != 0) continue;
     const int64_t stages = larger(ceil_div(p.k, depth_of(cost.name, p.dtype)), 1);
-    plan = candidate(p, cost.name, smaller(splits, stages), shape_of(cost.name).consumers ? cluster : 1);
+    plan = candidate(p, cost.name, smaller(splits, stages), tile_shape(cost.name).consumers ? cluster : 1);
     return true;
   }
   return false;
@@ -113,7 +117,7 @@ Choice choose(const Gpu& gpu, const Problem& p, Path path) {
     if (best.clocks == 0 || clocks < best.clocks) best = {plan, clocks};
   };
   for (const TileCost& cost : costs) {
-    const TileShape tile = shape_of(cost.name);
+    const TileShape tile = tile_shape(cost.name);
     for (int cluster = 1; cluster <= (tile.consumers > 1 && p.m > tile.m ? 2 : 1); ++cluster) {
       const Plan unsplit = candidate(p, cost.name, 1, cluster);
       consider(unsplit, cost);
@@ -139,7 +143,7 @@ std::pair<Plan, Plan> make_plans(const Gpu& gpu, const Problem& first, Path firs
   std::pair best{one.plan, other.plan};
   double fewest = one.clocks + other.clocks;
   const auto is_large = [](const Choice& choice) {
-    return choice.clocks > 0 && shape_of(choice.plan.tile).consumers > 1;
+    return choice.clocks > 0 && tile_shape(choice.plan.tile).consumers > 1;
   };
   if (!is_large(one) || !is_large(other)) return best;
 
@@ -147,7 +151,7 @@ std::pair<Plan, Plan> make_plans(const Gpu& gpu, const Problem& first, Path firs
   const auto work = [](const Problem& p) { return double(p.m) * p.n * p.k; };
   const double share = gpu.multiprocessors * work(second) / (work(first) + work(second));
   for (const TileCost& cost : kSm90Costs) {
-    if (shape_of(cost.name).consumers < 2) continue;
+    if (tile_shape(cost.name).consumers < 2) continue;
     const Tiling tiling(second, {cost.name, 1, 2});
     const int splits = smaller(std::lround(share / (2 * tiling.items())), tiling.k_stages / kFewestStagesPerSplit);
     Gpu rest = gpu;

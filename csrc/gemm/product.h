@@ -77,6 +77,14 @@ struct Matrix {
   }
 };
 
+// A contiguous copy in the accumulator's dtype, for two side operands that a kernel reads by one dtype.
+inline Tensor widened(Call& call, const Tensor& tensor, DType accumulator) {
+  call.require_accumulates_in(dtype_of(tensor), accumulator);
+  const Tensor copy = call.keep_alive(call.empty(tensor.sizes(), accumulator));
+  call.copy_into(copy, tensor);
+  return copy;
+}
+
 // One product: set its epilogue, then run it.
 class Product {
  public:
@@ -94,22 +102,28 @@ class Product {
     p.epilogue.dtype = dtype;
   }
 
-  void set_bias(const MaybeTensor& bias) { p.epilogue.bias = call_.side_operand(bias, p.n, accumulator_of(p.dtype)); }
-
-  void fuse(Fusion fusion, const MaybeTensor& first, const MaybeTensor& second = {}) {
-    p.epilogue.fusion = fusion;
-    p.epilogue.inputs[0] = call_.contiguous(first, p.matrices() * p.m * p.n, p.epilogue.dtype).data;
-    p.epilogue.inputs[1] = call_.contiguous(second, p.matrices() * p.m * p.n, p.epilogue.dtype).data;
+  void set_bias(const MaybeTensor& bias, const MaybeTensor& up_bias = {}) {
+    const DType accumulator = accumulator_of(p.dtype);
+    if (bias && up_bias && dtype_of(*bias) != dtype_of(*up_bias))
+      return set_bias(widened(call_, *bias, accumulator), widened(call_, *up_bias, accumulator));
+    const Buffer values = call_.side_operand(bias, p.n, accumulator);
+    const Buffer up_values = call_.side_operand(up_bias, p.n, accumulator);
+    p.epilogue.bias = {values.data, up_values.data, bias ? values.dtype : up_values.dtype};
   }
 
-  void fuse(Fusion fusion, const std::string& activation) {
-    p.epilogue.fusion = fusion;
-    p.epilogue.activation = activation_named(activation);
+  template <typename... Steps>
+  void set_steps(const Steps&... steps) {
+    p.epilogue.set_chain(p.dtype, steps...);
+  }
+
+  // For the steps to read. It has the product's elements, and the output's dtype.
+  void set_input(int index, const MaybeTensor& input) {
+    p.epilogue.inputs[index] = call_.contiguous(input, p.matrices() * p.m * p.n, p.epilogue.dtype).data;
   }
 
   // `shape` has the product's elements, in any number of dimensions.
-  Tensor new_output(int index, const Shape& shape, bool wanted = true) {
-    Tensor output = call_.empty_if(wanted, shape, p.epilogue.dtype);
+  Tensor new_output(int index, const Shape& shape) {
+    Tensor output = call_.empty(shape, p.epilogue.dtype);
     p.epilogue.outputs[index] = call_.buffer(output).data;
     return output;
   }

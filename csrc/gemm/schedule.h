@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/divider.h"
-#include "gemm/tiles.h"
+#include "gemm/gemm.h"
 
 namespace fastops::gemm {
 
@@ -23,9 +23,9 @@ struct Tiling {
   int k_stages;
 
   Tiling(const Problem& p, const Plan& plan)
-      : tile_m(shape_of(plan.tile).m),
+      : tile_m(tile_shape(plan.tile).m),
         // A gated tile spends half its width on each of the two weights.
-        tile_n(shape_of(plan.tile).n / (p.epilogue.fusion == Fusion::gate && !plan.deferred ? 2 : 1)),
+        tile_n(tile_shape(plan.tile).n / (p.epilogue.chain.is_gated && !plan.is_split_k ? 2 : 1)),
         cluster(plan.cluster),
         rows(ceil_div(p.m, tile_m * cluster)),
         columns(ceil_div(p.n, tile_n)),

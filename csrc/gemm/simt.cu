@@ -8,6 +8,7 @@
 #include "common/memory.cuh"
 #include "common/runtime/launch.cuh"
 #include "gemm/kernels.h"
+#include "gemm/row_epilogue.cuh"
 
 namespace fastops::gemm {
 
@@ -87,14 +88,10 @@ class SimtLoader {
 
 template <typename A>
 FASTOPS_DEVICE void finish_patch_row(const Problem& p, Vec<A, 4> z, int64_t matrix, int64_t row, int64_t col) {
-  const Epilogue& e = p.epilogue;
   if (row >= p.m || col >= p.n) return;
-  const int count = smaller(p.n - col, 4);
-  const int64_t offset = (matrix * p.m + row) * e.stride + col;
-  if (e.bias) z += with_pointer<A>(e.bias, [&](const auto* bias) { return load<4>(bias + col, count); });
-  with_pointer<A>({e.outputs[0], e.dtype}, [&]<typename Out>(Out* out) {
-    if (e.fusion == Fusion::residual) z += load<4>(static_cast<const Out*>(e.inputs[0]) + offset, count);
-    store(out + offset, z, count);
+  with_chain(p.epilogue, [&]<typename Chain>(const Chain& chain) FASTOPS_INLINE {
+    if constexpr (Chain::is_compiled_for(TileName::simt))
+      finish_row<A, 4>(p, chain, matrix * p.m + row, col, [&](bool, int64_t, int) { return z; });
   });
 }
 
@@ -137,10 +134,10 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2)
         // The hint in load_aligned() would make sm_80 spill.
         return reinterpret_cast<const Packed<A, 4>*>(&tile.values[k][from])->unpack();
       };
-      const Vec<A, 4> of_a[2] = {four(a_tile, row), four(a_tile, row + 64)},
-                      of_b[2] = {four(b_tile, col), four(b_tile, col + 64)};
+      const Vec<A, 4> a_values[2] = {four(a_tile, row), four(a_tile, row + 64)},
+                      b_values[2] = {four(b_tile, col), four(b_tile, col + 64)};
       FASTOPS_UNROLL
-      for (int i = 0; i < 16; ++i) accumulators[i / 2][i % 2] += of_b[i % 2] * of_a[i / 8][i / 2 % 4];
+      for (int i = 0; i < 16; ++i) accumulators[i / 2][i % 2] += b_values[i % 2] * a_values[i / 8][i / 2 % 4];
     }
   }
 

@@ -14,7 +14,7 @@ namespace fastops::gemm {
 
 template <typename T>
 struct Sm80 {
-  static constexpr int kSide = 128, kThreads = 128, kStages = shape_of(TileName::sm80).stages;
+  static constexpr int kSide = 128, kThreads = 128, kStages = tile_shape(TileName::sm80).stages;
   static constexpr int kDepth = 128 / sizeof(T), kStep = kDepth / 4;
   static constexpr int kSharedBytes = kStages * 2 * kSide * kDepth * sizeof(T) + kSide * sizeof(double);
 
@@ -53,7 +53,7 @@ struct Sm80 {
     Stage* stages = dynamic_shared<Stage>();
     const Problem& p = job.p;
     // A gated tile has 64 rows of each weight, and a warp takes 32 of both.
-    const bool gated = !kTransposeB && p.epilogue.fusion == Fusion::gate;
+    const bool gated = !kTransposeB && p.epilogue.chain.is_gated;
     const int warp = warp_index(), warp_m = warp / 2 * 64;
     const int warp_n = warp % 2 * (gated ? 32 : 64), second_half = gated ? 64 : 32;
 
@@ -148,8 +148,9 @@ __global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid
     const int warp = warp_index();
     const Strips strips{work.matrix, work.m + warp / 2 * 64, work.n + warp % 2 * job.schedule.tile_n / 2, 16};
     CopyPort<kBuffers> port{dynamic_shared<StagingPanel>() + warp * kBuffers, job.has_aligned_rows};
-    BiasShare<64>(job.p, strips.col).add_to(accumulators, job.p);
-    finish_strips<T, true>(accumulators, job.p, strips, port);
+    const Epilogue& e = job.p.epilogue;
+    BiasShare<64>(e.bias, e.chain.is_gated, strips.col, job.p.n).add_to(accumulators, e.bias);
+    finish_strips<T, TileName::sm80>(accumulators, job.p, strips, port);
   }
 }
 

@@ -9,6 +9,7 @@
 #include "common/pipeline.cuh"
 #include "gemm/kernels.h"
 #include "gemm/layout.cuh"
+#include "gemm/steps/accumulate.h"
 #include "gemm/warp_epilogue.cuh"
 
 namespace fastops::gemm {
@@ -22,12 +23,12 @@ struct TensorMaps {
 
 template <typename T, TileName kName>
 struct Sm90 {
-  static constexpr TileShape kTile = shape_of(kName);
+  static constexpr TileShape kTile = tile_shape(kName);
   static constexpr int kM = kTile.m, kN = kTile.n, kStages = kTile.stages, kConsumers = kTile.consumers;
-  static constexpr bool kPingPong = kTile.ping_pong, kFusesAll = kTile.fuses_all;
+  static constexpr bool kPingPong = kTile.ping_pong, kHasAllSteps = kTile.has_all_steps;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kStrips = kPingPong ? kM / 64 : 1;
-  static constexpr int kBuffers = kFusesAll ? 4 : kConsumers == 3 ? 1 : 2;
+  static constexpr int kBuffers = kHasAllSteps ? 4 : kConsumers == 3 ? 1 : 2;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
 
   struct Stage {
@@ -55,7 +56,7 @@ struct Sm90 {
   template <bool kTransposeA, bool kTransposeB, bool kPaired>
   static FASTOPS_DEVICE void produce(Shared& shared, const Job& job, const TensorMaps& maps) {
     const Problem& p = job.p;
-    const int rank = kPaired ? blockIdx.x % 2 : 0, box_step = p.epilogue.fusion == Fusion::gate ? 0 : kN / 2;
+    const int rank = kPaired ? blockIdx.x % 2 : 0, box_step = p.epilogue.chain.is_gated ? 0 : kN / 2;
     const auto load_b = [](auto&&... box)
                             FASTOPS_INLINE { kPaired ? ptx::tma_load_to_pair(box...) : ptx::tma_load(box...); };
     Cursor cursor;
@@ -163,13 +164,13 @@ struct Sm90 {
       const int tile = tiles_seen++;
       if (kPingPong && tile % 2 != consumer) return cursor.skip(work.k_end - work.k_begin);
       const Strips strips{work.matrix, work.m + 16 * (kPingPong ? warp % 4 : warp), work.n, 64};
-      const BiasShare<kN> bias(job.p, work.n);
+      const BiasShare<kN> bias(job.p.epilogue.bias, kHasAllSteps && job.p.epilogue.chain.is_gated, work.n, job.p.n);
       if (kPingPong && tile > 0) shared.turn[consumer].wait((tile - 1) / 2 % 2);
       Accumulators accumulators;
       with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
         multiply<transpose_a.value, transpose_b.value>(accumulators, shared, cursor, job, work, consumer);
       });
-      bias.add_to(accumulators, job.p);
+      bias.add_to(accumulators, job.p.epilogue.bias);
       finish(accumulators, strips, port);
     });
     port.template reclaim<0>();  // Shared memory must outlive the stores that read it.
@@ -224,7 +225,7 @@ __global__ void __launch_bounds__(Sm90<T, kName>::kThreads, 1)
   if constexpr (ptx::kHasSm90 && is_half<T>) {
     using Kernel = Sm90<T, kName>;
     Kernel::run(job, maps, [&](auto& accumulators, const Strips& strips, auto& port) FASTOPS_INLINE {
-      finish_strips<T, Kernel::kFusesAll>(accumulators, job.p, strips, port);
+      finish_strips<T, kName>(accumulators, job.p, strips, port);
     });
   }
 }
@@ -241,16 +242,16 @@ inline TensorMap operand_map(const Gpu& gpu, const Problem& p, const Operand& op
 
 inline TensorMap output_map(const Gpu& gpu, const Job& job, int output) {
   const Problem& p = job.p;
-  const int64_t units = size_of(p.epilogue.dtype) / 2, stride = p.epilogue.stride * units;
   return make_tensor_map(gpu, {.data = p.epilogue.outputs[output],
-                               .sizes = {p.n * units, p.m, p.matrices() * job.schedule.splits, 1},
-                               .strides = {stride, p.m * stride, 0},
-                               .box_rows = 16});
+                               .sizes = {p.n, p.m, p.matrices() * job.schedule.splits, 1},
+                               .strides = {p.epilogue.stride, p.m * p.epilogue.stride, 0},
+                               .box_rows = 16,
+                               .dtype = p.epilogue.dtype});
 }
 
 inline TensorMaps tensor_maps(const Gpu& gpu, const Job& job, const TileShape& tile) {
   const Problem& p = job.p;
-  const bool gated = p.epilogue.fusion == Fusion::gate;
+  const bool gated = p.epilogue.chain.is_gated;
   // TMA is slow at filling rows with zeros, so a thin operand loads only the rows it has. The rest of the stage keeps
   // stale values, which reach only outputs that are never stored.
   const int a_rows = p.a.transposed ? tile.m : smaller(p.m, tile.m);
@@ -266,9 +267,11 @@ inline TensorMaps tensor_maps(const Gpu& gpu, const Job& job, const TileShape& t
 }
 
 template <typename T, TileName kName>
-void launch_sm90(const Gpu& gpu, const Job& job) {
+void launch_sm90(const Gpu& gpu, const Job& given) {
+  Job job = given;
+  if (job.has_aligned_rows) leave_accumulation_to_stores(job.p.epilogue, job.p.dtype);
   launch(sm90_kernel<T, kName>, gpu, Sm90<T, kName>::launch_shape(gpu, job.schedule), job,
-         tensor_maps(gpu, job, shape_of(kName)));
+         tensor_maps(gpu, job, tile_shape(kName)));
 }
 
 }  // namespace fastops::gemm

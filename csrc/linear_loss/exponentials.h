@@ -6,7 +6,7 @@
 namespace fastops::linear_loss {
 
 constexpr gemm::TileName kTile = gemm::TileName::ping_pong;
-constexpr int kTileClasses = gemm::shape_of(kTile).n;
+constexpr int kTileClasses = gemm::tile_shape(kTile).n;
 
 // One token's part of one tile, without its target: the largest z, and the sum of exp(z - reference).
 struct alignas(8) TileTotals {

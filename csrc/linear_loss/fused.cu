@@ -58,7 +58,7 @@ __global__ void target_logit_kernel(const __grid_constant__ Block block, const _
       };
       dot += (piece(product.a, token) * piece(product.b, target)).sum();
     }
-    const Buffer bias = product.epilogue.bias;
+    const Buffer bias = product.epilogue.bias.buffer();
     z = SoftCap<float>(block.options.softcap)(reduce_lanes<Sum>(dot) + (bias ? read<float>(bias, target) : 0));
   }
   if (threadIdx.x > 0) return;

@@ -6,10 +6,10 @@ from functools import partial
 
 import pytest
 import torch
-from fastops.ops.matrix.projection import parameter_gradients, project_backward
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastops import functional as F
+from fastops.ops.matrix.linear_kernels import linear_backward, linear_wgrad_pair
 from tests.cases import matrix
 from tests.cases.spec import Random
 from tests.ops.comparison import (
@@ -59,7 +59,7 @@ def draw_problem(rng, largest):
         return value if rng.random() < 0.4 else -(-value // 8) * 8
 
     m, n, k = size(), size(), size()
-    # ReLU is left to the case table: over many elements, rounding flips the sign of some z, and so its slope.
+    # ReLU is left to the case table: over many elements, rounding flips the sign of some z, and so its derivative.
     activation = rng.choice(["gelu", "gelu_tanh", "silu"])
     residual = {"residual": Random(m, n, wide=rng.random() < 0.5)} if rng.random() < 0.4 else {}
     batch = rng.choice([(2,), (2, 2)])
@@ -211,7 +211,8 @@ def test_two_layers_parameter_gradients(kernels, monkeypatch, path):
     rows, width = (4096, 768) if kernels.name == "cuda" else (1030, 56)
     sizes = (3 * width, width, width, width)
     operands = [torch.randint(-3, 4, (rows, size)).to(kernels.device, torch.bfloat16) for size in sizes]
-    results = parameter_gradients(*operands, torch.float32, torch.float32, False)
+    dtypes = (torch.float32, torch.float32)
+    results = linear_wgrad_pair(*operands[:2], *dtypes, *operands[2:], *dtypes, False)
     layers = [[x.double() for x in layer] for layer in (operands[:2], operands[2:])]
     exact = [total.float() for grad, x in layers for total in (grad.T @ x, grad.sum(0))]
     torch.testing.assert_close(list(results), exact, rtol=0, atol=0)
@@ -225,7 +226,7 @@ def test_a_layer_s_two_gradients_side_by_side(gpu, sizes):
         torch.randint(-1, 2, shape, device="cuda").bfloat16()
         for shape in ((rows, outputs), (rows, inputs), (outputs, inputs))
     )
-    of_x, _, *of_layer = project_backward(grad, x, weight, torch.float32, torch.float32, None, None, None, False)
+    grad_x, _, *grad_layer = linear_backward(grad, x, torch.float32, torch.float32, weight, None, None, None, False)
     grad, x, weight = grad.double(), x.double(), weight.double()
     exact = [(grad @ weight).bfloat16(), (grad.T @ x).float(), grad.sum(0).float()]
-    torch.testing.assert_close([of_x, *of_layer], exact, rtol=0, atol=0)
+    torch.testing.assert_close([grad_x, *grad_layer], exact, rtol=0, atol=0)

@@ -6,16 +6,28 @@ import pytest
 import torch
 
 from fastops.ops.matrix import linear_kernels as ops
+from fastops.ops.matrix.gemm import gemm_into
+from tests import emulator
 from tests.ops.comparison import off_by_one, padded_rows, reversed_strides
 from tests.tolerance import assert_as_accurate
 
-BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
+F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 PATHS = ["sm90", "sm80", "simt"]
+SM90_TILES = ["wide", "ping_pong", "square", "medium", "thin"]
+PLANS = [f"{tile},1,1" for tile in (*SM90_TILES, "sm80", "simt")] + ["wide,1,2", "medium,2,2", "sm80,2,1", "simt,2,1"]
 
 
 @pytest.fixture
 def random(kernels):
     return lambda *shape, dtype=BF16: torch.randn(shape).to(kernels.device, dtype)
+
+
+@pytest.fixture(params=PLANS)
+def plan(request, monkeypatch):
+    tile = request.param.split(",")[0]
+    monkeypatch.setenv("FASTOPS_PATH", tile if tile in PATHS else "sm90")
+    monkeypatch.setenv("FASTOPS_GEMM_PLAN", request.param)
+    return request.param
 
 
 def check(op, *arguments):
@@ -53,12 +65,126 @@ def test_any_size_and_layout(kernels, random, sizes, lay_out):
     check(ops.linear_forward, x, matrix, None, new(2, length, n, dtype=F32), F32, False)
     for save in (False, True):
         check(ops.linear_activation_forward, x, matrix, bias, "gelu", save, False)
-        check(ops.linear_gate_forward, x, matrix, None, new(n, k), None, "silu", save, False)
+        check(ops.linear_gate_forward, x, matrix, bias, new(n, k), new(n), "silu", save, False)
     like_x = new(2, length, k)
     for extras in [(None, None, None), (like_x, None, None), (like_x, x, None), (None, None, like_x)]:
         check(ops.linear_backward, grad, x, F32, BF16, matrix, *extras, False)
     check(ops.linear_backward_accumulate, random(n, k), grad, x, None, F32, matrix, None, None, None, False)
     check(ops.linear_wgrad_pair, grad, x, F32, None, x, None, None, F32, False)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_every_step_on_every_tile(random, plan, dtype):
+    def new(*shape):
+        return random(*shape, dtype=dtype)
+
+    m, n, k = 150, 264, 136
+    x, matrix, up, bias, grad = new(m, k), new(n, k), new(n, k), new(n), new(m, n)
+    check(ops.linear_forward, x, matrix, bias, grad, dtype, False)
+    check(ops.linear_activation_forward, x, matrix, bias, "gelu_tanh", True, False)
+    for gate_bias, up_bias in [(bias, new(n)), (None, bias.float()), (bias, None)]:
+        check(ops.linear_gate_forward, x, matrix, gate_bias, up, up_bias, "silu", True, False)
+    for derivatives in [(x, None), (x, new(m, k))]:
+        check(ops.linear_backward, grad, None, None, None, matrix, *derivatives, None, False)
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_every_step_on_a_few_rows(random, rows):
+    x, matrix, up, bias = random(rows, 520), random(44, 520), random(44, 520), random(44)
+    check(ops.linear_forward, x, matrix, bias, random(rows, 44), BF16, False)
+    check(ops.linear_activation_forward, x, matrix, bias, "gelu", True, False)
+    check(ops.linear_gate_forward, x, matrix, bias, up, random(44), "silu", True, False)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("width", [136, 131])
+def test_accumulation_on_every_tile(random, plan, width, dtype):
+    grad, x, matrix = random(130, 200), random(130, width), random(200, width)
+    total = random(200, width, dtype=dtype)
+    check(ops.linear_backward_accumulate, total, grad, x, None, F32, matrix, None, None, None, False)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
+def test_accumulation_touches_nothing_beside_its_output(kernels, plan, dtype):
+    """Small integers add up exactly."""
+    operands = BF16 if dtype == F32 else dtype
+    a, b, whole = (torch.randint(-1, 2, shape).to(kernels.device) for shape in ((70, 136), (136, 44), (72, 64)))
+    out = whole.to(dtype)
+    gemm_into(out[1:71, 8:52], a.to(operands), b.to(operands), None, True, False)
+    expected = whole.double()
+    expected[1:71, 8:52] += a.double() @ b.double()
+    assert torch.equal(out.double(), expected)
+
+
+def rope_arguments(random, batch, length, width, head_size, pairs, interleaved, dtype=BF16, table_dtype=F32):
+    """Two of three heads are rotated. The tables are slices, as those of transformers are."""
+    x, matrix = random(batch, length, width, dtype=dtype), random(3 * head_size, width, dtype=dtype)
+    cos, sin = (random(batch, length + 1, 2 * pairs, dtype=table_dtype)[:, 1:, :pairs] for _ in range(2))
+    return x, matrix, random(3 * head_size, dtype=dtype), cos, sin, 2, head_size, interleaved, False
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("head", [(64, 32), (128, 64), (128, 32), (256, 64), (80, 40), (22, 5)], ids=str)
+def test_rope_on_every_tile(random, plan, head, interleaved):
+    for dtypes in [(BF16, F32), (F16, F16)]:
+        check(ops.linear_rope_forward, *rope_arguments(random, 2, 75, 72, *head, interleaved, *dtypes))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("head", [(64, 32), (128, 64), (96, 24), (22, 5)], ids=str)
+@pytest.mark.parametrize("tokens", [(1, 1), (5, 3)], ids=str)
+def test_rope_on_a_few_rows(random, tokens, head, interleaved):
+    check(ops.linear_rope_forward, *rope_arguments(random, *tokens, 520, *head, interleaved))
+
+
+@pytest.mark.parametrize("lay_out", [off_by_one, padded_rows, reversed_strides])
+def test_rope_with_any_tables(random, lay_out):
+    x, matrix, _, cos, sin, *rest = rope_arguments(random, 2, 20, 40, 64, 32, False)
+    for tables in [(lay_out(cos), lay_out(sin)), (lay_out(cos[:1]), sin[:1]), (cos.half(), sin), (cos.half(),) * 2]:
+        check(ops.linear_rope_forward, x, matrix, None, *tables, *rest)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_rope_in_the_exact_types(random, dtype):
+    check(ops.linear_rope_forward, *rope_arguments(random, 2, 9, 40, 64, 32, False, dtype, dtype))
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_rope_in_tf32(kernels, head_size):
+    """Small integers are exact in it."""
+
+    def integers(*shape, dtype):
+        return torch.randint(-3, 4, shape).to(kernels.device, dtype)
+
+    *arguments, _ = rope_arguments(integers, 2, 40, 72, head_size, head_size // 2, False, F32)
+    check(ops.linear_rope_forward, *arguments, True)
+
+
+@pytest.mark.parametrize("path", ["sm90", "sm80"])
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("sizes", [(1, 1, 512), (2, 80, 64)], ids=str)
+def test_rope_takes_one_launch(kernels, random, monkeypatch, path, head_size, sizes):
+    if kernels.name != "emulator":
+        pytest.skip("only the emulator counts launches")
+    monkeypatch.setenv("FASTOPS_PATH", path)
+    arguments, before = rope_arguments(random, *sizes, head_size, head_size // 2, False), emulator.launches()
+    ops.linear_rope_forward(*arguments)
+    assert emulator.launches() == before + 1
+
+
+def test_rope_refuses_tables_and_heads_that_do_not_fit(kernels, random):
+    kernels.must_launch = False
+    x, matrix, _, cos, sin, *_ = rope_arguments(random, 2, 4, 8, 16, 8, False)
+    for tables, heads, head_size in [
+        ((cos[:, 1:], sin[:, 1:]), 2, 16),
+        ((cos, sin[:1]), 2, 16),
+        ((cos, sin), 4, 16),
+        ((cos, sin), 2, 12),
+        ((cos, sin), 2, 20),
+        ((cos.double(), sin.double()), 2, 16),
+    ]:
+        with pytest.raises(ValueError, match="linear_rope_forward: expected"):
+            ops.linear_rope_forward(x, matrix, None, *tables, heads, head_size, False, False)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -72,6 +198,6 @@ def test_only_the_wanted_gradients(random, monkeypatch, path):
 def test_a_total_that_cannot_take_the_gradient_is_refused(kernels, random):
     kernels.must_launch = False
     grad, x = random(8, 16), random(8, 24)
-    for total in (random(24, 16).T, random(16, 16), random(16, 24, dtype=torch.float16)):
+    for total in (random(24, 16).T, random(16, 16), random(16, 24, dtype=F16)):
         with pytest.raises(ValueError, match="linear_backward_accumulate: expected"):
             ops.linear_backward_accumulate(total, grad, x, *[None] * 6, False)

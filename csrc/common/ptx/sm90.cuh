@@ -145,6 +145,16 @@ FASTOPS_DEVICE void tma_store_once(const TensorMap& map, Coordinates at, const v
       : "memory");
 }
 
+// Like tma_store_once(), but adds to what is there, in the map's dtype.
+FASTOPS_DEVICE void tma_add_once(const TensorMap& map, Coordinates at, const void* source) {
+  asm volatile(
+      "{ .reg .pred elected; elect.sync _|elected, 0xffffffff;"
+      "@elected cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.tile.bulk_group"
+      " [%0, {%2, %3, %4, %5}], [%1]; }" ::"l"(&map),
+      "r"(shared_address(source)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
+      : "memory");
+}
+
 // The inverse of bulk_load().
 FASTOPS_DEVICE void bulk_store(void* destination, const void* source, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),
