@@ -42,9 +42,9 @@ FASTOPS_DEVICE void hide_keys(float (&scores)[N], const Mask& mask, Vec<int, 2> 
   if (mask.kept) hide_unless(scores, [&](int, int col) { return mask.kept_from(key + col); });
 }
 
-// cap(scale * dot), and its slope by the scaled dot.
+// cap(scale * dot), and its derivative by the scaled dot.
 struct Logit {
-  float value, slope;
+  float value, derivative;
 
   static FASTOPS_DEVICE Logit capped(const Params& p, float dot) {
     const float ratio = ptx::tanh_approx(dot * p.factors.scale_over_cap);
@@ -154,7 +154,7 @@ struct Strip {
         const float probability = fast_exp((bias ? logits[j].value + bias[i] : logits[j].value) - lse(i));
         const float grad_logit = probability * ((kept >> j & 1 ? grads[i] * p.factors.keep : 0) - delta(i));
         scores[i] = kept >> j & 1 ? probability : 0;
-        grads[i] = grad_logit * logits[j].slope;
+        grads[i] = grad_logit * logits[j].derivative;
         if (bias) bias[i] = grad_logit;
       });
     });

@@ -81,7 +81,7 @@ struct RowTotals {
 template <typename T>
 struct Score {
   using A = Accumulator<T>;
-  A logit = -kInfinity<A>, slope = 1;
+  A logit = -kInfinity<A>, derivative = 1;
   A survival = 1;  // what dropout multiplies its probability by
 
   FASTOPS_DEVICE Score(const Params& p, const Sequence& s, int head, int query, int key, A dot) {
@@ -89,7 +89,7 @@ struct Score {
     logit = dot * A(p.exact.scale);
     if (p.exact.cap > 0) {
       const A ratio = tanh(dot * A(p.exact.scale_over_cap));
-      logit = A(p.exact.cap) * ratio, slope = 1 - ratio * ratio;
+      logit = A(p.exact.cap) * ratio, derivative = 1 - ratio * ratio;
     }
     if (p.bias.data) {
       const int64_t place = p.bias.offset(s.batch, head, query, key);
@@ -200,7 +200,7 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
       if (p.grad_bias.data && score.logit != -kInfinity<A>)
         atomicAdd(static_cast<A*>(p.grad_bias.data) + p.grad_bias.offset(tile.batch, tile.head, tile.first + r, key),
                   grad_logit);
-      return grad_logit * score.slope;
+      return grad_logit * score.derivative;
     });
     if (p.grad_q.data) grad_q.add(weights, k, start);
   });
@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
       for (int r = 0; r < kRows; ++r) {
         const Score<T> score(p, tile, head, query, tile.first + r, weights[r]);
         const A probability = score.probability(lse[query]);
-        grads[r] = probability * (grads[r] * score.survival - delta[query]) * score.slope;
+        grads[r] = probability * (grads[r] * score.survival - delta[query]) * score.derivative;
         weights[r] = probability * score.survival;
       }
       grad_v.add(weights, grad_out, start);

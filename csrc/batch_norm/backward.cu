@@ -26,7 +26,8 @@ struct GradientSums {
 template <typename W, typename Values>
 FASTOPS_DEVICE Values through_activation(const Normalization& norm, const Values& grad, const Values& z) {
   if (!norm.activation) return grad;
-  return map_activated<W>(*norm.activation, z, [&](int i, auto at) { return at.slope == 0 ? 0 : at.slope * grad[i]; });
+  return map_activated<W>(*norm.activation, z,
+                          [&](int i, auto at) { return at.derivative == 0 ? 0 : at.derivative * grad[i]; });
 }
 
 template <typename W>
@@ -82,15 +83,15 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
   const W walk(norm.shape, grid);
   const auto rows = walk.template coefficients<5>([&](int64_t channel) {
     const auto sum = [&](int row) { return mean_sums ? mean_sums.as<A>()[row * norm.shape.channels + channel] : 0; };
-    const A offset = sum(0), slope = sum(1);
+    const A offset = sum(0), per_deviation = sum(1);
     const auto affine = Affine<W>::of_channel(norm, channel);
-    return Vec<A, 5>{affine[0], affine[1], affine[2], offset, slope};
+    return Vec<A, 5>{affine[0], affine[1], affine[2], offset, per_deviation};
   });
   const Affine<W> affine{rows[0], rows[1], rows[2]};
-  const Values &offset = rows[3], &slope = rows[4];
+  const Values &offset = rows[3], &per_deviation = rows[4];
   const auto finish = [&](Place place, const Values& x, const Values& upstream) FASTOPS_INLINE {
     Values g = through_activation<W>(norm, upstream, affine(x));
-    if (mean_sums) g -= (x - affine.mean) * slope + offset;
+    if (mean_sums) g -= (x - affine.mean) * per_deviation + offset;
     walk.put(grad_x, place, g * affine.scale);
   };
   walk.template sweep<From::start>(finish, mean_sums || norm.activation ? norm.x : Buffer{}, grad);

@@ -54,7 +54,7 @@ void batch_norm_forward(const Gpu& gpu, const Normalization& norm, Buffer y, Sig
 
 struct ChannelGradients {
   Buffer grad_y, other_grad_y;  // The gradient of y is their sum.
-  Buffer y;                     // tells ReLU's slope, in place of the residual
+  Buffer y;                     // tells ReLU's derivative, in place of the residual
   Signs signs;                  // the same, in place of y
   Buffer grad_z;                // needed with any of other_grad_y, y, the signs and the residual
   Buffer grad_x, grad_weight, grad_bias;

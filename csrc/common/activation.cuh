@@ -9,7 +9,7 @@ namespace fastops {
 
 template <typename A>
 struct Activated {
-  A value, slope;
+  A value, derivative;
 };
 
 // For a result that is rounded to a half type, one tanh replaces an exponential and a reciprocal.

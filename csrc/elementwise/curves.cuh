@@ -1,5 +1,5 @@
-// Every activation, as its value and its slope. A new one is a case in with_curve(), and a line in each of CurveKind,
-// kCurveNames and curves.py.
+// Every activation, as its value and its derivative. A new one is a case in with_curve(), and a line in each of
+// CurveKind, kCurveNames and curves.py.
 #pragma once
 
 #include "common/activation.cuh"

@@ -22,7 +22,7 @@ enum class CurveKind {
   tanh,
   hardswish,
   hardsigmoid,
-  sigmoid_output,  // These two give the slope from an output, which is what PyTorch keeps.
+  sigmoid_output,  // These two give the derivative from an output, which is what PyTorch keeps.
   tanh_output
 };
 constexpr const char* kCurveNames[] = {"relu",        "relu6",          "leaky_relu", "elu",     "gelu", "gelu_tanh",
@@ -31,7 +31,7 @@ constexpr const char* kCurveNames[] = {"relu",        "relu6",          "leaky_r
 
 struct Curve {
   CurveKind kind;
-  double alpha = 0;      // leaky_relu's slope, elu's alpha, or softplus's beta
+  double alpha = 0;      // leaky_relu's negative_slope, elu's alpha, or softplus's beta
   double threshold = 0;  // softplus's
 };
 

@@ -84,7 +84,7 @@ FASTOPS_DEVICE void exponentiate_strip(float (&z)[kValues], const ExponentialPar
         const float logit = z[(panel * kPanelCols + c) / 2 + i], power = fast_exp(logit - references[half]);
         largest[half] = fmax(largest[half], logit);
         others[half] += power;
-        return power * scales[half] * (kCapped ? p.cap.slope(logit) : 1);
+        return power * scales[half] * (kCapped ? p.cap.derivative(logit) : 1);
       });
       Port::put(staging, pack<bf16>(slopes).words, c);
     }

@@ -86,7 +86,7 @@ struct StoredToken {
     each([&](int col, int count, const Values& z) {
       Values slope = (z - summary.reference).map([](A v) { return fast_exp(v); }) * per_power;
       if (spread != 0) slope -= weights(col, count) * spread;
-      if (cap.limit > 0) slope *= z.map([&](A v) { return cap.slope(v); });
+      if (cap.limit > 0) slope *= z.map([&](A v) { return cap.derivative(v); });
       store(slopes + col, with_target(col, slope, scale * summary.target_slope), count);
     });
   }

@@ -56,7 +56,8 @@ FASTOPS_DEVICE Verdict<A> judge_token(const Block& block, int64_t target, const 
   const A mass =
       on_target + further_mass == 0 ? on_target * std::numeric_limits<A>::epsilon() : on_target + further_mass;
   const A target_slope = (further_mass * power - on_target * totals.others) / total - spread * weight;
-  return {loss, {totals.reference, mass / total, target_slope * SoftCap<A>(options.softcap).slope(totals.z_target), 1}};
+  return {loss,
+          {totals.reference, mass / total, target_slope * SoftCap<A>(options.softcap).derivative(totals.z_target), 1}};
 }
 
 }  // namespace fastops::linear_loss
