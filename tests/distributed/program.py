@@ -136,7 +136,7 @@ def check_patched_llama(mesh, device):
     models[0].gradient_checkpointing_enable()
     with falls_back():
         loss = models[0](mine, labels=mine).loss
-        assert "FastopsNormedGatedMlp" in ops_called(loss.backward), "a sharded layer was not fused and computed again"
+        assert "FastopsNormedMlp" in ops_called(loss.backward), "a sharded layer was not fused and computed again"
 
 
 def main():

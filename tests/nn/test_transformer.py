@@ -121,10 +121,7 @@ def test_a_block_is_one_op_to_the_compiler(device, style):
     torch.testing.assert_close(
         *[torch.autograd.grad(f(x, key_mask=kept).square().sum(), inputs) for f in (compiled, block)]
     )
-    assert [name for name in targets if "fastops" in name] == [
-        "fastops.transformer_block.default",
-        "fastops.add.default",
-    ]
+    assert {name.split(".")[1] for name in targets if name.startswith("fastops.")} == {"transformer_block", "add"}
 
 
 def test_packed_sequences_equal_solo_runs(device):

@@ -65,10 +65,14 @@ def test_hooks_on_gradients_and_on_saved_tensors_are_seen():
     assert not torch_internals.has_saved_tensors_hooks()
 
 
-def test_the_tf32_switch_is_seen(monkeypatch):
-    assert not torch_internals.allows_tf32()
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert torch_internals.allows_tf32()
+def test_switches_are_seen():
+    assert not (torch_internals.allows_tf32() or torch_internals.is_any_autocast_enabled())
+    torch.set_float32_matmul_precision("high")
+    try:
+        with torch.autocast("cpu"):
+            assert torch_internals.allows_tf32() and torch_internals.is_any_autocast_enabled()
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_a_raw_stream_is_the_current_one(gpu):

@@ -13,7 +13,7 @@ from fastops.ops.core.gradients import trained_dtype
 from fastops.ops.core.layer import Layer, NoParameters, Parameters, Wanted, wanted_after
 from fastops.ops.elementwise.fork import add_gradients
 from fastops.ops.layers import attention, dropout, linear, linear_rope, mlp, norm
-from fastops.ops.layers.weight import prepare_all
+from fastops.ops.layers.weight import any_trained, prepare_all
 
 
 class Weights(NamedTuple):
@@ -77,7 +77,8 @@ def forward(
 
     flow = wanted and Wanted(stream.dtype if any(wanted) else None, wanted_after(flow, weights.out, dtype).input)
     (normed, stream), second_norm = norm.forward(stream, update, weights.second_norm, options.second_norm, flow)
-    update, fed = mlp.forward(normed, None, w_mlp, options.mlp, wanted_after(flow, weights.second_norm, dtype))
+    flow, is_read = wanted_after(flow, weights.second_norm, dtype), any_trained(w_mlp[:2])
+    update, fed = mlp.forward(normed, None, w_mlp, options.mlp, flow, keeps_input=is_read)
     update, second_dropout = dropout.forward(update, options.second_dropout)
     saved = wanted and Saved(first_norm, qkv, attended, out, first_dropout, second_norm, fed, second_dropout)
     return (stream, update, *summed), saved

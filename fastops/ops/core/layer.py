@@ -25,6 +25,7 @@ from fastops.ops.core.torch_internals import (
     any_requires_grad,
     below_autograd,
     has_saved_tensors_hooks,
+    is_exporting_to_onnx,
     is_transformed,
     retains_graph,
 )
@@ -170,6 +171,8 @@ class Layer(Node):
 
     def __call__(self, x: Tensor, addend: MaybeTensor, weights: Any, options: Any) -> Any:
         if is_compiling():
+            if is_exporting_to_onnx():
+                return self.forward(x, addend, weights, options, None)[0]
             return self.operator.op(x, addend, *_leaves(weights), *flattened(options))
         return Node.__call__(self, x, addend, weights, options)
 

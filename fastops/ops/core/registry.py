@@ -36,6 +36,7 @@ from fastops.ops.core.torch_internals import (
     boxed_call,
     declare_to_inductor,
     dispatch_mode_count,
+    is_exporting_to_onnx,
     is_transformed,
 )
 
@@ -75,7 +76,7 @@ class Operator:
 
     def __call__(self, *args: Any) -> Any:
         if is_compiling():
-            return self.op(*args)
+            return self.plain(*args) if is_exporting_to_onnx() else self.op(*args)
         if is_transformed():
             return self.plain(*args)
         if is_grad_enabled() and any_requires_grad(*args):

@@ -34,8 +34,9 @@ def _leaky_relu(x: Tensor, negative_slope: float, *_: float) -> Pair:
 
 
 def _elu(x: Tensor, alpha: float, *_: float) -> Pair:
-    negative = torch.where(x > 0, 0, x)
-    return torch.where(x > 0, x, alpha * negative.expm1()), torch.where(x > 0, 1, alpha * negative.exp())
+    negative = torch.where(x >= 0, 0, x)
+    value = torch.where(x > 0, x, alpha * torch.where(x == 0, x, negative.expm1()))  # straight at 0, as torch's is
+    return value, torch.where(x > 0, 1, alpha * negative.exp())
 
 
 def _gelu(x: Tensor, *_: float) -> Pair:

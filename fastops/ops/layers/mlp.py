@@ -12,7 +12,7 @@ from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.layer import Layer, Parameters, Wanted
 from fastops.ops.core.torch_internals import allows_tf32
 from fastops.ops.layers import linear
-from fastops.ops.layers.weight import Weight, prepare_all
+from fastops.ops.layers.weight import Weight, any_trained, prepare_all
 from fastops.ops.matrix.linear_kernels import linear_activation_forward, linear_gate_forward
 
 
@@ -52,7 +52,7 @@ def forward(
     keeps_input: bool = True,
 ) -> tuple[Tensor, Any]:
     gate, up, down = weights
-    flows = wanted is not None and bool(wanted.input or up.training.is_trained or (gate and gate.training.is_trained))
+    flows = wanted is not None and (wanted.input is not None or any_trained((gate, up)))
     settings, by_gate = (options.activation, flows, allows_tf32()), None
     if gate is None:
         hidden, by_up = linear_activation_forward(x, up.matrix, up.bias, *settings)

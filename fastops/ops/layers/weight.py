@@ -69,6 +69,10 @@ def prepare_all(layers: Sequence[Any], dtype: torch.dtype) -> list[Any]:
     return [layer and prepare(layer, dtype, next(matrices, None)) for layer in layers]
 
 
+def any_trained(layers: Sequence[Weight | None]) -> bool:
+    return any([layer is not None and layer.training.is_trained for layer in layers])
+
+
 def stacked_matrix(weights: Sequence[Any], dtype: torch.dtype) -> Tensor:
     return cat(list(weights), dtype)
 
