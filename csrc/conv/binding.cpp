@@ -75,13 +75,13 @@ std::tuple<Tensor, MaybeTensor, MaybeTensor> conv2d_forward(Tensor x, Tensor wei
     return {y, cast_weight, moments};
   }
 
-  Problem p = passes_of(layer).forward(layer, x, cast_weight ? *cast_weight : weight);
+  Problem p = passes_of(layer).fprop_problem(layer, x, cast_weight ? *cast_weight : weight);
   const Staged result = layer.images(y);
   p.y = result.for_writing();
   p.bias = call.side_operand(bias, channels, accumulator);
   const int64_t parts = with_moments ? moment_parts(call.gpu(), p) : 0;
   if (with_moments) p.moments = call.workspace(parts * 3 * channels, accumulator);
-  correlate(call.gpu(), p);
+  fprop(call.gpu(), p);
   if (with_moments) merge_moments(call.gpu(), p.moments, parts, channels, call.buffer(moments));
   result.publish();
   return {y, cast_weight, moments};
@@ -123,8 +123,8 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> conv2d_backward(Tensor grad, T
     }
   } else {
     const Images staged = layer.images(grad).for_reading();
-    if (wants_x) passes_of(layer).input_gradient(layer, staged, multiplied, *grad_x);
-    if (wants_weight) passes_of(layer).weight_gradient(layer, staged, x, *grad_weight);
+    if (wants_x) passes_of(layer).dgrad(layer, staged, multiplied, *grad_x);
+    if (wants_weight) passes_of(layer).wgrad(layer, staged, x, *grad_weight);
     if (bias_dtype) bias_gradient(layer, staged, *grad_bias);
   }
   return {grad_x, grad_weight, grad_bias};

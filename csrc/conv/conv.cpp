@@ -33,14 +33,10 @@ Problem flattened(Problem p) {
 
 int64_t moment_parts(const Gpu& gpu, const Problem& p) { return launchers_of(p).moment_parts(gpu, flattened(p)); }
 
-void correlate(const Gpu& gpu, const Problem& p) { launchers_of(p).correlate(gpu, flattened(p)); }
+void fprop(const Gpu& gpu, const Problem& p) { launchers_of(p).fprop(gpu, flattened(p)); }
 
-int weight_gradient_splits(const Gpu& gpu, const Problem& p) {
-  return launchers_of(p).weight_gradient_splits(gpu, flattened(p));
-}
+int wgrad_splits(const Gpu& gpu, const Problem& p) { return launchers_of(p).wgrad_splits(gpu, flattened(p)); }
 
-void weight_gradient(const Gpu& gpu, const Problem& p, int splits) {
-  launchers_of(p).weight_gradient(gpu, flattened(p), splits);
-}
+void wgrad(const Gpu& gpu, const Problem& p, int splits) { launchers_of(p).wgrad(gpu, flattened(p), splits); }
 
 }  // namespace fastops::conv

@@ -1,7 +1,7 @@
 // y[image, row, col, k] = bias[k] + sum over taps (r, s) and channels c of
 //                         x[image, rows.at(row, r), cols.at(col, s), c] * w[k, r, s, c]
 //
-// The input's gradient has the same form, so there are two jobs: this correlation, and the weight's gradient.
+// That is fprop. dgrad, the input's gradient, has the same form, so the only other kernel is wgrad, the weight's.
 #pragma once
 
 #include "common/dtype.h"
@@ -70,12 +70,12 @@ struct Problem {
 
 // Each step is planned first, so that the binding can allocate what it needs.
 int64_t moment_parts(const Gpu& gpu, const Problem& p);
-void correlate(const Gpu& gpu, const Problem& p);
+void fprop(const Gpu& gpu, const Problem& p);
 
 // Here y is the output's gradient. Each split of the pixels leaves a dense w in the accumulator's dtype, one after
 // another from w.data on.
-int weight_gradient_splits(const Gpu& gpu, const Problem& p);
-void weight_gradient(const Gpu& gpu, const Problem& p, int splits);
+int wgrad_splits(const Gpu& gpu, const Problem& p);
+void wgrad(const Gpu& gpu, const Problem& p, int splits);
 
 // Few enough for batch norm to merge in passing, and enough to spread merge_moments() over the GPU.
 constexpr int kMomentParts = 32;

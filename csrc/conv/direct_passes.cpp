@@ -4,7 +4,7 @@
 namespace fastops::conv {
 namespace {
 
-Problem forward(const Layer& layer, const Tensor& x, const Tensor& weight) {
+Problem fprop_problem(const Layer& layer, const Tensor& x, const Tensor& weight) {
   Problem p = layer.p;
   p.x = layer.images(x).for_reading();
   p.w = layer.filters(weight).for_reading();
@@ -12,7 +12,7 @@ Problem forward(const Layer& layer, const Tensor& x, const Tensor& weight) {
   return p;
 }
 
-// The inputs `first`, `first` + stride, ... all meet the same taps, so their gradient is a correlation of stride 1.
+// The inputs `first`, `first` + stride, ... all meet the same taps, so their gradient is an fprop of stride 1.
 struct Phase {
   int first, first_tap, tap_step;
   Axis axis;
@@ -42,7 +42,7 @@ Images subsampled(Images images, DType dtype, const Pixel& first, int row_step, 
   return images;
 }
 
-void input_gradient(const Layer& layer, const Images& grad, const Tensor& weight, const Tensor& out) {
+void dgrad(const Layer& layer, const Images& grad, const Tensor& weight, const Tensor& out) {
   const Axis &rows = layer.p.rows, &cols = layer.p.cols;
   Problem p = layer.p;
   std::swap(p.in_channels, p.out_channels);
@@ -62,22 +62,22 @@ void input_gradient(const Layer& layer, const Images& grad, const Tensor& weight
       p.rows = row.axis, p.cols = col.axis;
       p.w = subsampled(all_taps, p.dtype, {0, row.first_tap, col.first_tap}, row.tap_step, col.tap_step);
       p.y = subsampled(result.for_writing(), p.dtype, {0, row.first, col.first}, rows.stride, cols.stride);
-      correlate(layer.call.gpu(), p);
+      fprop(layer.call.gpu(), p);
     }
   }
   result.publish();
 }
 
-void filter_gradient(const Layer& layer, const Images& grad, const Tensor& x, const Tensor& out) {
+void wgrad(const Layer& layer, const Images& grad, const Tensor& x, const Tensor& out) {
   Problem p = layer.p;
   p.x = layer.images(x).for_reading(), p.y = grad;
   const Staged result = layer.filters(out);
-  layer.sum_weight_gradient(p, result.buffer());
+  layer.sum_wgrad(p, result.buffer());
   result.publish();
 }
 
 }  // namespace
 
-Passes direct_passes() { return {forward, input_gradient, filter_gradient}; }
+Passes direct_passes() { return {fprop_problem, dgrad, wgrad}; }
 
 }  // namespace fastops::conv

@@ -81,7 +81,7 @@ struct Gather {
   }
 
   // m counts the pixels of a patch, n the output channels, and the depth taps and input channels.
-  static FASTOPS_DEVICE void correlate(const Problem& p, const Patches& patches) {
+  static FASTOPS_DEVICE void fprop(const Problem& p, const Patches& patches) {
     using OfX = TileShare<T, kGatherM, kDepth, kThreads>;
     using OfW = TileShare<T, kN, kDepth, kThreads>;
     const uint32_t tiles = ceil_div(p.out_channels, kN), patch = blockIdx.x / tiles / p.groups;
@@ -162,7 +162,7 @@ struct Gather {
   }
 
   // m counts taps and input channels, n the output channels, and the depth the pixels of one patch after another.
-  static FASTOPS_DEVICE void weight_gradient(const Problem& p, const Patches& patches, int splits) {
+  static FASTOPS_DEVICE void wgrad(const Problem& p, const Patches& patches, int splits) {
     using OfX = TileShare<T, kDepth, kGatherM, kThreads>;
     using OfY = TileShare<T, kDepth, kN, kThreads>;
     const int size = p.filter_size();
@@ -203,15 +203,14 @@ struct Gather {
 
 template <typename T, typename Product, int kN>
 __global__ void __launch_bounds__(2 * kN, 1)
-    gather_correlate_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches) {
-  if constexpr (Product::kIsAvailable) Gather<T, Product, kN>::correlate(p, patches);
+    gather_fprop_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches) {
+  if constexpr (Product::kIsAvailable) Gather<T, Product, kN>::fprop(p, patches);
 }
 
 template <typename T, typename Product, int kN>
 __global__ void __launch_bounds__(2 * kN, 1)
-    gather_weight_gradient_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches,
-                                  int splits) {
-  if constexpr (Product::kIsAvailable) Gather<T, Product, kN>::weight_gradient(p, patches, splits);
+    gather_wgrad_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches, int splits) {
+  if constexpr (Product::kIsAvailable) Gather<T, Product, kN>::wgrad(p, patches, splits);
 }
 
 // Product::with_tile(p, visit) calls visit(T{}, Constant<kN>{}).
@@ -222,37 +221,37 @@ struct GatherLaunchers {
     return {.blocks = blocks, .threads = 2 * kN, .shared_bytes = Gather<T, Product, kN>::kSharedBytes};
   }
 
-  static int64_t gradient_tiles(const Problem& p, int n) {
+  static int64_t wgrad_tiles(const Problem& p, int n) {
     return int64_t{p.groups} * ceil_div(p.out_channels, n) * ceil_div(p.filter_size(), kGatherM);
   }
 
   static int64_t moment_parts(const Gpu&, const Problem& p) { return 2 * choose_patches(p, kGatherM).count(); }
 
-  static void correlate(const Gpu& gpu, const Problem& p) {
+  static void fprop(const Gpu& gpu, const Problem& p) {
     const Patches patches = choose_patches(p, kGatherM);
     Product::with_tile(p, [&]<typename T, int kN>(T, Constant<kN>) {
       const int64_t blocks = patches.count() * p.groups * ceil_div(p.out_channels, kN);
-      launch(gather_correlate_kernel<T, Product, kN>, gpu, shape<T, kN>(blocks), p, patches);
+      launch(gather_fprop_kernel<T, Product, kN>, gpu, shape<T, kN>(blocks), p, patches);
     });
   }
 
-  static int weight_gradient_splits(const Gpu& gpu, const Problem& p) {
+  static int wgrad_splits(const Gpu& gpu, const Problem& p) {
     int splits;
     Product::with_tile(p, [&]<typename T, int kN>(T, Constant<kN>) {
-      splits = choose_splits(p, choose_patches(p, kStageDepth<T>), gradient_tiles(p, kN), 2 * gpu.multiprocessors,
+      splits = choose_splits(p, choose_patches(p, kStageDepth<T>), wgrad_tiles(p, kN), 2 * gpu.multiprocessors,
                              Product::kClocksPerStage);
     });
     return splits;
   }
 
-  static void weight_gradient(const Gpu& gpu, const Problem& p, int splits) {
+  static void wgrad(const Gpu& gpu, const Problem& p, int splits) {
     Product::with_tile(p, [&]<typename T, int kN>(T, Constant<kN>) {
-      launch(gather_weight_gradient_kernel<T, Product, kN>, gpu, shape<T, kN>(splits * gradient_tiles(p, kN)), p,
+      launch(gather_wgrad_kernel<T, Product, kN>, gpu, shape<T, kN>(splits * wgrad_tiles(p, kN)), p,
              choose_patches(p, kStageDepth<T>), splits);
     });
   }
 
-  static Launchers all() { return {moment_parts, correlate, weight_gradient_splits, weight_gradient}; }
+  static Launchers all() { return {moment_parts, fprop, wgrad_splits, wgrad}; }
 };
 
 }  // namespace fastops::conv

@@ -27,15 +27,15 @@ struct Layer {
     return {call, is_depthwise() ? View::of_transposed_filters(weight) : View::of_images(weight), p.dtype};
   }
 
-  // Runs weight_gradient(), and adds its splits into `out`.
-  void sum_weight_gradient(Problem product, Buffer out) const {
-    const int splits = weight_gradient_splits(call.gpu(), product);
+  // Runs wgrad(), and adds its splits into `out`.
+  void sum_wgrad(Problem product, Buffer out) const {
+    const int splits = wgrad_splits(call.gpu(), product);
     const int64_t count = splits * product.all_filters_size();
     const Buffer partial = call.workspace(count, accumulator_of(p.dtype));
     // The depthwise kernel leaves the padding of its channels unwritten, and the sum would read it.
     if (is_depthwise() && product.in_pitch() != product.in_channels) fill_with_zeros(call.gpu(), partial, count);
     product.w.data = partial.data;
-    weight_gradient(call.gpu(), product, splits);
+    wgrad(call.gpu(), product, splits);
     sum_rows(call.gpu(), partial, splits, product.all_filters_size(), 1, out);
   }
 };
@@ -43,9 +43,9 @@ struct Layer {
 // One way to compute a layer. `weight` has the layer's dtype, and `grad` is the output's gradient.
 struct Passes {
   // Gives the problem without its y, bias and moments.
-  Problem (*forward)(const Layer&, const Tensor& x, const Tensor& weight);
-  void (*input_gradient)(const Layer&, const Images& grad, const Tensor& weight, const Tensor& out);
-  void (*weight_gradient)(const Layer&, const Images& grad, const Tensor& x, const Tensor& out);
+  Problem (*fprop_problem)(const Layer&, const Tensor& x, const Tensor& weight);
+  void (*dgrad)(const Layer&, const Images& grad, const Tensor& weight, const Tensor& out);
+  void (*wgrad)(const Layer&, const Images& grad, const Tensor& x, const Tensor& out);
 };
 
 Passes direct_passes();

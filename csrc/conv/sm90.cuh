@@ -4,8 +4,8 @@
 // stride thins it out, and TMA fills the padding with zeros.
 #pragma once
 
-#include "common/pipeline.cuh"
 #include "common/shared_tile.cuh"
+#include "common/wgmma_pipeline.cuh"
 #include "conv/patches.h"
 
 namespace fastops::conv {
@@ -63,7 +63,7 @@ constexpr double clocks_for(double tensor_clocks, double own_bytes, double share
   return larger(tensor_clocks, loads) + loads / 100;
 }
 
-int sm90_weight_gradient_splits(const Gpu& gpu, const Problem& p);
-void sm90_weight_gradient(const Gpu& gpu, const Problem& p, int splits);
+int sm90_wgrad_splits(const Gpu& gpu, const Problem& p);
+void sm90_wgrad(const Gpu& gpu, const Problem& p, int splits);
 
 }  // namespace fastops::conv

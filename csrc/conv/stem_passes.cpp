@@ -39,7 +39,7 @@ Problem folded(const Layer& layer, const Tensor& x) {
   return p;
 }
 
-Problem forward(const Layer& layer, const Tensor& x, const Tensor& weight) {
+Problem fprop_problem(const Layer& layer, const Tensor& x, const Tensor& weight) {
   const int height = layer.p.rows.taps, width = layer.p.cols.taps, stacked = rows_per_cell(layer.p);
   Problem p = folded(layer, x);
   p.w = new_images(layer, p.out_channels, p.rows.taps, 1, p.in_channels);
@@ -48,11 +48,11 @@ Problem forward(const Layer& layer, const Tensor& x, const Tensor& weight) {
   return p;
 }
 
-void filter_gradient(const Layer& layer, const Images& grad, const Tensor& x, const Tensor& out) {
+void wgrad(const Layer& layer, const Images& grad, const Tensor& x, const Tensor& out) {
   Problem p = folded(layer, x);
   p.y = grad;
   const Buffer cells = layer.call.workspace(p.all_filters_size(), dtype_of(out));
-  layer.sum_weight_gradient(p, cells);
+  layer.sum_wgrad(p, cells);
   unfold(layer.call.gpu(), dense_images(cells.data, p.rows.taps, layer.p.cols.taps, kCellSize), rows_per_cell(layer.p),
          1, planes_of(layer.call, out));
 }
@@ -67,7 +67,7 @@ BlockSide block_side(const Axis& forward, int strides) {
   return {size, forward, {forward.outputs, ceil_div(forward.inputs, size), last - first + 1, strides, first}};
 }
 
-void input_gradient(const Layer& layer, const Images& grad, const Tensor& weight, const Tensor& out) {
+void dgrad(const Layer& layer, const Images& grad, const Tensor& weight, const Tensor& out) {
   constexpr int kTileChannels = 64, kLongestStride = 8;
   Problem p = layer.p;
   const int smallest = p.rows.stride * p.cols.stride * p.in_channels;
@@ -82,7 +82,7 @@ void input_gradient(const Layer& layer, const Images& grad, const Tensor& weight
 
   const Gpu& gpu = layer.call.gpu();
   spread_filters(gpu, planes_of(layer.call, weight), rows, cols, p.w.data);
-  correlate(gpu, p);
+  fprop(gpu, p);
   unfold(gpu, p.y, rows.size, cols.size, planes_of(layer.call, out));
 }
 
@@ -96,6 +96,6 @@ bool is_stem(const Layer& layer) {
          is_gapless(p.cols);
 }
 
-Passes stem_passes() { return {forward, input_gradient, filter_gradient}; }
+Passes stem_passes() { return {fprop_problem, dgrad, wgrad}; }
 
 }  // namespace fastops::conv

@@ -1,6 +1,7 @@
 // What becomes of a product: a bias, a chain of steps, and the stores.
 #pragma once
 
+#include <compare>
 #include <cstring>
 
 #include "gemm/steps/activate.h"
@@ -40,7 +41,7 @@ struct ChainTraits {
   uint8_t tiles = ~0;  // a bit for each that can run it
 
   constexpr bool runs_on(TileName tile) const { return tiles >> int(tile) & 1; }
-  bool operator==(const ChainTraits&) const = default;
+  auto operator<=>(const ChainTraits&) const = default;
 };
 static_assert(kTileNames <= 8 * sizeof(ChainTraits::tiles));
 

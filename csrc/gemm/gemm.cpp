@@ -4,13 +4,15 @@
 namespace fastops::gemm {
 namespace {
 
-int64_t partial_products(const Problem& p, const Plan& plan) {
-  const int weights = p.epilogue.chain.is_gated ? 2 : 1;
-  return plan.is_split_k ? weights * plan.splits * p.matrices() * p.m * p.n : 0;
+int64_t partial_products(const ProblemShape& p, const Plan& plan) {
+  const int weights = p.chain.is_gated ? 2 : 1;
+  return plan.is_split_k ? weights * plan.splits * p.matrices * p.m * p.n : 0;
 }
 
-int64_t row_sum_shares(const Problem& p, const Plan& plan) {
-  return p.row_sums ? int64_t{plan.splits} * Tiling(p, plan).columns : 0;
+// A single share is the result, and goes straight to its place.
+int64_t partial_row_sums(const ProblemShape& p, const Plan& plan) {
+  const int64_t shares = p.has_row_sums ? Tiling(p, plan).row_sum_shares() : 0;
+  return shares > 1 ? shares : 0;
 }
 
 Buffer part_of(void* workspace, const Problem& p, int64_t offset) {
@@ -20,7 +22,7 @@ Buffer part_of(void* workspace, const Problem& p, int64_t offset) {
 
 void launch_tiles(Gpu gpu, const Problem& p, const Plan& plan) {
   if (plan.multiprocessors) gpu.multiprocessors = plan.multiprocessors;
-  const Job job{p, Schedule(p, plan), p.epilogue.has_aligned_rows(), plan.is_independent};
+  const Job job{p, DenseScheduler(p, plan), p.epilogue.has_aligned_rows(), plan.is_independent};
   if (plan.tile == TileName::simt) return launch_simt(gpu, job);
   if (plan.tile == TileName::skinny) return launch_skinny(gpu, job);
   if (p.dtype == DType::f32) return launch_sm80<float>(gpu, job);
@@ -38,13 +40,13 @@ void launch_tiles(Gpu gpu, const Problem& p, const Plan& plan) {
 
 }  // namespace
 
-int64_t workspace_size(const Problem& p, const Plan& plan) {
-  return partial_products(p, plan) + row_sum_shares(p, plan) * p.m;
+int64_t workspace_size(const ProblemShape& p, const Plan& plan) {
+  return partial_products(p, plan) + partial_row_sums(p, plan) * p.m;
 }
 
 void multiply(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace) {
   Problem first = p;
-  if (p.row_sums) first.row_sums = part_of(workspace, p, partial_products(p, plan));
+  if (partial_row_sums(p, plan)) first.row_sums = part_of(workspace, p, partial_products(p, plan));
   if (plan.is_split_k) first.epilogue = {.outputs = {workspace}, .dtype = accumulator_of(p.dtype), .stride = p.n};
   launch_tiles(gpu, first, plan);
 
@@ -56,12 +58,12 @@ void multiply(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspac
   }
 }
 
-void finish(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace) {
-  launch_finish(gpu, p,
-                {.products = workspace,
-                 .row_sums = part_of(workspace, p, partial_products(p, plan)).data,
-                 .splits = plan.is_split_k ? plan.splits : 0,
-                 .shares = row_sum_shares(p, plan)});
+void reduce(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace) {
+  launch_split_k_reduce(gpu, p,
+                        {.products = workspace,
+                         .row_sums = part_of(workspace, p, partial_products(p, plan)).data,
+                         .splits = plan.is_split_k ? plan.splits : 0,
+                         .shares = partial_row_sums(p, plan)});
 }
 
 }  // namespace fastops::gemm

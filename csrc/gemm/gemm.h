@@ -28,6 +28,31 @@ struct Problem {
   constexpr int64_t matrices() const { return batch[0] * batch[1]; }
 };
 
+// All that a plan may depend on, and so the key by which plans are cached.
+struct ProblemShape {
+  int64_t m, n, k, matrices;
+  DType dtype, output_dtype;
+  ChainTraits chain;
+  bool has_transposed_operand, has_row_sums;
+  bool has_dense_aligned_rows;  // in the epilogue's inputs and outputs
+  bool is_plain;                // The epilogue only stores, or leaves its addition to the stores.
+
+  ProblemShape(const Problem& p)
+      : m(p.m),
+        n(p.n),
+        k(p.k),
+        matrices(p.matrices()),
+        dtype(p.dtype),
+        output_dtype(p.epilogue.dtype),
+        chain(p.epilogue.chain),
+        has_transposed_operand(p.a.transposed || p.b.transposed),
+        has_row_sums(p.row_sums),
+        has_dense_aligned_rows(p.epilogue.stride == p.n && p.epilogue.has_aligned_rows()),
+        is_plain(p.epilogue.has<Chain<>>() || p.epilogue.accumulates) {}
+
+  auto operator<=>(const ProblemShape&) const = default;
+};
+
 struct Plan {
   TileName tile;
   int splits = 1;  // of k
@@ -48,18 +73,18 @@ inline Path path_for(const Gpu& gpu, const Problem& p, bool allow_tf32) {
   return fits_tma ? best : smaller(best, Path::sm80);
 }
 
-Plan make_plan(const Gpu& gpu, const Problem& p, Path path);
+Plan make_plan(const Gpu& gpu, const ProblemShape& p, Path path);
 
 // For two products that do not depend on each other: one after the other, or if that is quicker, side by side on a part
 // of the GPU each. The second then needs fewer splits, and an operand that they share is read from memory once.
-std::pair<Plan, Plan> make_plans(const Gpu& gpu, const Problem& first, Path first_path, const Problem& second,
+std::pair<Plan, Plan> make_plans(const Gpu& gpu, const ProblemShape& first, Path first_path, const ProblemShape& second,
                                  Path second_path);
 
 // In elements of the accumulator type.
-int64_t workspace_size(const Problem& p, const Plan& plan);
+int64_t workspace_size(const ProblemShape& p, const Plan& plan);
 
 // A product takes both steps, in this order. The second adds up what the first leaves in the workspace, if anything.
 void multiply(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace);
-void finish(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace);
+void reduce(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace);
 
 }  // namespace fastops::gemm

@@ -1,7 +1,7 @@
 // The launchers of the single kernels. They are instantiated in units/, so that they build in parallel.
 #pragma once
 
-#include "gemm/schedule.h"
+#include "gemm/scheduler.h"
 
 namespace fastops::gemm {
 
@@ -23,6 +23,6 @@ struct Partials {
 };
 
 // Adds them up, and runs the problem's epilogue on the products.
-void launch_finish(const Gpu& gpu, const Problem& p, const Partials& partials);
+void launch_split_k_reduce(const Gpu& gpu, const Problem& p, const Partials& partials);
 
 }  // namespace fastops::gemm

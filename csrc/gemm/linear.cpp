@@ -160,10 +160,10 @@ void run_both(const Gpu& gpu, std::optional<Product>& first, std::optional<Produ
     auto [first_plan, second_plan] = make_plans(gpu, first->p, first->path(), second->p, second->path());
     second_plan.is_independent = true;
     first->multiply(first_plan), second->multiply(second_plan);
-    first->finish(), second->finish();
+    first->reduce(), second->reduce();
   } else if (std::optional<Product>& only = first ? first : second) {
     only->multiply(only->plan());
-    only->finish();
+    only->reduce();
   }
 }
 

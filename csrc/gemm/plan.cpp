@@ -5,7 +5,8 @@
 #include <cstring>
 #include <span>
 
-#include "gemm/schedule.h"
+#include "common/plan_cache.h"
+#include "gemm/scheduler.h"
 
 namespace fastops::gemm {
 namespace {
@@ -30,43 +31,40 @@ constexpr TileCost kSm80Costs[] = {{"sm80", TileName::sm80, 2, 1750, 4000}};
 constexpr TileCost kSimtCosts[] = {{"simt", TileName::simt, 2, 5000, 4000}};
 constexpr TileCost kSkinnyCosts[] = {{"skinny", TileName::skinny, 2, 200, 2000}};
 // clang-format on
-constexpr double kFinishLaunchClocks = 3000, kFinishBytesPerClock = 2000;
+constexpr double kReduceLaunchClocks = 3000, kReduceBytesPerClock = 2000;
 // Multicast saves traffic in every stage, and couples the two blocks at every tile.
 constexpr double kClusterStageFactor = 0.98, kClusterTileClocks = 150;
 constexpr int kFewestStagesPerSplit = 4, kMostSplitWaves = 4;
 
-bool can_fuse(const Problem& p, TileName tile) {
-  const Epilogue& e = p.epilogue;
-  if (!e.chain.runs_on(tile)) return false;
+bool can_fuse(const ProblemShape& p, TileName tile) {
+  if (!p.chain.runs_on(tile)) return false;
   // On tensor cores, the long chains have no code for ragged rows, which would stand between their panels and cost
   // cache misses.
-  return e.chain.is_basic || tile == TileName::skinny ||
-         (e.dtype == p.dtype && e.stride == p.n && e.has_aligned_rows());
+  return p.chain.is_basic || tile == TileName::skinny || (p.output_dtype == p.dtype && p.has_dense_aligned_rows);
 }
 
-bool suits_skinny(const Problem& p) {
-  const bool has_whole_vectors = size_of(p.dtype) == 2 && !p.a.transposed && !p.b.transposed && p.k % 8 == 0;
+bool suits_skinny(const ProblemShape& p) {
+  const bool has_whole_vectors = size_of(p.dtype) == 2 && !p.has_transposed_operand && p.k % 8 == 0;
   return has_whole_vectors && p.m <= tile_shape(TileName::skinny).m && p.k >= 512;
 }
 
-Plan candidate(const Problem& p, TileName name, int splits, int cluster) {
+Plan candidate(const ProblemShape& p, TileName name, int splits, int cluster) {
   return {name, splits, cluster, splits > 1 || !can_fuse(p, name)};
 }
 
 // Summed in one run, an exact matrix-vector product would be less accurate than torch's, which adds in a tree. Its
 // partial products are small, so it is split freely.
-Plan exact_vector_plan(const Problem& p) {
+Plan exact_vector_plan(const ProblemShape& p) {
   const int64_t run = larger(int64_t(std::sqrt(p.k)), 64);
   return candidate(p, TileName::simt, ceil_div(p.k, run), 1);
 }
 
-double estimate(const Gpu& gpu, const Problem& p, const Plan& plan, const TileCost& cost) {
+double estimate(const Gpu& gpu, const ProblemShape& p, const Plan& plan, const TileCost& cost) {
   const Tiling tiling(p, plan);
   const double waves = ceil_div(tiling.items(), cost.resident * gpu.multiprocessors / plan.cluster);
   double mainloop = ceil_div(tiling.k_stages, plan.splits) * cost.per_stage;
   if (plan.cluster > 1) mainloop = mainloop * kClusterStageFactor + kClusterTileClocks;
-  const bool moves_more =
-      plan.is_split_k || p.epilogue.dtype != p.dtype || (!p.epilogue.has<Chain<>>() && !p.epilogue.accumulates);
+  const bool moves_more = plan.is_split_k || p.output_dtype != p.dtype || !p.is_plain;
   const double epilogue = cost.epilogue * (moves_more ? 2 : 1);
 
   // Ping-pong runs each epilogue beside the next mainloop, so only the longer of them counts.
@@ -74,15 +72,20 @@ double estimate(const Gpu& gpu, const Problem& p, const Plan& plan, const TileCo
                       ? mainloop + (waves - 1) * larger(mainloop, 0.75 * epilogue) + epilogue
                       : waves * (mainloop + epilogue);
   if (!plan.is_split_k) return clocks;
-  if (p.epilogue.chain.is_gated) clocks *= 2;
-  const double bytes = 4.0 * (workspace_size(p, plan) + p.matrices() * p.m * p.n);
-  return clocks + kFinishLaunchClocks + bytes / kFinishBytesPerClock;
+  if (p.chain.is_gated) clocks *= 2;
+  const double bytes = 4.0 * (workspace_size(p, plan) + p.matrices * p.m * p.n);
+  return clocks + kReduceLaunchClocks + bytes / kReduceBytesPerClock;
+}
+
+const char* plan_setting() {
+  thread_local EnvironmentVariable setting("FASTOPS_GEMM_PLAN");
+  return setting.get();
 }
 
 // FASTOPS_GEMM_PLAN=TILE,SPLITS,CLUSTER replaces the choice, if the path has that tile.
-bool forced_plan(const Problem& p, std::span<const TileCost> costs, Plan& plan) {
-  const char* setting = std::getenv("FASTOPS_GEMM_PLAN");
-  if (!setting || !*setting) return false;
+bool forced_plan(const ProblemShape& p, std::span<const TileCost> costs, Plan& plan) {
+  const char* setting = plan_setting();
+  if (!*setting) return false;
   char label[16];
   int splits, cluster;
   if (std::sscanf(setting, "%15[^,],%d,%d", label, &splits, &cluster) != 3 || splits < 1 || cluster < 1 ||
@@ -104,7 +107,7 @@ struct Choice {
   double clocks = 0;  // 0 if it was not chosen by them
 };
 
-Choice choose(const Gpu& gpu, const Problem& p, Path path) {
+Choice choose(const Gpu& gpu, const ProblemShape& p, Path path) {
   using Costs = std::span<const TileCost>;
   Costs costs = path == Path::sm90 ? Costs(kSm90Costs) : path == Path::sm80 ? Costs(kSm80Costs) : Costs(kSimtCosts);
   Choice best{};
@@ -133,12 +136,8 @@ Choice choose(const Gpu& gpu, const Problem& p, Path path) {
   return best;
 }
 
-}  // namespace
-
-Plan make_plan(const Gpu& gpu, const Problem& p, Path path) { return choose(gpu, p, path).plan; }
-
-std::pair<Plan, Plan> make_plans(const Gpu& gpu, const Problem& first, Path first_path, const Problem& second,
-                                 Path second_path) {
+std::pair<Plan, Plan> choose_both(const Gpu& gpu, const ProblemShape& first, Path first_path,
+                                  const ProblemShape& second, Path second_path) {
   const Choice one = choose(gpu, first, first_path), other = choose(gpu, second, second_path);
   std::pair best{one.plan, other.plan};
   double fewest = one.clocks + other.clocks;
@@ -148,7 +147,7 @@ std::pair<Plan, Plan> make_plans(const Gpu& gpu, const Problem& first, Path firs
   if (!is_large(one) || !is_large(other)) return best;
 
   // The second takes a single wave, on about its share of the multiprocessors.
-  const auto work = [](const Problem& p) { return double(p.m) * p.n * p.k; };
+  const auto work = [](const ProblemShape& p) { return double(p.m) * p.n * p.k; };
   const double share = gpu.multiprocessors * work(second) / (work(first) + work(second));
   for (const TileCost& cost : kSm90Costs) {
     if (tile_shape(cost.name).consumers < 2) continue;
@@ -160,10 +159,23 @@ std::pair<Plan, Plan> make_plans(const Gpu& gpu, const Problem& first, Path firs
     const Plan beside = candidate(second, cost.name, splits, 2);
     Choice choice = choose(rest, first, first_path);
     choice.plan.multiprocessors = rest.multiprocessors;
-    const double clocks = larger(choice.clocks, estimate(gpu, second, beside, cost)) + kFinishLaunchClocks;
+    const double clocks = larger(choice.clocks, estimate(gpu, second, beside, cost)) + kReduceLaunchClocks;
     if (clocks < fewest) best = {choice.plan, beside}, fewest = clocks;
   }
   return best;
+}
+
+}  // namespace
+
+Plan make_plan(const Gpu& gpu, const ProblemShape& p, Path path) {
+  const auto make = [&] { return choose(gpu, p, path).plan; };
+  return *plan_setting() ? make() : cached_plan(make, p, path, gpu.multiprocessors);
+}
+
+std::pair<Plan, Plan> make_plans(const Gpu& gpu, const ProblemShape& first, Path first_path, const ProblemShape& second,
+                                 Path second_path) {
+  const auto make = [&] { return choose_both(gpu, first, first_path, second, second_path); };
+  return *plan_setting() ? make() : cached_plan(make, first, first_path, second, second_path, gpu.multiprocessors);
 }
 
 }  // namespace fastops::gemm

@@ -147,7 +147,7 @@ class Product {
     if (is_empty()) return;
     set_operands(b_up);
     multiply(plan());
-    finish();
+    reduce();
   }
 
   // The two steps of run(), for a caller that has set the operands, and orders the launches of several products.
@@ -157,7 +157,7 @@ class Product {
     gemm::multiply(call_.gpu(), p, plan, workspace_);
   }
 
-  void finish() const { gemm::finish(call_.gpu(), p, plan_, workspace_); }
+  void reduce() const { gemm::reduce(call_.gpu(), p, plan_, workspace_); }
 
   // A as set_operands() left it. Another product that takes it from here spares a second padded copy.
   const Matrix& a() const { return a_; }

@@ -1,4 +1,4 @@
-// The epilogue of the kernels whose threads hold a few adjacent columns of a row: simt, skinny and split-K's finish.
+// The epilogue of the kernels whose threads hold a few adjacent columns of a row: simt, skinny and split-K's second.
 #pragma once
 
 #include "gemm/gemm.h"

@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2)
   __shared__ double row_sums[kSide];
   const Problem& p = job.p;
   __shared__ Work work;  // The mainloop has no registers to spare for it.
-  if (threadIdx.x == 0) work = job.schedule.work(blockIdx.x);
+  if (threadIdx.x == 0) work = job.scheduler.work(blockIdx.x);
   __syncthreads();
   SimtLoader<T, kAccessA> a(p.a, work, work.m, p.m);
   SimtLoader<T, kAccessB> b(p.b, work, work.n, p.n);
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2)
   // lets a 16-byte read of shared memory serve half a warp at once.
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int row = (warp / 2 * 4 + lane / 16 * 2 + lane % 2) * 4, col = (warp % 2 * 8 + lane / 2 % 8) * 4;
-  const bool sums_rows = kAccessA != Access::along_k && p.row_sums && threadIdx.x < kSide;
+  const bool sums_rows = kAccessA != Access::along_k && p.row_sums && work.column == 0 && threadIdx.x < kSide;
   if (sums_rows) row_sums[threadIdx.x] = 0;
 
   // How much of k this split has yet to multiply.
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2)
     auto &a_tile = a_tiles[buffer], &b_tile = b_tiles[buffer];
     a.deposit(a_tile), b.deposit(b_tile);
     __syncthreads();
-    if (sums_rows && work.column == 0) {
+    if (sums_rows) {
       row_sums[threadIdx.x] += Vec<A, kDepth<T>>::from([&](int k) { return a_tile.values[k][threadIdx.x]; }).sum();
     }
     left -= kDepth<T>;
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2)
   }
 
   if (sums_rows && work.m + threadIdx.x < p.m)
-    p.row_sums.as<A>()[work.share * p.m + work.m + threadIdx.x] = row_sums[threadIdx.x];
+    write<A>(p.row_sums, work.share * p.m + work.m + threadIdx.x, row_sums[threadIdx.x]);
 #pragma unroll 1
   for (int i = 0; i < 8; ++i) {
     FASTOPS_UNROLL
@@ -165,7 +165,7 @@ static bool has_float_vectors(const Operand& operand, int64_t outers, int64_t k)
 
 void launch_simt(const Gpu& gpu, const Job& job) {
   const Problem& p = job.p;
-  const LaunchShape shape{.blocks = job.schedule.items(), .threads = kThreads};
+  const LaunchShape shape{.blocks = job.scheduler.items(), .threads = kThreads};
   // Only float32 is worth four more kernels.
   if (p.dtype == DType::f32 && has_float_vectors(p.a, p.m, p.k) && has_float_vectors(p.b, p.n, p.k)) {
     void (*const kernels[2][2])(Job) = {{simt_kernel<float, Access::along_k, Access::along_k>,

@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, 2) skinny_kernel(const __grid_consta
     constexpr int kStage = depth_of(TileName::skinny, DType::bf16);
     __shared__ float partials[kWarps][kSide][kSide];
     const Problem& p = job.p;
-    const Work work = job.schedule.work(blockIdx.x);
+    const Work work = job.scheduler.work(blockIdx.x);
     const bool is_gated = p.epilogue.chain.is_gated;
     const ColumnGroups groups(p.epilogue, work.n);
     const LaneRows<T> a_rows{row_of_lane<T>(p.a, work, work.m, p.m), row_of_lane<T>(p.a, work, work.m + 8, p.m)};
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads, 2) skinny_kernel(const __grid_consta
 
 void launch_skinny(const Gpu& gpu, const Job& job) {
   with_half_type(job.p.dtype, [&]<typename T>(T) {
-    launch(skinny_kernel<T>, gpu, {.blocks = job.schedule.items(), .threads = kThreads, .starts_early = true}, job);
+    launch(skinny_kernel<T>, gpu, {.blocks = job.scheduler.items(), .threads = kThreads, .starts_early = true}, job);
   });
 }
 

@@ -87,17 +87,18 @@ struct Sm80 {
     __syncthreads();
     load_fragments(stages[0], 0);
 
-    // The tiles of one row see the same A, so they take turns at summing it.
-    int next_summed = kTransposeA && p.row_sums ? work.k_begin + work.column : -1;
+    // The tiles that share the row sums take turns, a stage at a time.
+    const bool sums_rows = kTransposeA && p.row_sums && work.column < job.scheduler.summing_columns;
+    int next_summed = sums_rows ? work.k_begin + work.column : -1;
     double& row_sum = reinterpret_cast<double*>(stages + kStages)[threadIdx.x] = 0;  // There is no register for it.
     int step = work.k_begin, current = 0;
     const auto run_stage = [&](auto whole) FASTOPS_INLINE {
       if (kTransposeA && step == next_summed) {
-        float of_stage = 0;
+        float stage_sum = 0;
 #pragma unroll 8
-        for (int k = 0; k < kDepth; ++k) of_stage += widen(*stages[current].a.at(k, threadIdx.x));
-        row_sum += of_stage;
-        next_summed += job.schedule.columns;
+        for (int k = 0; k < kDepth; ++k) stage_sum += widen(*stages[current].a.at(k, threadIdx.x));
+        row_sum += stage_sum;
+        next_summed += job.scheduler.summing_columns;
       }
       FASTOPS_UNROLL
       for (int slice = 0; slice < 4; ++slice) {
@@ -120,15 +121,15 @@ struct Sm80 {
       }
     };
     // While nothing that is fetched is ragged, a stage has no branch, so its copies interleave with its products.
-    const bool is_interior = a.outers == kSide && work.n + job.schedule.tile_n <= p.n;
+    const bool is_interior = a.outers == kSide && work.n + job.scheduler.tile_n <= p.n;
     const int whole_end = is_interior ? smaller(p.k / kDepth, work.k_end) - kStages : 0;
 #pragma unroll 1
     for (; step < whole_end; ++step) run_stage(Constant<true>{});
 #pragma unroll 1
     for (; step < work.k_end; ++step) run_stage(Constant<false>{});
 
-    if (kTransposeA && p.row_sums && static_cast<int>(threadIdx.x) < a.outers) {
-      p.row_sums.as<float>()[work.share * p.m + work.m + threadIdx.x] = row_sum;
+    if (kTransposeA && next_summed >= 0 && static_cast<int>(threadIdx.x) < a.outers) {
+      write<float>(p.row_sums, work.share * p.m + work.m + threadIdx.x, row_sum);
     }
   }
 };
@@ -140,13 +141,13 @@ __global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid
     float accumulators[4][32] = {};
     with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
       Sm80<T>::template multiply<transpose_a.value, transpose_b.value>(accumulators, job,
-                                                                       job.schedule.work(blockIdx.x));
+                                                                       job.scheduler.work(blockIdx.x));
     });
     __syncthreads();  // The epilogue reuses the stages.
     // The shuffle has the place worked out again, rather than kept in registers through the mainloop.
-    const Work work = job.schedule.work(__shfl_sync(kAllLanes, blockIdx.x, 0));
+    const Work work = job.scheduler.work(__shfl_sync(kAllLanes, blockIdx.x, 0));
     const int warp = warp_index();
-    const Strips strips{work.matrix, work.m + warp / 2 * 64, work.n + warp % 2 * job.schedule.tile_n / 2, 16};
+    const Strips strips{work.matrix, work.m + warp / 2 * 64, work.n + warp % 2 * job.scheduler.tile_n / 2, 16};
     CopyPort<kBuffers> port{dynamic_shared<StagingPanel>() + warp * kBuffers, job.has_aligned_rows};
     const Epilogue& e = job.p.epilogue;
     BiasShare<64>(e.bias, e.chain.is_gated, strips.col, job.p.n).add_to(accumulators, e.bias);
@@ -157,7 +158,7 @@ __global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid
 template <typename T>
 void launch_sm80(const Gpu& gpu, const Job& job) {
   launch(sm80_kernel<T>, gpu,
-         {.blocks = job.schedule.items(), .threads = Sm80<T>::kThreads, .shared_bytes = Sm80<T>::kSharedBytes}, job);
+         {.blocks = job.scheduler.items(), .threads = Sm80<T>::kThreads, .shared_bytes = Sm80<T>::kSharedBytes}, job);
 }
 
 }  // namespace fastops::gemm

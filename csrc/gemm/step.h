@@ -23,7 +23,7 @@ struct Step {
   // On tensor cores it needs whole rows of the accumulators, and apply_to_strip() runs in place of apply().
   static constexpr bool kTakesStrips = false;
 
-  // A tile that lacks a step, or does not fit its arguments, leaves it to the kernel that finishes split-K.
+  // A tile that lacks a step, or does not fit its arguments, leaves it to split-K's second kernel.
   static constexpr bool is_compiled_for(TileName tile) { return tile_shape(tile).has_all_steps; }
   constexpr bool fits(TileName, DType /* of the operands */) const { return true; }
 };

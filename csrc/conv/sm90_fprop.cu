@@ -1,4 +1,4 @@
-// The correlation on Hopper: persistent, warp-specialised, on TMA and wgmma.
+// fprop and dgrad on Hopper: a persistent kernel on the wgmma pipeline.
 //
 // Filters are wgmma's A and pixels its B, so a layer of 64 filters still gets the widest instruction. One thread
 // streams patches of x and panels of w into a ring, and two consumers multiply 64 filters by 256 pixels each. In the
@@ -13,7 +13,7 @@ namespace fastops::conv {
 // The operand that the two blocks of a cluster have in common.
 enum class Sharing { none, x, w };
 
-struct CorrelateJob {
+struct FpropJob {
   Problem p;
   Patches patches;
   bool is_narrow;
@@ -31,7 +31,7 @@ struct CorrelateJob {
   constexpr int patch_bytes() const { return (kPatchPixels + halo() * patches.row_pitch()) * kPanelRowBytes; }
 };
 
-struct CorrelateMaps {
+struct FpropMaps {
   TensorMap x, w, y;
 };
 
@@ -39,34 +39,27 @@ constexpr int kNarrowPatchBytes = 320 * kPanelRowBytes, kMostTapsPerStage = 3;
 constexpr int kLongestHaloDilation = 8;  // Beyond it no halo fits.
 
 template <typename T, bool kNarrow>
-struct Correlate {
+struct Fprop {
   static constexpr int kChannels = kNarrow ? 64 : 128, kStages = kNarrow ? 3 : 4;
 
   struct Stage {
     char x[kNarrow ? kNarrowPatchBytes : kPatchPixels * kPanelRowBytes];
     char w[kNarrow ? kMostTapsPerStage : 2][kSquarePanelBytes];  // for each tap, or for each consumer
   };
-  struct Shared {
-    Stage stages[kStages];
-    typename PatchWriter<T>::Panels staging[2];
-    Ring<kStages> ring;
-    ptx::Mbarrier turn[2];
-  };
-  using Cursor = RingCursor<kStages>;
-  static_assert(sizeof(Shared) <= 227 * 1024);
+  using Pipeline = WgmmaPipeline<Stage, kStages, typename PatchWriter<T>::Panels[2], kNarrow>;
 
   // The tiles of one patch run side by side, and share it in L2.
   template <typename Visit>
-  static FASTOPS_DEVICE void each_tile(const CorrelateJob& job, Visit&& visit) {
+  static FASTOPS_DEVICE void each_tile(const FpropJob& job, Visit&& visit) {
     for (uint32_t item = blockIdx.x; item < uint32_t(job.items); item += gridDim.x) {
       visit(item / job.channel_tiles, int(item % job.channel_tiles) * kChannels);
     }
   }
 
-  static FASTOPS_DEVICE void produce(Shared& shared, const CorrelateJob& job, const CorrelateMaps& maps) {
+  static FASTOPS_DEVICE void produce(Pipeline& pipeline, const FpropJob& job, const FpropMaps& maps) {
     const Problem& p = job.p;
     const int panels = kNarrow ? job.taps_per_stage : 2, bytes = job.patch_bytes() + panels * kSquarePanelBytes;
-    Cursor cursor;
+    typename Pipeline::Producer producer{pipeline, job.cluster()};
     each_tile(job, [&](uint32_t patch, int first_filter) FASTOPS_INLINE {
       const Pixel corner = job.patches.corner(patch);
 #pragma unroll 1
@@ -75,107 +68,86 @@ struct Correlate {
         for (int s = 0; s < p.cols.taps; ++s) {
           const Pixel source{corner.image, p.rows.at(corner.row, r) - job.lead(), p.cols.at(corner.col, s)};
 #pragma unroll 1
-          for (int channel = 0; channel < p.in_channels; channel += kPanelCols, cursor.advance()) {
-            Stage& stage = shared.stages[cursor.stage];
-            ptx::Mbarrier& full = shared.ring.acquire(cursor, bytes);
-            load_box(job.sharing == Sharing::x, cursor.stage, stage.x, maps.x, coordinates(channel, source), full);
+          for (int channel = 0; channel < p.in_channels; channel += kPanelCols) {
+            producer.fill(bytes, [&](Stage& stage, ptx::Mbarrier& full) FASTOPS_INLINE {
+              const int turn = producer.cursor.stage;
+              load_box(job.sharing == Sharing::x, turn, stage.x, maps.x, coordinates(channel, source), full);
 #pragma unroll 1
-            for (int i = 0; i < panels; ++i) {
-              const int filter = first_filter + (kNarrow ? 0 : 64 * i), row = r + (kNarrow ? i : 0);
-              const int inner = p.transposed_filters ? filter : channel;
-              const int outer = p.transposed_filters ? channel : filter;
-              load_box(job.sharing == Sharing::w, i, stage.w[i], maps.w, {inner, outer, s, row}, full);
-            }
+              for (int i = 0; i < panels; ++i) {
+                const int filter = first_filter + (kNarrow ? 0 : 64 * i), row = r + (kNarrow ? i : 0);
+                const int inner = p.transposed_filters ? filter : channel;
+                const int outer = p.transposed_filters ? channel : filter;
+                load_box(job.sharing == Sharing::w, i, stage.w[i], maps.w, {inner, outer, s, row}, full);
+              }
+            });
           }
         }
       }
     });
-    if (job.cluster() > 1) shared.ring.drain(cursor);
+    producer.finish();
   }
 
   template <bool kTransposed>
-  static FASTOPS_DEVICE void multiply(PatchResults& results, Shared& shared, Cursor& cursor, const CorrelateJob& job,
-                                      int steps, int consumer) {
+  static FASTOPS_DEVICE void multiply(PatchResults& results, typename Pipeline::Consumer& consumer, const FpropJob& job,
+                                      int steps) {
     const int row_bytes = job.patches.row_pitch() * kPanelRowBytes;
-    int step = 0, tap = 0;
-#pragma unroll 1
-    do {
-      const Stage& stage = shared.stages[cursor.stage];
-      const PanelDescriptor<kTransposed> w(stage.w[kNarrow ? tap : consumer]);
+    const auto issue = [&](const Stage& stage, int tap, bool accumulate) FASTOPS_INLINE {
+      const PanelDescriptor<kTransposed> w(stage.w[kNarrow ? tap : consumer.index]);
       const PanelDescriptor<false> x(stage.x + (kNarrow ? (job.lead() + tap * job.p.rows.dilation) * row_bytes : 0));
-      if (tap == 0) shared.ring.await(cursor);
-      ptx::wgmma_begin();
       FASTOPS_UNROLL
       for (int k = 0; k < 4; ++k)
-        ptx::wgmma<T, kPatchPixels, kTransposed, false>(results, w.at(k), x.at(k), k > 0 || step > 0);
-      ptx::wgmma_commit();
-      ptx::wgmma_await<1>();
-      if (tap == 0 && step > 0) shared.ring.release(cursor.previous_stage(), job.cluster());
-      if (!kNarrow || ++tap == job.taps_per_stage) tap = 0, cursor.advance();
-    } while (++step < steps);
-    if (kNarrow && threadIdx.x % kWarpSize == 0) shared.turn[consumer ^ 1].arrive();
-    ptx::wgmma_await<0>();
-    ptx::pin(results);
-    shared.ring.release(cursor.previous_stage(), job.cluster());
+        ptx::wgmma<T, kPatchPixels, kTransposed, false>(results, w.at(k), x.at(k), k > 0 || accumulate);
+    };
+    consumer.multiply(results, steps, issue, kNarrow ? job.taps_per_stage : 1);
   }
 
-  static FASTOPS_DEVICE void consume(Shared& shared, const CorrelateJob& job, const CorrelateMaps& maps, int consumer) {
+  static FASTOPS_DEVICE void consume(Pipeline& pipeline, const FpropJob& job, const FpropMaps& maps, int index) {
     const Problem& p = job.p;
-    const PatchWriter<T> writer(p, job.patches, maps.y, shared.staging[consumer], 1 + consumer);
+    const PatchWriter<T> writer(p, job.patches, maps.y, pipeline.staging[index], 1 + index);
     const int steps = job.steps();
-    Cursor cursor;
-    int tiles_seen = 0;
+    typename Pipeline::Consumer consumer{pipeline, job.cluster(), index};
     each_tile(job, [&](uint32_t patch, int first_filter) FASTOPS_INLINE {
-      const int tile = tiles_seen++;
-      if (kNarrow && tile % 2 != consumer) return cursor.skip(steps / job.taps_per_stage);
-      if (kNarrow && tile > 0) shared.turn[consumer].wait((tile - 1) / 2 % 2);
+      if (!consumer.claim(steps / job.taps_per_stage)) return;
       PatchResults results;
       if (p.transposed_filters) {
-        multiply<true>(results, shared, cursor, job, steps, consumer);
+        multiply<true>(results, consumer, job, steps);
       } else {
-        multiply<false>(results, shared, cursor, job, steps, consumer);
+        multiply<false>(results, consumer, job, steps);
       }
-      if (!kNarrow) first_filter += 64 * consumer;
+      if (!kNarrow) first_filter += 64 * index;
       if (first_filter < p.out_channels) writer.write(results, patch, first_filter);
     });
     writer.finish();
   }
 
-  static FASTOPS_DEVICE void run(const CorrelateJob& job, const CorrelateMaps& maps) {
-    auto& shared = *dynamic_shared<Shared>();
+  static FASTOPS_DEVICE void run(const FpropJob& job, const FpropMaps& maps) {
     const int warp = warp_index();
-    if (threadIdx.x == 0) {
-      ptx::prefetch(maps.x), ptx::prefetch(maps.w), ptx::prefetch(maps.y);
-      shared.ring.init((kNarrow ? 4 : 8) * job.cluster());
-      shared.turn[0].init(4), shared.turn[1].init(4);
-      ptx::publish_barriers();
-    }
-    __syncthreads();
-    if (job.cluster() > 1) ptx::sync_cluster();
+    if (threadIdx.x == 0) ptx::prefetch(maps.x), ptx::prefetch(maps.w), ptx::prefetch(maps.y);
+    Pipeline& pipeline = Pipeline::start(kNarrow ? 4 : 8, job.cluster());
     ptx::await_previous_kernel();
     if (warp >= 8) {
       ptx::shrink_registers<56>();
-      if (warp == 8 && ptx::elect_one()) produce(shared, job, maps);
+      if (warp == 8 && ptx::elect_one()) produce(pipeline, job, maps);
     } else {
       ptx::grow_registers<224>();
-      consume(shared, job, maps, warp / 4);
+      consume(pipeline, job, maps, warp / 4);
     }
   }
 };
 
-constexpr int kCorrelateThreads = 3 * kWarpgroupSize;
+constexpr int kFpropThreads = 3 * kWarpgroupSize;
 
 template <typename T, bool kNarrow>
-__global__ void __launch_bounds__(kCorrelateThreads, 1)
-    sm90_correlate_kernel(const __grid_constant__ CorrelateJob job, const __grid_constant__ CorrelateMaps maps) {
-  if constexpr (ptx::kHasSm90 && is_half<T>) Correlate<T, kNarrow>::run(job, maps);
+__global__ void __launch_bounds__(kFpropThreads, 1)
+    sm90_fprop_kernel(const __grid_constant__ FpropJob job, const __grid_constant__ FpropMaps maps) {
+  if constexpr (ptx::kHasSm90 && is_half<T>) Fprop<T, kNarrow>::run(job, maps);
 }
 
 namespace {
 
-CorrelateJob job_with(const Problem& p, const Patches& patches, bool is_narrow) {
+FpropJob job_with(const Problem& p, const Patches& patches, bool is_narrow) {
   const int channel_tiles = ceil_div(p.out_channels, is_narrow ? 64 : 128);
-  CorrelateJob job{p, patches, is_narrow, channel_tiles, patches.count() * channel_tiles};
+  FpropJob job{p, patches, is_narrow, channel_tiles, patches.count() * channel_tiles};
   if (channel_tiles % 2 == 0) job.sharing = Sharing::x;
   if (channel_tiles == 1 && job.items % 2 == 0 && p.taps() > 1) job.sharing = Sharing::w;
   if (is_narrow && can_slide(p, patches) && std::abs(p.rows.dilation) <= kLongestHaloDilation) {
@@ -185,7 +157,7 @@ CorrelateJob job_with(const Problem& p, const Patches& patches, bool is_narrow) 
   return job;
 }
 
-double clocks_per_tile(const CorrelateJob& job) {
+double clocks_per_tile(const FpropJob& job) {
   constexpr double kEpilogueClocks = 2500;
   const int panels = job.is_narrow ? 1 : 2;
   const double x = double(job.patch_bytes()) / job.taps_per_stage, w = panels * kSquarePanelBytes;
@@ -194,17 +166,17 @@ double clocks_per_tile(const CorrelateJob& job) {
   return job.is_narrow ? larger(mainloop, (mainloop + kEpilogueClocks) / 2) : mainloop + kEpilogueClocks;
 }
 
-CorrelateJob plan(const Gpu& gpu, const Problem& p) {
+FpropJob plan(const Gpu& gpu, const Problem& p) {
   const auto best_job = [&](bool is_narrow) {
     const auto cost = [&](const Patches& shape) {
       return fits_box(p, shape) ? clocks_per_tile(job_with(p, shape, is_narrow)) : kUnusable;
     };
     return job_with(p, choose_patches(p, kPatchPixels, cost), is_narrow);
   };
-  const auto clocks = [&](const CorrelateJob& job) {
+  const auto clocks = [&](const FpropJob& job) {
     return ceil_div(checked_tiles(job.items), gpu.multiprocessors) * clocks_per_tile(job);
   };
-  const CorrelateJob wide = best_job(false), narrow = best_job(true);
+  const FpropJob wide = best_job(false), narrow = best_job(true);
   return clocks(wide) < clocks(narrow) ? wide : narrow;
 }
 
@@ -219,15 +191,15 @@ TensorMap w_map(const Gpu& gpu, const Problem& p) {
                                .box_rows = 64});
 }
 
-void sm90_correlate(const Gpu& gpu, const Problem& p) {
-  const CorrelateJob job = plan(gpu, p);
-  const CorrelateMaps maps{x_map(gpu, p, job.patches, job.halo()), w_map(gpu, p), y_map(gpu, p, job.patches)};
+void sm90_fprop(const Gpu& gpu, const Problem& p) {
+  const FpropJob job = plan(gpu, p);
+  const FpropMaps maps{x_map(gpu, p, job.patches, job.halo()), w_map(gpu, p), y_map(gpu, p, job.patches)};
   with_half_type(p.dtype, [&]<typename T>(T) {
     const int bytes =
-        job.is_narrow ? sizeof(typename Correlate<T, true>::Shared) : sizeof(typename Correlate<T, false>::Shared);
-    launch(job.is_narrow ? sm90_correlate_kernel<T, true> : sm90_correlate_kernel<T, false>, gpu,
+        job.is_narrow ? sizeof(typename Fprop<T, true>::Pipeline) : sizeof(typename Fprop<T, false>::Pipeline);
+    launch(job.is_narrow ? sm90_fprop_kernel<T, true> : sm90_fprop_kernel<T, false>, gpu,
            {.blocks = smaller(job.items, gpu.multiprocessors / job.cluster() * job.cluster()),
-            .threads = kCorrelateThreads,
+            .threads = kFpropThreads,
             .shared_bytes = bytes,
             .cluster = job.cluster(),
             .starts_early = true},
@@ -237,8 +209,6 @@ void sm90_correlate(const Gpu& gpu, const Problem& p) {
 
 }  // namespace
 
-Launchers sm90_launchers() {
-  return {sm90_moment_parts, sm90_correlate, sm90_weight_gradient_splits, sm90_weight_gradient};
-}
+Launchers sm90_launchers() { return {sm90_moment_parts, sm90_fprop, sm90_wgrad_splits, sm90_wgrad}; }
 
 }  // namespace fastops::conv

@@ -10,7 +10,7 @@
 
 namespace fastops::gemm {
 
-constexpr int kFinishThreads = 256, kRowSumsPerBlock = 4 * kFinishThreads / kWarpSize;
+constexpr int kReduceThreads = 256, kRowSumsPerBlock = 4 * kReduceThreads / kWarpSize;
 
 template <typename A>
 FASTOPS_DEVICE void add_row_sums(const Problem& p, const Partials& partials) {
@@ -27,13 +27,13 @@ FASTOPS_DEVICE void add_row_sums(const Problem& p, const Partials& partials) {
 }
 
 template <typename A, typename Chain>
-__global__ void __launch_bounds__(kFinishThreads)
-    finish_kernel(const __grid_constant__ Problem p, Partials partials, unsigned row_sum_blocks) {
+__global__ void __launch_bounds__(kReduceThreads)
+    split_k_reduce_kernel(const __grid_constant__ Problem p, Partials partials, unsigned row_sum_blocks) {
   using Values = Vec<A, 4>;
   const A* partial = static_cast<const A*>(partials.products);
   const int splits = partials.splits;
   const uint64_t vectors = ceil_div(p.n, 4),
-                 thread = uint64_t{blockIdx.x - row_sum_blocks} * kFinishThreads + threadIdx.x;
+                 thread = uint64_t{blockIdx.x - row_sum_blocks} * kReduceThreads + threadIdx.x;
   const int64_t rows = p.matrices() * p.m, row = thread / vectors, col = (thread - row * vectors) * 4;
   ptx::await_previous_kernel();
   if (blockIdx.x < row_sum_blocks) return add_row_sums<A>(p, partials);
@@ -55,14 +55,14 @@ __global__ void __launch_bounds__(kFinishThreads)
   });
 }
 
-void launch_finish(const Gpu& gpu, const Problem& p, const Partials& partials) {
+void launch_split_k_reduce(const Gpu& gpu, const Problem& p, const Partials& partials) {
   const int64_t row_sum_blocks = partials.shares ? ceil_div(p.m, kRowSumsPerBlock) : 0;
   const int64_t vectors = partials.splits ? p.matrices() * p.m * ceil_div(p.n, 4) : 0;
   const LaunchShape shape{
-      .blocks = row_sum_blocks + ceil_div(vectors, kFinishThreads), .threads = kFinishThreads, .starts_early = true};
+      .blocks = row_sum_blocks + ceil_div(vectors, kReduceThreads), .threads = kReduceThreads, .starts_early = true};
   with_chain(p.epilogue, [&]<typename Chain>(const Chain&) {
-    launch(p.dtype == DType::f64 ? finish_kernel<double, Chain> : finish_kernel<float, Chain>, gpu, shape, p, partials,
-           row_sum_blocks);
+    launch(p.dtype == DType::f64 ? split_k_reduce_kernel<double, Chain> : split_k_reduce_kernel<float, Chain>, gpu,
+           shape, p, partials, row_sum_blocks);
   });
 }
 

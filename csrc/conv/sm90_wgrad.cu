@@ -1,4 +1,4 @@
-// w[split, k, r, s, c] = sum over the split's pixels of y[.., k] * x[.. at tap (r, s), c], on TMA and wgmma.
+// w[split, k, r, s, c] = sum over the split's pixels of y[.., k] * x[.. at tap (r, s), c], on the wgmma pipeline.
 //
 // A stage is a patch of 64 pixels, which is the depth of both operands. A *column* is one tap and 64 input channels.
 // In the plain tile, two consumers take 64 filters each, and share four columns. The sliding tile holds all nine taps
@@ -8,7 +8,7 @@
 
 namespace fastops::conv {
 
-struct GradientJob {
+struct WgradJob {
   Problem p;
   Patches patches;
   bool is_sliding;
@@ -26,12 +26,12 @@ struct GradientJob {
   constexpr int x_box_bytes() const { return (64 + halo() * patches.row_pitch()) * kPanelRowBytes; }
 };
 
-struct GradientMaps {
+struct WgradMaps {
   TensorMap x, y;
 };
 
 template <typename T, bool kSliding>
-class WeightGradient {
+class Wgrad {
  public:
   static constexpr int kConsumers = kSliding ? 3 : 2, kThreads = kConsumers * kWarpgroupSize + kWarpSize;
   static constexpr int kColumns = kSliding ? 3 : 4;  // of one consumer, and also the boxes of x in a stage
@@ -40,38 +40,28 @@ class WeightGradient {
   struct Stage {
     char y[kSliding ? 1 : 2][kSquarePanelBytes], x[kColumns][(kSliding ? 2 : 1) * kSquarePanelBytes];
   };
-  struct Shared {
-    Stage stages[kStages];
-    Ring<kStages> ring;
-  };
-  static_assert(sizeof(Shared) <= 227 * 1024);
+  using Pipeline = WgmmaPipeline<Stage, kStages>;
 
   // The tiles of one split run side by side, and share its pixels in L2.
-  FASTOPS_DEVICE explicit WeightGradient(const GradientJob& job)
+  FASTOPS_DEVICE explicit Wgrad(const WgradJob& job)
       : job_(job),
         p_(job.p),
-        shared_(*dynamic_shared<Shared>()),
         split_index_(blockIdx.x / uint32_t(job.tiles())),
         column_tile_(blockIdx.x / job.filter_tiles() % job.column_tiles()),
         first_filter_(blockIdx.x % job.filter_tiles() * job.filters_per_tile()),
         y_panels_(kSliding || first_filter_ + 64 >= p_.out_channels ? 1 : 2),
         split_(job.patches, job.splits, split_index_) {}
 
-  FASTOPS_DEVICE void run(const GradientMaps& maps) const {
+  FASTOPS_DEVICE void run(const WgradMaps& maps) const {
     const int warp = warp_index(), consumers = kSliding ? kConsumers : y_panels_;
-    if (threadIdx.x == 0) {
-      ptx::prefetch(maps.x), ptx::prefetch(maps.y);
-      shared_.ring.init(4 * consumers * job_.cluster());
-      ptx::publish_barriers();
-    }
-    __syncthreads();
-    if (job_.cluster() > 1) ptx::sync_cluster();
+    if (threadIdx.x == 0) ptx::prefetch(maps.x), ptx::prefetch(maps.y);
+    Pipeline& pipeline = Pipeline::start(4 * consumers, job_.cluster());
     ptx::await_previous_kernel();
     if (warp == 4 * kConsumers) {
-      if (ptx::elect_one()) produce(maps);
+      if (ptx::elect_one()) produce(pipeline, maps);
     } else if (warp < 4 * consumers) {
       float results[32 * kColumns];
-      multiply(results, warp / 4);
+      multiply(results, {pipeline, job_.cluster(), warp / 4});
       store(results, warp / 4);
     }
   }
@@ -88,53 +78,40 @@ class WeightGradient {
   }
 
   // Columns that do not exist keep stale values, which reach only results that are never stored.
-  FASTOPS_DEVICE void produce(const GradientMaps& maps) const {
+  FASTOPS_DEVICE void produce(Pipeline& pipeline, const WgradMaps& maps) const {
     Column boxes[kColumns];
     FASTOPS_UNROLL
     for (int i = 0; i < kColumns; ++i) boxes[i] = kSliding ? column(i, 0) : column(0, i);
     const int box_count = kSliding ? kColumns : smaller(job_.columns() - column_tile_ * kColumns, kColumns);
     const int bytes = y_panels_ * kSquarePanelBytes + box_count * job_.x_box_bytes();
-    RingCursor<kStages> cursor;
+    typename Pipeline::Producer producer{pipeline, job_.cluster()};
 #pragma unroll 1
-    for (int step = 0; step < split_.count; ++step, cursor.advance()) {
+    for (int step = 0; step < split_.count; ++step) {
       const Pixel corner = job_.patches.corner(split_.first + step);
-      Stage& stage = shared_.stages[cursor.stage];
-      ptx::Mbarrier& full = shared_.ring.acquire(cursor, bytes);
-      for (int i = 0; i < y_panels_; ++i)
-        ptx::tma_load(stage.y[i], maps.y, coordinates(first_filter_ + 64 * i, corner), full);
-      FASTOPS_UNROLL
-      for (int i = 0; i < kColumns; ++i) {
-        const Pixel source{corner.image, p_.rows.at(corner.row, boxes[i].row), p_.cols.at(corner.col, boxes[i].col)};
-        if (i < box_count)
-          load_box(job_.cluster() > 1, step + i, stage.x[i], maps.x, coordinates(boxes[i].channel, source), full);
-      }
+      producer.fill(bytes, [&](Stage& stage, ptx::Mbarrier& full) FASTOPS_INLINE {
+        for (int i = 0; i < y_panels_; ++i)
+          ptx::tma_load(stage.y[i], maps.y, coordinates(first_filter_ + 64 * i, corner), full);
+        FASTOPS_UNROLL
+        for (int i = 0; i < kColumns; ++i) {
+          const Pixel source{corner.image, p_.rows.at(corner.row, boxes[i].row), p_.cols.at(corner.col, boxes[i].col)};
+          if (i < box_count)
+            load_box(job_.cluster() > 1, step + i, stage.x[i], maps.x, coordinates(boxes[i].channel, source), full);
+        }
+      });
     }
-    if (job_.cluster() > 1) shared_.ring.drain(cursor);
+    producer.finish();
   }
 
-  FASTOPS_DEVICE void multiply(float (&results)[32 * kColumns], int consumer) const {
+  FASTOPS_DEVICE void multiply(float (&results)[32 * kColumns], typename Pipeline::Consumer consumer) const {
     const int column_pitch = kSliding ? job_.patches.row_pitch() * kPanelRowBytes : kSquarePanelBytes;
-    RingCursor<kStages> cursor;
-    int step = 0;
-#pragma unroll 1
-    do {
-      const Stage& stage = shared_.stages[cursor.stage];
-      const PanelDescriptor<true> y(stage.y[kSliding ? 0 : consumer]);
-      PanelDescriptor<true, 0> x(stage.x[kSliding ? consumer : 0]);
+    consumer.multiply(results, split_.count, [&](const Stage& stage, int, bool accumulate) FASTOPS_INLINE {
+      const PanelDescriptor<true> y(stage.y[kSliding ? 0 : consumer.index]);
+      PanelDescriptor<true, 0> x(stage.x[kSliding ? consumer.index : 0]);
       x.low |= column_pitch >> 4 << 16;  // The distance between panels, known only at run time.
-      shared_.ring.await(cursor);
-      ptx::wgmma_begin();
       FASTOPS_UNROLL
       for (int k = 0; k < 4; ++k)
-        ptx::wgmma<T, 64 * kColumns, true, true>(results, y.at(k), x.at(k), k > 0 || step > 0);
-      ptx::wgmma_commit();
-      ptx::wgmma_await<1>();
-      if (step > 0) shared_.ring.release(cursor.previous_stage(), job_.cluster());
-      cursor.advance();
-    } while (++step < split_.count);
-    ptx::wgmma_await<0>();
-    ptx::pin(results);
-    shared_.ring.release(cursor.previous_stage(), job_.cluster());
+        ptx::wgmma<T, 64 * kColumns, true, true>(results, y.at(k), x.at(k), k > 0 || accumulate);
+    });
   }
 
   // Straight from the registers: four lanes fill a sector, and a block does this only once.
@@ -158,31 +135,30 @@ class WeightGradient {
     }
   }
 
-  const GradientJob& job_;
+  const WgradJob& job_;
   const Problem& p_;
-  Shared& shared_;
   int split_index_, column_tile_, first_filter_, y_panels_;
   Split split_;
 };
 
 template <typename T, bool kSliding>
-__global__ void __launch_bounds__(WeightGradient<T, kSliding>::kThreads, 1)
-    sm90_weight_gradient_kernel(const __grid_constant__ GradientJob job, const __grid_constant__ GradientMaps maps) {
-  if constexpr (ptx::kHasSm90 && is_half<T>) WeightGradient<T, kSliding>(job).run(maps);
+__global__ void __launch_bounds__(Wgrad<T, kSliding>::kThreads, 1)
+    sm90_wgrad_kernel(const __grid_constant__ WgradJob job, const __grid_constant__ WgradMaps maps) {
+  if constexpr (ptx::kHasSm90 && is_half<T>) Wgrad<T, kSliding>(job).run(maps);
 }
 
 namespace {
 
-double clocks_per_patch(const GradientJob& job) {
+double clocks_per_patch(const WgradJob& job) {
   const int y = job.filters_per_tile() * kPanelRowBytes, x = (job.is_sliding ? 3 : 4) * job.x_box_bytes();
   const int shared = job.cluster() > 1 ? x : 0;
   return clocks_for(job.is_sliding ? 1152 : 1024, y + x - shared, shared);
 }
 
-GradientJob plan(const Problem& p) {
+WgradJob plan(const Problem& p) {
   const bool is_sliding = p.rows.taps == 3 && p.cols.taps == 3 && p.rows.stride == 1 && p.rows.dilation == 1;
   const auto cost = [&](const Patches& shape) {
-    const GradientJob job{p, shape, is_sliding};
+    const WgradJob job{p, shape, is_sliding};
     const bool fits_stage = !is_sliding || (can_slide(p, shape) && job.x_box_bytes() <= 2 * kSquarePanelBytes);
     return fits_box(p, shape) && fits_stage ? clocks_per_patch(job) : kUnusable;
   };
@@ -191,22 +167,22 @@ GradientJob plan(const Problem& p) {
 
 }  // namespace
 
-int sm90_weight_gradient_splits(const Gpu& gpu, const Problem& p) {
-  const GradientJob job = plan(p);
+int sm90_wgrad_splits(const Gpu& gpu, const Problem& p) {
+  const WgradJob job = plan(p);
   return choose_splits(p, job.patches, job.tiles(), gpu.multiprocessors, clocks_per_patch(job));
 }
 
-void sm90_weight_gradient(const Gpu& gpu, const Problem& p, int splits) {
-  GradientJob job = plan(p);
+void sm90_wgrad(const Gpu& gpu, const Problem& p, int splits) {
+  WgradJob job = plan(p);
   job.splits = splits;
-  const GradientMaps maps{x_map(gpu, p, job.patches, job.halo()), y_map(gpu, p, job.patches)};
+  const WgradMaps maps{x_map(gpu, p, job.patches, job.halo()), y_map(gpu, p, job.patches)};
   with_half_type(p.dtype, [&]<typename T>(T) {
     const auto run = [&]<int kSliding>(Constant<kSliding>) {
-      using Kernel = WeightGradient<T, kSliding>;
-      launch(sm90_weight_gradient_kernel<T, kSliding>, gpu,
+      using Kernel = Wgrad<T, kSliding>;
+      launch(sm90_wgrad_kernel<T, kSliding>, gpu,
              {.blocks = job.tiles() * splits,
               .threads = Kernel::kThreads,
-              .shared_bytes = sizeof(typename Kernel::Shared),
+              .shared_bytes = sizeof(typename Kernel::Pipeline),
               .cluster = job.cluster(),
               .starts_early = true},
              job, maps);
