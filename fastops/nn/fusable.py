@@ -44,7 +44,7 @@ def is_plain(x: Any) -> bool:
 def unusual_weights(module: nn.Module, *, allow_dtensors: bool = False) -> str | None:
     for name, parameter in module._parameters.items():
         if parameter is None or (
-            type(parameter) in PLAIN_TYPES and parameter.dtype in FLOAT_DTYPES and parameter.layout == torch.strided
+            type(parameter) in PLAIN_TYPES and parameter.dtype in FLOAT_DTYPES and parameter.layout is torch.strided
         ):
             continue
         if hasattr(parameter, "device_mesh"):
@@ -62,22 +62,27 @@ def why_hooked(module: nn.Module) -> str | None:
 
 
 def _own_hook(module: nn.Module) -> str | None:
-    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    state = module.__dict__  # A module's attributes are slow to read, since its class has a __getattr__.
+    if state["_forward_pre_hooks"] or state["_backward_hooks"] or state["_backward_pre_hooks"]:
         return "it has a hook"
-    for hook in module._forward_hooks.values():
-        if torch.compiler.is_compiling() or not any(is_idle(hook) for is_idle in IDLE_HOOK_TESTS):
-            return "it has a hook"
+    hooks = state["_forward_hooks"]
+    if hooks and (torch.compiler.is_compiling() or not all(map(_is_idle, hooks.values()))):
+        return "it has a hook"
     return None
+
+
+def _is_idle(hook: Any) -> bool:
+    return any(is_idle(hook) for is_idle in IDLE_HOOK_TESTS)
 
 
 def _why_not_bare(module: Any, kind: Kind) -> str | None:
     """Why calling the module might do anything but what its `kind` is known to do."""
-    patch = module.__dict__.get(PATCH) if isinstance(module, nn.Module) else None
-    if patch is not None:
-        return _own_hook(module) or patch.why_not_inlined(module, kind)
+    state = module.__dict__ if isinstance(module, nn.Module) else {}
+    if PATCH in state:
+        return _own_hook(module) or state[PATCH].why_not_inlined(module, kind)
     if type(module) is not kind:
         return f"it is a {type(module).__module__}.{type(module).__name__}"
-    if "forward" in module.__dict__ or kind.forward is not _forwards[kind]:
+    if "forward" in state or kind.forward is not _forwards[kind]:
         return "something else has replaced its forward"
     return _own_hook(module) or unusual_weights(module)
 

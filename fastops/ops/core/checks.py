@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fastops.ops.core.dtypes import FLOAT_DTYPES, HALF_DTYPES, matmul_dtype
 
@@ -23,6 +24,13 @@ def shape_error(op: str, argument: str, tensor: Tensor, accepted: str) -> ValueE
 def is_distributed(tensor: Any) -> bool:
     """Asks without importing DTensor, which is slow to load and which some builds of torch lack."""
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
+def is_ordinary(x: Any) -> bool:
+    """Contiguous, of a floating-point dtype, and in eager mode. The cheapest ops need ask no more of it."""
+    if is_compiling() or type(x) not in _PLAIN_TYPES:
+        return False
+    return x.dtype in FLOAT_DTYPES and x.layout is torch.strided and not x.is_nested and x.is_contiguous()
 
 
 def check_floats(op: str, required: int = 1, /, **tensors: Tensor | None) -> None:

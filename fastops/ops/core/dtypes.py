@@ -10,7 +10,7 @@ MaybeTensor = Tensor | None
 MaybeDType = torch.dtype | None
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)  # The commonest are found first.
 
 # Which ops autocast runs in float32 differs between devices and versions of torch, so ask it.
 _UPCAST = {

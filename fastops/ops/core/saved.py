@@ -49,7 +49,10 @@ class Unsaved:
 
     def __init__(self, tensors: Sequence[Tensor | None]) -> None:
         self._tensors = tensors
-        self._versions = [None if each is None or each.is_inference() else version_of(each) for each in tensors]
+        try:
+            self._versions = [version_of(each) for each in tensors if each is not None]
+        except RuntimeError:  # An inference tensor has none, and cannot be changed in place.
+            self._versions = [version_of(each) for each in tensors if each is not None and not each.is_inference()]
 
     def unchanged(self, op: str) -> Sequence[Any]:
         if self._versions != Unsaved(self._tensors)._versions:

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from fastops.ops.core.checks import check_broadcasts_to, check_choice, check_floats, check_mixable, complaint
+from fastops.ops.core.checks import (
+    check_broadcasts_to,
+    check_choice,
+    check_floats,
+    check_mixable,
+    complaint,
+    is_ordinary,
+)
 from fastops.ops.core.copy import cast_op, to_dtype
 from fastops.ops.core.cost import Cost, bytes_of
 from fastops.ops.core.dtypes import result_dtype, widen
@@ -53,18 +60,18 @@ activation_backward.outputs(lambda grad, x, *_: empty_like(x))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, bias, *ctx.curve = inputs
-    ctx.bias_shape = None if bias is None else bias.shape
-    if name := _DERIVATIVE_FROM_OUTPUT.get(ctx.curve[0]):
-        ctx.curve[0], x, bias = name, output, None
+    x, bias, name, alpha, threshold = inputs
+    ctx.settings = None if bias is None else bias.shape, _DERIVATIVE_FROM_OUTPUT.get(name, name), alpha, threshold
+    if name in _DERIVATIVE_FROM_OUTPUT:
+        x, bias = output, None
     ctx.save_for_backward(x, bias)
 
 
 @activation.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
-    grad_x = activation_backward(grad, *ctx.saved_tensors, *ctx.curve)
-    wanted = ctx.bias_shape is not None and ctx.needs_input_grad[1]
-    return grad_x, sum_to(grad_x, ctx.bias_shape, grad_x.dtype) if wanted else None
+    bias_shape, *curve = ctx.settings
+    grad_x = activation_backward(grad, *ctx.saved_tensors, *curve)
+    return grad_x, sum_to(grad_x, bias_shape, grad_x.dtype) if ctx.needs_input_grad[1] else None
 
 
 def _overwrite(op: str, x: Tensor, curve: tuple[str, float, float]) -> Tensor:
@@ -90,6 +97,8 @@ def _activate(
     threshold: float = 0.0,
     name: str | None = None,
 ) -> Tensor:
+    if bias is None and not inplace and is_ordinary(x):
+        return activation(x, None, name or op, alpha, threshold)
     if isinstance(x, Proxy):  # as under fastops.fuse
         return x.tracer.create_proxy("call_function", _activate, (name or op, x, bias, inplace, alpha), {})
     check_floats(op, input=x, bias=bias)
@@ -104,8 +113,10 @@ def _activate(
 
 
 def gelu_name(op: str, approximate: str) -> str:
+    if approximate == "none":
+        return "gelu"
     check_choice(op, "approximate", approximate, ("none", "tanh"))
-    return "gelu" if approximate == "none" else "gelu_tanh"
+    return "gelu_tanh"
 
 
 def relu(input: Tensor, inplace: bool = False, *, bias: Tensor | None = None) -> Tensor:

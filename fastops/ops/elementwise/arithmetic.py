@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.core.checks import broadcast_shape, check_floats
+from fastops.ops.core.checks import broadcast_shape, check_floats, is_ordinary
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import widen
 from fastops.ops.core.layout import empty_like
@@ -31,7 +31,8 @@ def _(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.operands = [(operand.shape, operand.dtype) for operand in inputs]
+    a, b = inputs
+    ctx.operands = (a.shape, a.dtype), (b.shape, b.dtype)
 
 
 @add_op.gradient(_save)
@@ -52,9 +53,9 @@ def _(ctx: Any, grad: Tensor) -> list[Tensor | None]:
 
 
 def _promoted(op: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    check_floats(op, 2, input=a, other=b)
-    if a.dtype is b.dtype and a.dim() == b.dim() and a.shape == b.shape:
+    if is_ordinary(a) and is_ordinary(b) and (a.dtype, a.shape, a.device) == (b.dtype, b.shape, b.device):
         return a, b
+    check_floats(op, 2, input=a, other=b)
     broadcast_shape(op, "the shape of other", b.shape, a.shape)
     dtype = torch.promote_types(a.dtype, b.dtype)
     if (a.dim() == 0) != (b.dim() == 0):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.core.checks import check_floats, check_indices, complaint, shape_error
+from fastops.ops.core.checks import check_floats, check_indices, complaint, is_ordinary, shape_error
 from fastops.ops.core.copy import copy_into
 from fastops.ops.core.dtypes import widen
 from fastops.ops.core.in_place import in_place
@@ -82,6 +82,8 @@ def dropout(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, seed: Tensor | None = None
 ) -> Tensor:
     """As `torch.nn.functional.dropout`. `seed`, one int64, fixes the mask; otherwise torch's generator draws one."""
+    if is_ordinary(input):
+        return _dropout("dropout", dropout_op, input, p, training, inplace, seed)
     check_floats("dropout", input=input)
     permuted = input.dim() == 4 and not input.is_contiguous() and input.permute(0, 2, 3, 1).is_contiguous()
     apply = _drop_channels_last if permuted else dropout_op if seed is not None or inplace else _drop_in_memory_order

@@ -114,17 +114,18 @@ avg_pool2d_backward.outputs(lambda grad, window, height, width, *rest: _resized(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:
-    x, window, _, _, *ctx.options = inputs
-    ctx.geometry, ctx.channels_last = (window, *x.shape[2:]), has_channels_last(x)
-    if isinstance(output, tuple):
+    ctx.settings = inputs[0].shape, has_channels_last(inputs[0]), inputs[1:]
+    if type(output) is tuple:
         ctx.save_for_backward(output[1])
 
 
 @max_pool2d_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (max_pool2d_backward(grad, *ctx.saved_tensors, *ctx.geometry, ctx.channels_last),)
+    shape, channels_last, (window, *_) = ctx.settings
+    return (max_pool2d_backward(grad, *ctx.saved_tensors, window, *shape[2:], channels_last),)
 
 
 @avg_pool2d_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (avg_pool2d_backward(grad, *ctx.geometry, *ctx.options, ctx.channels_last),)
+    shape, channels_last, (window, _, _, *options) = ctx.settings
+    return (avg_pool2d_backward(grad, window, *shape[2:], *options, channels_last),)

@@ -59,11 +59,11 @@ def _norm(op: str, x: Tensor, residual: Any, shape: Sequence[int], weight: Any, 
     options = _options(op, x, residual, shape, weight, bias, *settings)
     layer, rank = norm.layer_norm if options.centered else norm.rms_norm, len(shape)
     if rank == 1:
-        return tuple(layer(x, residual, Parameters(weight, bias), options))
+        return layer(x, residual, Parameters(weight, bias), options)
     rows: list[Any] = [
         None if t is None else merge_dims(t, t.dim() - rank, t.dim()) for t in (x, residual, weight, bias)
     ]
-    return tuple([each.view(x.shape) for each in layer(rows[0], rows[1], Parameters(rows[2], rows[3]), options)])
+    return [each.view(x.shape) for each in layer(rows[0], rows[1], Parameters(rows[2], rows[3]), options)]
 
 
 def layer_norm(
@@ -108,7 +108,8 @@ def add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """Returns `layer_norm(input + residual, ...)` and `input + residual`, in one pass."""
     check_floats("add_layer_norm", residual=residual)
-    return _norm("add_layer_norm", input, residual, normalized_shape, weight, bias, eps, out_dtype, "torch")
+    y, summed = _norm("add_layer_norm", input, residual, normalized_shape, weight, bias, eps, out_dtype, "torch")
+    return y, summed
 
 
 def add_rms_norm(
@@ -123,4 +124,5 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """Returns `rms_norm(input + residual, ...)` and `input + residual`, in one pass."""
     check_floats("add_rms_norm", residual=residual)
-    return _norm("add_rms_norm", input, residual, normalized_shape, weight, None, eps, out_dtype, casting)
+    y, summed = _norm("add_rms_norm", input, residual, normalized_shape, weight, None, eps, out_dtype, casting)
+    return y, summed

@@ -123,8 +123,8 @@ def _check_sum(op: str, x: Tensor, dim: Dims, dtype: torch.dtype | None) -> tupl
 
 
 def _sum(op: str, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
-    read_as, shape, *arguments = _check_sum(op, x, dim, dtype)
-    y = sum_op(to_dtype(x, read_as), *arguments)
+    read_as, shape, dims, divisor, dtype = _check_sum(op, x, dim, dtype)
+    y = sum_op(to_dtype(x, read_as), dims, divisor, dtype)
     return y if keepdim else y.view(shape)
 
 

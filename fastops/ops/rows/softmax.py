@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.core.checks import check_dim, check_float_dtype, check_floats
+from fastops.ops.core.checks import check_dim, check_float_dtype, check_floats, is_ordinary
 from fastops.ops.core.copy import contiguous, to_dtype
 from fastops.ops.core.dtypes import HALF_DTYPES, result_dtype, widen
 from fastops.ops.core.registry import kernel
@@ -38,6 +38,8 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
 
 
 def _softmax(op: str, x: Tensor, dim: int | None, dtype: torch.dtype | None) -> Tensor:
+    if dtype is None and is_ordinary(x) and type(dim) is int and x.dim() > 0 and dim in (-1, x.dim() - 1):
+        return softmax_op(x, op == "log_softmax", result_dtype(op + ".int", x))
     check_floats(op, input=x)
     dim = check_dim(op, (0 if x.dim() in (0, 1, 3) else 1) if dim is None else dim, x)  # None is torch's legacy choice.
     dtype = dtype or result_dtype(op + ".int", x)
