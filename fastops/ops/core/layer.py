@@ -71,6 +71,11 @@ def _leaves(weights: Any) -> Sequence[MaybeTensor]:
     return [tensor for pair in weights for tensor in ((None, None) if pair is None else pair)]
 
 
+def flat_arguments(x: Tensor, addend: MaybeTensor, weights: Any, options: Any) -> tuple[Any, ...]:
+    """As a layer's op takes them."""
+    return x, addend, *_leaves(weights), *flattened(options)
+
+
 class Node:
     """A pair, for eager mode.
 
@@ -173,7 +178,7 @@ class Layer(Node):
         if is_compiling():
             if is_exporting_to_onnx():
                 return self.forward(x, addend, weights, options, None)[0]
-            return self.operator.op(x, addend, *_leaves(weights), *flattened(options))
+            return self.operator.op(*flat_arguments(x, addend, weights, options))
         return Node.__call__(self, x, addend, weights, options)
 
     def _nested(self, flat: tuple[Any, ...]) -> list[Any]:

@@ -36,9 +36,11 @@ class Training:
         """
         leaf = self.leaf
         total = None if leaf is None else leaf.grad
-        if leaf is None or total is None or torch.is_grad_enabled() or not reaches_every_leaf():
+        if leaf is None or total is None or torch.is_grad_enabled() or torch.compiler.is_compiling():
             return None
-        if has_gradient_hooks(leaf) or (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        if not reaches_every_leaf() or has_gradient_hooks(leaf):
+            return None
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
             return None
         if not leaf.requires_grad or (leaf.is_cuda and raw_stream(leaf.get_device()) != 0):
             return None
