@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <map>
 #include <tuple>
 
@@ -9,7 +10,7 @@ namespace fastops {
 // each thread.
 template <typename Make, typename... Keys>
 auto cached_plan(const Make& make, const Keys&... keys) {
-  constexpr size_t kMostPlans = 4096;  // Sizes that keep changing must not fill memory.
+  constexpr std::size_t kMostPlans = 4096;  // Sizes that keep changing must not fill memory.
   thread_local std::map<std::tuple<Keys...>, decltype(make())> plans;
   const std::tuple<Keys...> key{keys...};
   if (const auto found = plans.find(key); found != plans.end()) return found->second;

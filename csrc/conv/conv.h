@@ -4,6 +4,8 @@
 // That is fprop. dgrad, the input's gradient, has the same form, so the only other kernel is wgrad, the weight's.
 #pragma once
 
+#include <compare>
+
 #include "common/dtype.h"
 #include "common/gpu.h"
 #include "common/integer.h"
@@ -18,6 +20,7 @@ struct Axis {
 
   constexpr int at(int output, int tap = 0) const { return output * stride + offset + tap * dilation; }
   constexpr bool has_input(int index) const { return static_cast<unsigned>(index) < static_cast<unsigned>(inputs); }
+  auto operator<=>(const Axis&) const = default;
 };
 
 struct Pixel {

@@ -4,6 +4,7 @@
 // stride thins it out, and TMA fills the padding with zeros.
 #pragma once
 
+#include "common/plan_cache.h"
 #include "common/shared_tile.cuh"
 #include "common/wgmma_pipeline.cuh"
 #include "conv/patches.h"
@@ -61,6 +62,12 @@ constexpr double clocks_for(double tensor_clocks, double own_bytes, double share
       larger((own_bytes + shared_bytes) / kBytesPerClockIn, (own_bytes + shared_bytes / 2) / kBytesPerClockOfL2);
   // Where the tensor cores decide, the last term still prefers fewer bytes.
   return larger(tensor_clocks, loads) + loads / 100;
+}
+
+// A search for patches tries dozens of shapes, and sees no more of a problem than its sizes.
+template <typename Search>
+auto cached_search(const Problem& p, int multiprocessors, const Search& search) {
+  return cached_plan(search, p.images, p.in_channels, p.out_channels, p.rows, p.cols, multiprocessors);
 }
 
 int sm90_wgrad_splits(const Gpu& gpu, const Problem& p);

@@ -176,8 +176,11 @@ FpropJob plan(const Gpu& gpu, const Problem& p) {
   const auto clocks = [&](const FpropJob& job) {
     return ceil_div(checked_tiles(job.items), gpu.multiprocessors) * clocks_per_tile(job);
   };
-  const FpropJob wide = best_job(false), narrow = best_job(true);
-  return clocks(wide) < clocks(narrow) ? wide : narrow;
+  const auto [patches, is_narrow] = cached_search(p, gpu.multiprocessors, [&] {
+    const FpropJob wide = best_job(false), narrow = best_job(true);
+    return clocks(wide) < clocks(narrow) ? std::pair(wide.patches, false) : std::pair(narrow.patches, true);
+  });
+  return job_with(p, patches, is_narrow);
 }
 
 int64_t sm90_moment_parts(const Gpu& gpu, const Problem& p) { return plan(gpu, p).patches.count(); }

@@ -155,25 +155,25 @@ double clocks_per_patch(const WgradJob& job) {
   return clocks_for(job.is_sliding ? 1152 : 1024, y + x - shared, shared);
 }
 
-WgradJob plan(const Problem& p) {
+WgradJob plan(const Gpu& gpu, const Problem& p) {
   const bool is_sliding = p.rows.taps == 3 && p.cols.taps == 3 && p.rows.stride == 1 && p.rows.dilation == 1;
   const auto cost = [&](const Patches& shape) {
     const WgradJob job{p, shape, is_sliding};
     const bool fits_stage = !is_sliding || (can_slide(p, shape) && job.x_box_bytes() <= 2 * kSquarePanelBytes);
     return fits_box(p, shape) && fits_stage ? clocks_per_patch(job) : kUnusable;
   };
-  return {p, choose_patches(p, 64, cost), is_sliding};
+  return {p, cached_search(p, gpu.multiprocessors, [&] { return choose_patches(p, 64, cost); }), is_sliding};
 }
 
 }  // namespace
 
 int sm90_wgrad_splits(const Gpu& gpu, const Problem& p) {
-  const WgradJob job = plan(p);
+  const WgradJob job = plan(gpu, p);
   return choose_splits(p, job.patches, job.tiles(), gpu.multiprocessors, clocks_per_patch(job));
 }
 
 void sm90_wgrad(const Gpu& gpu, const Problem& p, int splits) {
-  WgradJob job = plan(p);
+  WgradJob job = plan(gpu, p);
   job.splits = splits;
   const WgradMaps maps{x_map(gpu, p, job.patches, job.halo()), y_map(gpu, p, job.patches)};
   with_half_type(p.dtype, [&]<typename T>(T) {

@@ -9,7 +9,7 @@ Tensor gemm(Tensor a, Tensor b, ScalarType dtype, bool allow_tf32) {
   Call call("gemm", a);
   Product product(call, Matrix::batched(call, a), Matrix::batched(call, b), allow_tf32);
   product.set_output_dtype(dtype_of(dtype));
-  Tensor out = product.new_output(0, with_last_size(a, product.p.n));
+  Tensor out = product.new_output(0, a);
   product.run();
   return out;
 }
@@ -17,7 +17,7 @@ Tensor gemm(Tensor a, Tensor b, ScalarType dtype, bool allow_tf32) {
 void gemm_into(Tensor out, Tensor a, Tensor b, MaybeTensor bias, bool accumulates, bool allow_tf32) {
   Call call("gemm_into", a);
   Product product(call, Matrix::batched(call, a), Matrix::batched(call, b), allow_tf32);
-  call.require(out.dim() == 2 && shape_of(out) == with_last_size(a, product.p.n) &&
+  call.require(a.dim() == 2 && out.dim() == 2 && out.size(0) == product.p.m && out.size(1) == product.p.n &&
                    (out.stride(1) == 1 || out.size(1) <= 1 || out.size(0) == 0),
                "an output of the product's shape, with contiguous rows");
   product.set_output_dtype(dtype_of(out));

@@ -10,8 +10,8 @@ Matrix weight_matrix(const Call& call, const Tensor& weight) {
   return Matrix::batched(call, weight);
 }
 
-MaybeTensor new_output_if(bool wanted, Product& product, int index, const Shape& shape) {
-  return wanted ? MaybeTensor(product.new_output(index, shape)) : std::nullopt;
+MaybeTensor new_output_if(bool wanted, Product& product, int index, const Tensor& like) {
+  return wanted ? MaybeTensor(product.new_output(index, like)) : std::nullopt;
 }
 
 Tensor linear_forward(Tensor x, Tensor matrix, MaybeTensor bias, MaybeTensor residual, ScalarType dtype, bool tf32) {
@@ -20,7 +20,7 @@ Tensor linear_forward(Tensor x, Tensor matrix, MaybeTensor bias, MaybeTensor res
   product.set_output_dtype(dtype_of(dtype));
   product.set_bias(bias);
   if (residual) product.set_steps(AddResidual{}), product.set_input(0, residual);
-  Tensor y = product.new_output(0, with_last_size(x, product.p.n));
+  Tensor y = product.new_output(0, x);
   product.run();
   return y;
 }
@@ -31,8 +31,7 @@ std::tuple<Tensor, MaybeTensor> linear_activation_forward(Tensor x, Tensor matri
   Product product(call, Matrix::flattened(call, x), weight_matrix(call, matrix).t(), tf32);
   product.set_bias(bias);
   product.set_steps(Activate{.function = activation_named(activation)});
-  const Shape shape = with_last_size(x, product.p.n);
-  std::tuple results{product.new_output(0, shape), new_output_if(save, product, 1, shape)};
+  std::tuple results{product.new_output(0, x), new_output_if(save, product, 1, x)};
   product.run();
   return results;
 }
@@ -41,13 +40,11 @@ std::tuple<Tensor, MaybeTensor, MaybeTensor> linear_gate_forward(Tensor x, Tenso
                                                                  Tensor up, MaybeTensor up_bias, std::string activation,
                                                                  bool save, bool tf32) {
   Call call("linear_gate_forward", x);
-  call.require(shape_of(gate) == shape_of(up), "two weights of one shape");
+  call.require(gate.sizes().equals(up.sizes()), "two weights of one shape");
   Product product(call, Matrix::flattened(call, x), weight_matrix(call, gate).t(), tf32);
   product.set_bias(gate_bias, up_bias);
   product.set_steps(Activate{.function = activation_named(activation)}, Gate{});
-  const Shape shape = with_last_size(x, product.p.n);
-  std::tuple results{product.new_output(0, shape), new_output_if(save, product, 1, shape),
-                     new_output_if(save, product, 2, shape)};
+  std::tuple results{product.new_output(0, x), new_output_if(save, product, 1, x), new_output_if(save, product, 2, x)};
   product.run(weight_matrix(call, up).t());
   return results;
 }
@@ -59,12 +56,12 @@ Rope rope_step(Call& call, const Tensor& x, int64_t cols, Tensor cos, Tensor sin
   call.require(larger(x.size(0) * x.size(1), larger(cols, head_size)) <= INT32_MAX, "under 2^31 tokens and columns");
   call.require(head_size > 0 && cols % head_size == 0, "a weight of whole heads");
   call.require(heads >= 0 && heads <= cols / head_size, "no more rotated heads than the weight has");
-  call.require(shape_of(sin) == shape_of(cos), "two tables of one shape");
+  call.require(sin.sizes().equals(cos.sizes()), "two tables of one shape");
   const int64_t samples = cos.size(0), length = x.size(1), pairs = cos.size(2);
   call.require((samples == 1 || samples == x.size(0)) && cos.size(1) == length && 2 * pairs <= head_size,
                "tables that fit the input");
   const DType accumulator = accumulator_of(dtype_of(x));
-  if (cos.stride(2) != 1 || strides_of(sin) != strides_of(cos) || dtype_of(sin) != dtype_of(cos))
+  if (cos.stride(2) != 1 || !sin.strides().equals(cos.strides()) || dtype_of(sin) != dtype_of(cos))
     cos = widened(call, cos, accumulator), sin = widened(call, sin, accumulator);
   call.require_accumulates_in(dtype_of(cos), accumulator);
   return {.cos = call.buffer(cos).data,
@@ -85,7 +82,7 @@ Tensor linear_rope_forward(Tensor x, Tensor matrix, MaybeTensor bias, Tensor cos
   Product product(call, Matrix::flattened(call, x), weight_matrix(call, matrix).t(), tf32);
   product.set_bias(bias);
   product.set_steps(rope_step(call, x, product.p.n, cos, sin, heads, head_size, interleaved));
-  Tensor y = product.new_output(0, with_last_size(x, product.p.n));
+  Tensor y = product.new_output(0, x);
   product.run();
   return y;
 }
@@ -99,11 +96,12 @@ struct Wgrad {
   Wgrad(Call& call, const Matrix& grad, const MaybeTensor& x, MaybeDType weight_dtype, MaybeDType bias_dtype, bool tf32,
         const Tensor* total = nullptr) {
     call.require(weight_dtype.has_value() + (total != nullptr) == x.has_value(), "x with either weight_dtype or total");
-    const DType accumulator = accumulator_of(dtype_of(grad.tensor));
+    const DType accumulator = accumulator_of(grad.buffer.dtype);
     Matrix right = x ? Matrix::flattened(call, *x) : grad;
-    const Shape shape{grad.cols(), right.cols()};
+    const int64_t shape[] = {grad.cols(), right.cols()};
     if (weight_dtype) grad_weight = call.empty(shape, dtype_of(*weight_dtype));
-    if (total) call.require(total->is_contiguous() && shape_of(*total) == shape, "a contiguous total like the weight");
+    if (total)
+      call.require(total->is_contiguous() && total->sizes().equals(shape), "a contiguous total like the weight");
     if (bias_dtype) {
       call.require_accumulates_in(dtype_of(*bias_dtype), accumulator);
       grad_bias = call.empty({grad.cols()}, dtype_of(*bias_dtype));
@@ -142,9 +140,8 @@ struct Dgrad {
       second_derivative ? product->set_steps(MulDerivatives<2>{}) : product->set_steps(MulDerivatives<1>{});
     product->set_input(0, addend ? addend : derivative);
     product->set_input(1, second_derivative);
-    const Shape shape = with_last_size(grad, product->p.n);
-    grad_x = product->new_output(0, shape);
-    second_grad_x = new_output_if(second_derivative.has_value(), *product, 1, shape);
+    grad_x = product->new_output(0, grad);
+    second_grad_x = new_output_if(second_derivative.has_value(), *product, 1, grad);
     if (product->is_empty()) {
       product.reset();
     } else {

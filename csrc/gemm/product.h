@@ -6,17 +6,18 @@
 
 namespace fastops::gemm {
 
-// A view of a tensor as [batch, batch, rows, cols]. Making one costs no call into torch.
+// A view of a tensor as [batch, batch, rows, cols]. It asks torch for the memory once, since each question is a call.
 struct Matrix {
   static constexpr int kRows = 2, kCols = 3;
   Tensor tensor;
+  Buffer buffer;  // null if there are no elements
   int64_t sizes[4], strides[4];
 
   // The last two dimensions, after at most two of batch.
   static Matrix batched(const Call& call, const Tensor& tensor) {
     const auto sizes = tensor.sizes(), strides = tensor.strides();
     call.require(sizes.size() >= 2 && sizes.size() <= 4, "two to four dimensions");
-    Matrix matrix{tensor, {1, 1}, {0, 0}};
+    Matrix matrix{tensor, call.buffer(tensor), {1, 1}, {0, 0}};
     std::copy_backward(sizes.begin(), sizes.end(), matrix.sizes + 4);
     std::copy_backward(strides.begin(), strides.end(), matrix.strides + 4);
     return matrix;
@@ -32,14 +33,15 @@ struct Matrix {
       if (sizes[dim] == 1 || strides[dim] == rows * row_stride || tensor.numel() == 0) continue;
       return flattened(call, call.copy_of(tensor));
     }
-    return {tensor, {1, 1, rows, sizes.back()}, {0, 0, row_stride, strides.back()}};
+    return {tensor, call.buffer(tensor), {1, 1, rows, sizes.back()}, {0, 0, row_stride, strides.back()}};
   }
 
   int64_t rows() const { return sizes[kRows]; }
   int64_t cols() const { return sizes[kCols]; }
 
   Matrix t() const {
-    return {tensor, {sizes[0], sizes[1], cols(), rows()}, {strides[0], strides[1], strides[kCols], strides[kRows]}};
+    return {
+        tensor, buffer, {sizes[0], sizes[1], cols(), rows()}, {strides[0], strides[1], strides[kCols], strides[kRows]}};
   }
 
   // Whether the rows lie closer together than the columns. The stride of a single row or column says nothing.
@@ -50,7 +52,7 @@ struct Matrix {
 
   // Tensor cores load rows in 16-byte pieces. A matrix that does not come in those is copied into padded rows.
   Matrix with_addressable_rows(Call& call) const {
-    const int vector = 16 / size_of(dtype_of(tensor));
+    const int vector = 16 / size_of(buffer.dtype);
     Matrix result = *this;
     if (cols() == 1) result.strides[kCols] = 1;
     if (rows() == 1) result.strides[kRows] = vector;
@@ -58,19 +60,20 @@ struct Matrix {
       if (sizes[dim] == 1) result.strides[dim] = 0;
     }
     const int64_t* steps = result.strides;
-    const bool aligned = reinterpret_cast<uintptr_t>(call.buffer(tensor).data) % 16 == 0 &&
-                         (steps[0] | steps[1] | steps[kRows]) % vector == 0;
-    return tensor.numel() == 0 || (aligned && steps[kCols] == 1 && steps[kRows] > 0) ? result : with_padded_rows(call);
+    const bool aligned =
+        reinterpret_cast<uintptr_t>(buffer.data) % 16 == 0 && (steps[0] | steps[1] | steps[kRows]) % vector == 0;
+    return !buffer || (aligned && steps[kCols] == 1 && steps[kRows] > 0) ? result : with_padded_rows(call);
   }
 
   // A copy. A broadcast batch is copied once, and long rows start on a cache line.
   Matrix with_padded_rows(Call& call) const {
-    const DType dtype = dtype_of(tensor);
+    const DType dtype = buffer.dtype;
     const Shape shape{strides[0] ? sizes[0] : 1, strides[1] ? sizes[1] : 1, rows(), cols()};
     const int64_t pitch = round_up(cols(), (cols() > 256 ? 128 : 16) / size_of(dtype));
     const Shape padded{shape[0] > 1 ? shape[1] * rows() * pitch : 0, shape[1] > 1 ? rows() * pitch : 0, pitch, 1};
     Matrix result = *this;
     result.tensor = call.keep_alive(call.empty(shape, padded, dtype));
+    result.buffer = call.buffer(result.tensor);
     call.copy_into(result.tensor, view_of(tensor, shape, Shape(strides, strides + 4)));
     std::copy(padded.begin(), padded.end(), result.strides);
     return result;
@@ -91,7 +94,7 @@ class Product {
   Product(Call& call, const Matrix& a, const Matrix& b, bool allow_tf32) : call_(call), a_(a), b_(b.t()) {
     call.require(a.cols() == b.rows() && a.sizes[0] == b.sizes[0] && a.sizes[1] == b.sizes[1],
                  "matrices whose sizes agree");
-    p = {.dtype = dtype_of(a.tensor), .m = a.rows(), .n = b.cols(), .k = a.cols(), .batch = {a.sizes[0], a.sizes[1]}};
+    p = {.dtype = a.buffer.dtype, .m = a.rows(), .n = b.cols(), .k = a.cols(), .batch = {a.sizes[0], a.sizes[1]}};
     p.epilogue.dtype = p.dtype;
     p.epilogue.stride = p.n;
     path_ = path_for(call.gpu(), p, allow_tf32);
@@ -121,10 +124,16 @@ class Product {
     p.epilogue.inputs[index] = call_.contiguous(input, p.matrices() * p.m * p.n, p.epilogue.dtype).data;
   }
 
-  // `shape` has the product's elements, in any number of dimensions.
-  Tensor new_output(int index, const Shape& shape) {
-    Tensor output = call_.empty(shape, p.epilogue.dtype);
-    p.epilogue.outputs[index] = call_.buffer(output).data;
+  // Its rows have the shape of those of `like`, which is A in any number of dimensions.
+  Tensor new_output(int index, const Tensor& like) {
+    constexpr size_t kMostDims = 64;
+    const auto given = like.sizes();
+    call_.require(given.size() <= kMostDims, "at most 64 dimensions");
+    int64_t sizes[kMostDims];
+    std::copy(given.begin(), given.end(), sizes);
+    sizes[given.size() - 1] = p.n;
+    Tensor output = call_.empty({sizes, given.size()}, p.epilogue.dtype);
+    p.epilogue.outputs[index] = is_empty() ? nullptr : output.mutable_data_ptr();
     return output;
   }
 
@@ -171,15 +180,11 @@ class Product {
 
   // `matrix` is [m or n, k].
   Operand operand(Matrix& matrix, bool transposed) {
-    call_.require(dtype_of(matrix.tensor) == p.dtype, "operands of one dtype");
+    call_.require(matrix.buffer.dtype == p.dtype, "operands of one dtype");
     if (path_ != Path::simt)
       matrix = transposed ? matrix.t().with_addressable_rows(call_).t() : matrix.with_addressable_rows(call_);
     const int64_t* strides = matrix.strides;
-    return {call_.buffer(matrix.tensor).data,
-            strides[Matrix::kRows],
-            strides[Matrix::kCols],
-            {strides[0], strides[1]},
-            transposed};
+    return {matrix.buffer.data, strides[Matrix::kRows], strides[Matrix::kCols], {strides[0], strides[1]}, transposed};
   }
 
   Call& call_;
@@ -188,11 +193,5 @@ class Product {
   Plan plan_{};
   void* workspace_ = nullptr;
 };
-
-inline Shape with_last_size(const Tensor& tensor, int64_t size) {
-  Shape shape = shape_of(tensor);
-  shape.back() = size;
-  return shape;
-}
 
 }  // namespace fastops::gemm

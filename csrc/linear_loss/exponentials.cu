@@ -80,17 +80,17 @@ FASTOPS_DEVICE void exponentiate_strip(float (&z)[kValues], const ExponentialPar
     port.reclaim<Port::kBuffers - 1>();
     FASTOPS_UNROLL
     for (int c = 0; c < kPanelCols; c += 16) {
-      const auto slopes = Vec<float, 8>::from([&](int i) {
+      const auto grad_logits = Vec<float, 8>::from([&](int i) {
         const int half = i / 2 % 2;
         const float logit = z[(panel * kPanelCols + c) / 2 + i], power = fast_exp(logit - references[half]);
         largest[half] = fmax(largest[half], logit);
         others[half] += power;
         return power * scales[half] * (kCapped ? p.cap.derivative(logit) : 1);
       });
-      Port::put(staging, pack<bf16>(slopes).words, c);
+      Port::put(staging, pack<bf16>(grad_logits).words, c);
     }
     port.publish();
-    if (block.slopes) ptx::tma_store_once(*port.maps, {col + panel * kPanelCols, row, 0, 0}, &staging);
+    if (block.grad_logits) ptx::tma_store_once(*port.maps, {col + panel * kPanelCols, row, 0, 0}, &staging);
     port.commit();
   });
   FASTOPS_UNROLL
@@ -124,8 +124,8 @@ __global__ void __launch_bounds__(Mainloop::kThreads, 1)
 void exponentiate_product(const Gpu& gpu, const Block& block, const gemm::Problem& product, TileTotals* totals,
                           const int* only_if) {
   const gemm::Plan plan{.tile = kTile, .cluster = block.tokens > Mainloop::kM ? 2 : 1};
-  gemm::Job job{product, gemm::DenseScheduler(product, plan), bool(block.slopes)};
-  job.p.epilogue.outputs[0] = block.slopes.data;
+  gemm::Job job{product, gemm::DenseScheduler(product, plan), bool(block.grad_logits)};
+  job.p.epilogue.outputs[0] = block.grad_logits.data;
   job.p.epilogue.stride = block.stride;
   launch(block.options.softcap > 0 ? exponentials_kernel<true> : exponentials_kernel<false>, gpu,
          Mainloop::launch_shape(gpu, job.scheduler), job, Operands(gpu, job.p), gemm::OutputMaps(gpu, job),

@@ -30,6 +30,19 @@ def plan(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def launches_of(kernels):
+    if kernels.name != "emulator":
+        pytest.skip("only the emulator counts launches")
+
+    def count(op, *arguments):
+        before = emulator.launches()
+        op(*arguments)
+        return emulator.launches() - before
+
+    return count
+
+
 def check(op, *arguments):
     """The peer is the plain body, rounded once."""
 
@@ -163,13 +176,41 @@ def test_rope_in_tf32(kernels, head_size):
 @pytest.mark.parametrize("path", ["sm90", "sm80"])
 @pytest.mark.parametrize("head_size", [64, 128])
 @pytest.mark.parametrize("sizes", [(1, 1, 512), (2, 80, 64)], ids=str)
-def test_rope_takes_one_launch(kernels, random, monkeypatch, path, head_size, sizes):
-    if kernels.name != "emulator":
-        pytest.skip("only the emulator counts launches")
+def test_rope_takes_one_launch(random, launches_of, monkeypatch, path, head_size, sizes):
     monkeypatch.setenv("FASTOPS_PATH", path)
-    arguments, before = rope_arguments(random, *sizes, head_size, head_size // 2, False), emulator.launches()
-    ops.linear_rope_forward(*arguments)
-    assert emulator.launches() == before + 1
+    assert launches_of(ops.linear_rope_forward, *rope_arguments(random, *sizes, head_size, head_size // 2, False)) == 1
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_small_backward_takes_one_launch_for_each_product(random, launches_of, monkeypatch, path):
+    monkeypatch.setenv("FASTOPS_PATH", path)
+    grad, x, matrix = random(64, 64), random(64, 136), random(64, 136)
+    assert launches_of(ops.linear_backward, grad, x, F32, F32, matrix, None, None, None, False) == 2
+
+
+@pytest.mark.parametrize("tokens", [512, 520])
+def test_the_bias_gradient_from_one_tile_or_from_several(random, plan, tokens):
+    grad, x = random(tokens, 77), random(tokens, 264)
+    for dtype in (F32, BF16):
+        check(ops.linear_backward, grad, x, F32, dtype, None, None, None, None, False)
+
+
+def test_a_cached_plan_serves_only_its_own_problem(random):
+    """The sizes stay, while the steps, the layouts and the fit of the tables change."""
+    for rows in (8, 150):
+        x, matrix, bias, cos, sin, *rest = rope_arguments(random, 1, rows, 512, 64, 32, False)
+        check(ops.linear_forward, x, matrix, bias, None, BF16, False)
+        check(ops.linear_forward, x, reversed_strides(matrix), bias, None, BF16, False)
+        check(ops.linear_gate_forward, x, matrix, bias, matrix, None, "silu", True, False)
+        check(ops.linear_rope_forward, x, matrix, bias, cos, sin, *rest)
+        check(ops.linear_rope_forward, x, matrix, bias, cos[..., :5], sin[..., :5], *rest)
+
+
+def test_a_forced_plan_overrides_the_cache(random, launches_of, monkeypatch):
+    arguments = (random(32, 128), random(32, 128), None, None, BF16, False)
+    for plan, launches in [("", 1), ("thin,2,1", 2), ("", 1)]:
+        monkeypatch.setenv("FASTOPS_GEMM_PLAN", plan)
+        assert launches_of(ops.linear_forward, *arguments) == launches
 
 
 def test_rope_refuses_tables_and_heads_that_do_not_fit(kernels, random):
