@@ -20,9 +20,18 @@ Buffer part_of(void* workspace, const Problem& p, int64_t offset) {
   return {static_cast<char*>(workspace) + offset * size_of(accumulator), accumulator};
 }
 
-void launch_tiles(Gpu gpu, const Problem& p, const Plan& plan) {
+// What the tiles compute: under split-K, raw accumulators in the workspace.
+Job job_of(const Task& task) {
+  const auto& [whole, plan, workspace] = task;
+  Problem p = whole;
+  if (partial_row_sums(whole, plan)) p.row_sums = part_of(workspace, p, partial_products(whole, plan));
+  if (plan.is_split_k) p.epilogue = {.outputs = {workspace}, .dtype = accumulator_of(p.dtype), .stride = p.n};
+  return {p, DenseScheduler(p, plan), p.epilogue.has_aligned_rows()};
+}
+
+void launch_tiles(Gpu gpu, const Job& job, const Plan& plan) {
+  const Problem& p = job.p;
   if (plan.multiprocessors) gpu.multiprocessors = plan.multiprocessors;
-  const Job job{p, DenseScheduler(p, plan), p.epilogue.has_aligned_rows(), plan.is_independent};
   if (plan.tile == TileName::simt) return launch_simt(gpu, job);
   if (plan.tile == TileName::skinny) return launch_skinny(gpu, job);
   if (p.dtype == DType::f32) return launch_sm80<float>(gpu, job);
@@ -38,32 +47,54 @@ void launch_tiles(Gpu gpu, const Problem& p, const Plan& plan) {
   });
 }
 
+void multiply(const Gpu& gpu, const Task& task, bool is_independent = false) {
+  const auto& [p, plan, workspace] = task;
+  Job job = job_of(task);
+  job.is_independent = is_independent;
+  launch_tiles(gpu, job, plan);
+  if (!plan.is_split_k || !p.epilogue.chain.is_gated) return;
+
+  job.p.b = p.b_up;
+  job.p.epilogue.outputs[0] = part_of(workspace, p, partial_products(p, plan) / 2).data;
+  job.has_aligned_rows = job.p.epilogue.has_aligned_rows();
+  launch_tiles(gpu, job, plan);
+}
+
+void reduce(const Gpu& gpu, const Task& task) {
+  const auto& [p, plan, workspace] = task;
+  launch_split_k_reduce(gpu, p,
+                        {.products = workspace,
+                         .row_sums = part_of(workspace, p, partial_products(p, plan)).data,
+                         .splits = plan.is_split_k ? plan.splits : 0,
+                         .shares = partial_row_sums(p, plan)});
+}
+
+bool fit_one_wave(const Gpu& gpu, const Task& first, const Task& second) {
+  const auto can_pair = [](const Task& task) {
+    return task.plan.tile == kPairedTile && task.plan.cluster == 1 && !task.p.epilogue.chain.is_gated;
+  };
+  return can_pair(first) && can_pair(second) && first.p.dtype == second.p.dtype &&
+         Tiling(first.p, first.plan).items() + Tiling(second.p, second.plan).items() <= gpu.multiprocessors;
+}
+
 }  // namespace
 
 int64_t workspace_size(const ProblemShape& p, const Plan& plan) {
   return partial_products(p, plan) + partial_row_sums(p, plan) * p.m;
 }
 
-void multiply(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace) {
-  Problem first = p;
-  if (partial_row_sums(p, plan)) first.row_sums = part_of(workspace, p, partial_products(p, plan));
-  if (plan.is_split_k) first.epilogue = {.outputs = {workspace}, .dtype = accumulator_of(p.dtype), .stride = p.n};
-  launch_tiles(gpu, first, plan);
-
-  if (plan.is_split_k && p.epilogue.chain.is_gated) {
-    Problem up = first;
-    up.b = p.b_up;
-    up.epilogue.outputs[0] = part_of(workspace, p, partial_products(p, plan) / 2).data;
-    launch_tiles(gpu, up, plan);
-  }
+void run(const Gpu& gpu, const Task& task) {
+  multiply(gpu, task);
+  reduce(gpu, task);
 }
 
-void reduce(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace) {
-  launch_split_k_reduce(gpu, p,
-                        {.products = workspace,
-                         .row_sums = part_of(workspace, p, partial_products(p, plan)).data,
-                         .splits = plan.is_split_k ? plan.splits : 0,
-                         .shares = partial_row_sums(p, plan)});
+void run_both(const Gpu& gpu, const Task& first, const Task& second) {
+  if (fit_one_wave(gpu, first, second)) {
+    with_half_type(first.p.dtype, [&]<typename T>(T) { launch_sm90_pair<T>(gpu, job_of(first), job_of(second)); });
+  } else {
+    multiply(gpu, first), multiply(gpu, second, true);
+  }
+  reduce(gpu, first), reduce(gpu, second);
 }
 
 }  // namespace fastops::gemm

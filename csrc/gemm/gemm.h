@@ -60,9 +60,6 @@ struct Plan {
   // The kernel leaves raw accumulators in a workspace, and a second one adds the splits and runs the epilogue. That
   // also serves, with one split, a tile that cannot run the epilogue's chain.
   bool is_split_k = false;
-  // The product neither reads nor writes what the kernel before it writes, and that kernel is one of ours. On Hopper it
-  // then takes each multiprocessor as soon as that is free.
-  bool is_independent = false;
   int multiprocessors = 0;  // that it may take, if not all
 };
 
@@ -83,8 +80,16 @@ std::pair<Plan, Plan> make_plans(const Gpu& gpu, const ProblemShape& first, Path
 // In elements of the accumulator type.
 int64_t workspace_size(const ProblemShape& p, const Plan& plan);
 
-// A product takes both steps, in this order. The second adds up what the first leaves in the workspace, if anything.
-void multiply(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace);
-void reduce(const Gpu& gpu, const Problem& p, const Plan& plan, void* workspace);
+// A problem that is ready to run.
+struct Task {
+  const Problem& p;
+  Plan plan;
+  void* workspace;
+};
+
+void run(const Gpu& gpu, const Task& task);
+
+// For two products of which neither reads or writes what the other writes.
+void run_both(const Gpu& gpu, const Task& first, const Task& second);
 
 }  // namespace fastops::gemm

@@ -14,6 +14,11 @@ void launch_sm80(const Gpu& gpu, const Job& job);
 template <typename T, TileName kName>
 void launch_sm90(const Gpu& gpu, const Job& job);
 
+// Both jobs have this tile, and no cluster. Each tile gets a block of its own.
+constexpr TileName kPairedTile = TileName::thin;
+template <typename T>
+void launch_sm90_pair(const Gpu& gpu, const Job& first, const Job& second);
+
 // What tiles leave in the workspace. Either count may be 0.
 struct Partials {
   const void* products;  // [1, or 2 if gated][splits][batch][m][n]

@@ -152,22 +152,19 @@ struct Dgrad {
 };
 
 // For two products that do not depend on each other, and whose operands are set. Either may be absent.
-void run_both(const Gpu& gpu, std::optional<Product>& first, std::optional<Product>& second) {
+void run_products(const Gpu& gpu, std::optional<Product>& first, std::optional<Product>& second) {
   if (first && second) {
-    auto [first_plan, second_plan] = make_plans(gpu, first->p, first->path(), second->p, second->path());
-    second_plan.is_independent = true;
-    first->multiply(first_plan), second->multiply(second_plan);
-    first->reduce(), second->reduce();
+    const auto [first_plan, second_plan] = make_plans(gpu, first->p, first->path(), second->p, second->path());
+    run_both(gpu, first->task(first_plan), second->task(second_plan));
   } else if (std::optional<Product>& only = first ? first : second) {
-    only->multiply(only->plan());
-    only->reduce();
+    run(gpu, only->task(only->plan()));
   }
 }
 
 using FourGradients = std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor>;
 
 FourGradients run_backward(const Gpu& gpu, Dgrad& dgrad, Wgrad&& wgrad) {
-  run_both(gpu, dgrad.product, wgrad.product);
+  run_products(gpu, dgrad.product, wgrad.product);
   return {std::move(dgrad.grad_x), std::move(dgrad.second_grad_x), std::move(wgrad.grad_weight),
           std::move(wgrad.grad_bias)};
 }
@@ -195,7 +192,7 @@ FourGradients linear_wgrad_pair(Tensor grad, MaybeTensor x, MaybeDType weight_dt
   Call call("linear_wgrad_pair", grad);
   Wgrad one(call, Matrix::flattened(call, grad), x, weight_dtype, bias_dtype, tf32);
   Wgrad other(call, Matrix::flattened(call, other_grad), other_x, other_weight_dtype, other_bias_dtype, tf32);
-  run_both(call.gpu(), one.product, other.product);
+  run_products(call.gpu(), one.product, other.product);
   return {std::move(one.grad_weight), std::move(one.grad_bias), std::move(other.grad_weight),
           std::move(other.grad_bias)};
 }

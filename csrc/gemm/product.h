@@ -155,18 +155,14 @@ class Product {
   void run(const std::optional<Matrix>& b_up = {}) {
     if (is_empty()) return;
     set_operands(b_up);
-    multiply(plan());
-    reduce();
+    gemm::run(call_.gpu(), task(plan()));
   }
 
-  // The two steps of run(), for a caller that has set the operands, and orders the launches of several products.
-  void multiply(const Plan& plan) {
-    plan_ = plan;
-    if (const int64_t size = workspace_size(p, plan)) workspace_ = call_.workspace(size, accumulator_of(p.dtype)).data;
-    gemm::multiply(call_.gpu(), p, plan, workspace_);
+  // Once the operands are set.
+  Task task(const Plan& plan) {
+    const int64_t size = workspace_size(p, plan);
+    return {p, plan, size ? call_.workspace(size, accumulator_of(p.dtype)).data : nullptr};
   }
-
-  void reduce() const { gemm::reduce(call_.gpu(), p, plan_, workspace_); }
 
   // A as set_operands() left it. Another product that takes it from here spares a second padded copy.
   const Matrix& a() const { return a_; }
@@ -190,8 +186,6 @@ class Product {
   Call& call_;
   Matrix a_, b_;
   Path path_;
-  Plan plan_{};
-  void* workspace_ = nullptr;
 };
 
 }  // namespace fastops::gemm

@@ -102,8 +102,10 @@ template <typename Scheduler>
 struct JobWith {
   Problem p;
   Scheduler scheduler;
-  bool has_aligned_rows;        // in the epilogue's inputs and outputs
-  bool is_independent = false;  // as in Plan
+  bool has_aligned_rows;  // in the epilogue's inputs and outputs
+  // The product neither reads nor writes what the kernel before it writes, and that kernel is one of ours. On Hopper it
+  // then takes each multiprocessor as soon as that is free.
+  bool is_independent = false;
 };
 
 using Job = JobWith<DenseScheduler>;

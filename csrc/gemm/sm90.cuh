@@ -77,6 +77,14 @@ struct Sm90 {
     if (job.is_independent && blockIdx.x == 0) ptx::await_previous_kernel();
   }
 
+  // With the problem's chain of steps as the epilogue.
+  template <typename Scheduler>
+  static FASTOPS_DEVICE void run(const JobWith<Scheduler>& job, const Operands& operands, const OutputMaps& outputs) {
+    run(job, operands, outputs, [&](auto& accumulators, const Strips& at, Port& port) FASTOPS_INLINE {
+      finish_strips<typename Operands::Output, Operands::kTile>(accumulators, job.p, at, port);
+    });
+  }
+
   template <typename Scheduler>
   static LaunchShape launch_shape(const Gpu& gpu, const Scheduler& scheduler) {
     return {.blocks = smaller(scheduler.items(), gpu.multiprocessors / scheduler.cluster) * scheduler.cluster,
@@ -87,15 +95,12 @@ struct Sm90 {
   }
 };
 
-// With the problem's chain of steps as the epilogue.
 template <typename Operands, typename Scheduler>
 __global__ void __launch_bounds__(Sm90<Operands>::kThreads, 1)
     sm90_kernel(const __grid_constant__ JobWith<Scheduler> job, const __grid_constant__ Operands operands,
                 const __grid_constant__ OutputMaps outputs) {
   if constexpr (ptx::kHasSm90 && sizeof(Operands) > 0) {  // Only a test that depends on a type discards the body.
-    Sm90<Operands>::run(job, operands, outputs, [&](auto& accumulators, const Strips& at, auto& port) FASTOPS_INLINE {
-      finish_strips<typename Operands::Output, Operands::kTile>(accumulators, job.p, at, port);
-    });
+    Sm90<Operands>::run(job, operands, outputs);
   }
 }
 

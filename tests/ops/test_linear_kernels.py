@@ -182,10 +182,30 @@ def test_rope_takes_one_launch(random, launches_of, monkeypatch, path, head_size
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_a_small_backward_takes_one_launch_for_each_product(random, launches_of, monkeypatch, path):
+def test_a_short_bias_gradient_takes_no_launch_of_its_own(random, launches_of, monkeypatch, path):
     monkeypatch.setenv("FASTOPS_PATH", path)
     grad, x, matrix = random(64, 64), random(64, 136), random(64, 136)
     assert launches_of(ops.linear_backward, grad, x, F32, F32, matrix, None, None, None, False) == 2
+
+
+def test_two_products_that_fit_one_wave_take_one_launch(random, launches_of):
+    grad, x, matrix = random(64, 64), random(64, 128), random(64, 128)
+    assert launches_of(ops.linear_backward, grad, x, F32, F32, matrix, x, None, None, False) == 1
+    assert launches_of(ops.linear_wgrad_pair, grad, x, F32, F32, x, grad, F32, F32, False) == 1
+
+
+@pytest.mark.parametrize("forced", ["", "thin,2,1"])
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("sizes", [(64, 64, 128), (130, 40, 56), (40, 136, 24), (33, 21, 70)], ids=str)
+def test_two_products_in_one_launch(random, monkeypatch, sizes, dtype, forced):
+    monkeypatch.setenv("FASTOPS_GEMM_PLAN", forced)
+    m, n, k = sizes
+    grad, x, matrix, like_x = (random(*shape, dtype=dtype) for shape in ((m, n), (m, k), (n, k), (m, k)))
+    for extras in [(None, None, None), (like_x, None, None), (like_x, x, None), (None, None, like_x)]:
+        check(ops.linear_backward, grad, x, F32, dtype, matrix, *extras, False)
+    check(ops.linear_backward_accumulate, random(n, k, dtype=F32), grad, x, None, F32, matrix, *[None] * 3, False)
+    check(ops.linear_wgrad_pair, grad, x, dtype, F32, like_x, x, F32, F32, False)
+    check(ops.linear_wgrad_pair, grad, x, F32, None, x.half(), grad.half(), F32, None, False)
 
 
 @pytest.mark.parametrize("tokens", [512, 520])
