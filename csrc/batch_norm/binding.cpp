@@ -84,7 +84,7 @@ std::tuple<Tensor, Tensor> batch_statistics(Tensor x, MaybeTensor moments, Maybe
 
 // Whether the statistics are the batch's own matters only to the gradient.
 Tensor forward(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias, Tensor mean, Tensor variance,
-                  double eps, std::string activation, bool /*training*/) {
+               double eps, std::string activation, bool /*training*/) {
   BatchNormCall call("batch_norm_forward", x);
   Tensor y = call.empty_in_order(call.sizes, call.dtype);
   if (x.numel() == 0) return y;

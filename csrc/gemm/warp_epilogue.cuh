@@ -98,8 +98,9 @@ FASTOPS_DEVICE void finish_columns(const float (&accumulators)[kValues], int fir
   }
 }
 
-// Streams a strip out through the panels, and calls apply_steps(fragment) on the way.
-template <typename Out, typename Chain, typename Port, int kValues, typename Apply>
+// Streams a strip out through the panels, and calls apply_steps(fragment) on the way. With kAligned it has no code for
+// ragged rows or for accumulation.
+template <typename Out, typename Chain, bool kAligned, typename Port, int kValues, typename Apply>
 FASTOPS_DEVICE void stream_strip(const float (&accumulators)[kValues], const Problem& p, int64_t matrix, int64_t row,
                                  int64_t col, Port& port, const Apply& apply_steps) {
   constexpr int kCols = Chain::kIsGated ? kValues : 2 * kValues;  // The second half is the up projection.
@@ -107,7 +108,6 @@ FASTOPS_DEVICE void stream_strip(const float (&accumulators)[kValues], const Pro
   // A set is the panels of all the inputs or outputs. One set drains while the others are filled.
   constexpr int kSetSize = larger(Chain::kInputs, Chain::kOutputs), kSets = Port::kBuffers / kSetSize;
   constexpr int kDraining = kSets > 2 ? 1 : 0;
-  constexpr bool kAligned = !Chain::kIsBasic;
   const Epilogue& e = p.epilogue;
   const StripWindow window{.matrix = matrix,
                            .row = row,
@@ -169,6 +169,10 @@ template <typename T, TileName kTile, typename Port, int kStrips, int kValues>
 FASTOPS_DEVICE void finish_strips(float (&accumulators)[kStrips][kValues], const Problem& p, const Strips& at,
                                   Port& port) {
   if (at.col >= p.n) return;
+  const Epilogue& e = p.epilogue;
+  // The commonest case gets a short copy of its own. In a small product, fetching cold code is much of the time.
+  const bool is_plain_store =
+      kTile != TileName::sm80 && e.has<Chain<>>() && e.dtype == p.dtype && port.aligned && !e.accumulates;
   // The loop stays rolled, and moves each strip to the front, because the chains are long.
 #pragma unroll 1
   for (int s = 0; s < kStrips && at.row + s * at.row_step < p.m; ++s) {
@@ -178,16 +182,21 @@ FASTOPS_DEVICE void finish_strips(float (&accumulators)[kStrips][kValues], const
         [[maybe_unused]] Strip<T, kTile, kValues> strip{accumulators[0],         row, at.col, p.m, port.buffers,
                                                         port.neighbors_buffers()};
         (offer(steps, strip), ...);
-        stream_strip<Out, Chain>(accumulators[0], p, at.matrix, row, at.col, port,
-                                 [&]([[maybe_unused]] auto& f) FASTOPS_INLINE { (offer(steps, f), ...); });
+        stream_strip<Out, Chain, !Chain::kIsBasic>(accumulators[0], p, at.matrix, row, at.col, port,
+                                                   [&]([[maybe_unused]] auto& f)
+                                                       FASTOPS_INLINE { (offer(steps, f), ...); });
       });
     };
-    with_chain(p.epilogue, [&]<typename Chain>(const Chain& chain) FASTOPS_INLINE {
-      if constexpr (Chain::kIsBasic && is_half<T>) {
-        if (p.epilogue.dtype == DType::f32) return finish(float{}, chain);
-      }
-      if constexpr (Chain::is_compiled_for(kTile)) finish(T{}, chain);
-    });
+    if (__builtin_expect(is_plain_store, true)) {
+      stream_strip<T, Chain<>, true>(accumulators[0], p, at.matrix, row, at.col, port, [](auto&) {});
+    } else {
+      with_chain(e, [&]<typename Chain>(const Chain& chain) FASTOPS_INLINE {
+        if constexpr (Chain::kIsBasic && is_half<T>) {
+          if (e.dtype == DType::f32) return finish(float{}, chain);
+        }
+        if constexpr (Chain::is_compiled_for(kTile)) finish(T{}, chain);
+      });
+    }
     FASTOPS_UNROLL
     for (int i = 0; i < (kStrips - 1) * kValues; ++i)
       accumulators[i / kValues][i % kValues] = accumulators[i / kValues + 1][i % kValues];

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.layer import Node, Parameters, Wanted, wanted_after
+from fastops.ops.core.memo import by_signature
 from fastops.ops.image.batch_norm import check_batch_norm
 from fastops.ops.image.batch_norm_kernels import batch_statistics
 from fastops.ops.image.conv import conv_options
@@ -32,6 +33,12 @@ class Options(NamedTuple):
     forked: bool  # The result comes as two aliases, for two consumers.
 
 
+@by_signature
+def _checked(*arguments: Any) -> dict[int, conv.Options]:
+    """The first chain with these arguments fills it in, as each link passes its checks."""
+    return {}
+
+
 def forward(
     x: Tensor, residual: MaybeTensor, weights: tuple[Any, ...], options: Options, wanted: Wanted | None
 ) -> tuple[Any, tuple[Any, ...]]:
@@ -39,14 +46,18 @@ def forward(
 
     The residual goes before the last activation.
     """
-    saved: list[Any] = []
-    last, dtype = options.links[-1], x.dtype
-    flow = wanted and Wanted(wanted.input)
-    for link, filters, affine in zip(options.links, weights[::2], weights[1::2], strict=True):
-        (geometry, running, training, momentum, eps, activation), addend = link, residual if link is last else None
-        settings = conv_options(x, *filters, 2, training, *geometry)
+    links, saved = options.links, list[Any]()
+    parts = [part for link in links for part in (*link.geometry, *link.running[:2], link.training, *link[-2:])]
+    checked = _checked(x, residual, *parts, *[tensor for pair in weights for tensor in pair])
+    last, dtype, flow = links[-1], x.dtype, wanted and Wanted(wanted.input)
+    for place, link in enumerate(links):
+        geometry, running, training, momentum, eps, activation = link
+        filters, affine, addend = weights[2 * place], weights[2 * place + 1], residual if link is last else None
+        settings = checked.get(place) or conv_options(x, *filters, 2, training, *geometry)
         (z, *moments), saved_conv = conv.forward(x, None, filters, settings, flow)
-        check_batch_norm(z, addend, training, eps, activation, *running[:2], *affine)
+        if place not in checked:
+            check_batch_norm(z, addend, training, eps, activation, *running[:2], *affine)
+            checked[place] = settings
         statistics = running[:2]
         if training:
             statistics = batch_statistics(z, moments[0] if moments else None, *running, momentum)

@@ -37,14 +37,19 @@ def _autocast_device(x: Tensor) -> str | None:
     return device if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64 else None
 
 
+def autocast_dtype(x: Tensor) -> MaybeDType:
+    """What autocast would cast it to for a matrix product, if anything."""
+    device = _autocast_device(x)
+    return None if device is None else torch.get_autocast_dtype(device)
+
+
 def is_autocast(x: Tensor) -> bool:
     return _autocast_device(x) is not None
 
 
 def matmul_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which `x` enters a matrix product."""
-    device = _autocast_device(x)
-    return x.dtype if device is None else torch.get_autocast_dtype(device)
+    return autocast_dtype(x) or x.dtype
 
 
 def castable_to(x: Tensor, dtype: torch.dtype) -> tuple[torch.dtype, ...]:

@@ -59,8 +59,8 @@ class Wanted(NamedTuple):
 
 def wanted_after(wanted: Wanted | None, layer: Parameters | None, dtype: torch.dtype) -> Any:
     """For what follows `layer` in a chain: the gradient of its input, unless all before it is frozen."""
-    if wanted is None:
-        return None
+    if wanted is None or (wanted.input is dtype and wanted.addend is None):
+        return wanted
     flows = wanted.input or wanted.addend or any(map(trained_dtype, layer or ()))
     return Wanted(dtype if flows else None)
 
@@ -81,7 +81,7 @@ class Node:
 
     What forward saved has no history, which a second derivative needs. So under `create_graph=True`, backward gets what
     `retrace(saved, weights, options, wanted)` gives. By default that runs forward again, from `saved.input`, on the
-    kernels' plain implementations. It is None for a pair that saves only its arguments and outputs.
+    kernels' plain implementations. It is None for a pair whose backward needs only its arguments and outputs.
     Outputs after the first `differentiable` have no gradient.
     """
 

@@ -1,7 +1,7 @@
 """Hands the tensors in a `Saved` to autograd, which checks their versions, frees them, and shows them to hooks."""
 
+import functools
 from collections.abc import Iterator, Sequence
-from types import NoneType
 from typing import Any
 
 import torch
@@ -10,35 +10,37 @@ from torch import Tensor
 from fastops.ops.core.checks import complaint
 from fastops.ops.core.torch_internals import version_of
 
-# A tuple's type, its fields, and the places where a tensor or another tuple was.
-Skeleton = tuple[type, list[Any], list[int]]
+Places = tuple[int, ...]
+# A tuple's type, its fields, and the places where tensors and other tuples were.
+Skeleton = tuple[type, list[Any], Places, Places]
 
-_CONSTANTS = frozenset((NoneType, bool, int, float, str, list, torch.dtype, torch.Size))
+
+@functools.cache
+def _places(*kinds: type) -> tuple[Places, Places]:
+    """Of the tensors and of the tuples, among fields of these types."""
+    tensors = [i for i, kind in enumerate(kinds) if issubclass(kind, Tensor)]
+    tuples = [i for i, kind in enumerate(kinds) if issubclass(kind, tuple) and kind is not torch.Size]
+    return tuple(tensors), tuple(tuples)
 
 
 def take_tensors(state: tuple[Any, ...], tensors: list[Tensor]) -> Skeleton:
     """Moves them to the list. Only tuples are searched."""
-    fields, places = list(state), []
-    for place, value in enumerate(state):
-        if type(value) in _CONSTANTS:
-            continue
-        if isinstance(value, tuple):
-            fields[place] = take_tensors(value, tensors)
-        elif isinstance(value, Tensor):
-            fields[place] = None
-            tensors.append(value)
-        else:
-            continue
-        places.append(place)
-    return type(state), fields, places
+    fields = [*state]
+    tensors_at, tuples_at = _places(*map(type, state))
+    for place in tensors_at:
+        tensors.append(fields[place])
+        fields[place] = None
+    for place in tuples_at:
+        fields[place] = take_tensors(fields[place], tensors)
+    return type(state), fields, tensors_at, tuples_at
 
 
 def restore_tensors(skeleton: Skeleton, tensors: Iterator[Tensor]) -> Any:
-    kind, fields, places = skeleton
-    fields = fields.copy()
-    for place in places:
-        inner = fields[place]
-        fields[place] = next(tensors) if inner is None else restore_tensors(inner, tensors)
+    kind, (*fields,), tensors_at, tuples_at = skeleton
+    for place in tensors_at:
+        fields[place] = next(tensors)
+    for place in tuples_at:
+        fields[place] = restore_tensors(fields[place], tensors)
     return tuple.__new__(kind, fields)
 
 

@@ -56,6 +56,8 @@ def backward(saved: Saved, grad: MaybeTensor, residual: MaybeTensor = None, *, w
     if grad is None:
         grads = [None if residual is None else dtype and to_dtype(residual, dtype) for dtype in (x_dtype, update_dtype)]
         return Gradients(grads[0], grads[1], FROZEN, None)
+    if torch.is_grad_enabled():  # A second derivative flows through the statistics too.
+        mean_rstd = forward(h, None, Parameters(weight, bias), options, Wanted(None))[1].mean_rstd
     wide = h.dtype
     narrow: MaybeDType = update_dtype if x_dtype is None or x_dtype is wide else x_dtype
     asked = (bool(x_dtype or update_dtype), None if narrow is wide else narrow, *parameter_dtypes)
@@ -70,4 +72,5 @@ def backward(saved: Saved, grad: MaybeTensor, residual: MaybeTensor = None, *, w
     )
 
 
-layer_norm, rms_norm = Layer("layer_norm", forward, backward), Layer("rms_norm", forward, backward)
+layer_norm = Layer("layer_norm", forward, backward, retrace=None)
+rms_norm = Layer("rms_norm", forward, backward, retrace=None)
