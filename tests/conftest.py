@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from fastops.ops.blocks import transformer_block
 from fastops.ops.core.registry import Operator
 from tests import emulator, gpu_record
 from tests.missing import skip_except_in_ci
@@ -103,6 +104,12 @@ def device(request, monkeypatch):
     """For what concerns Python and torch, rather than the kernels."""
     for backend in _run_on(request, monkeypatch):
         yield backend.device
+
+
+@pytest.fixture(params=["small", "large"])
+def any_block_size(request, monkeypatch):
+    """Has a transformer block take its input for either, since it saves less of a large one."""
+    monkeypatch.setattr(transformer_block, "SMALL_INPUT", 0 if request.param == "large" else 2**40)
 
 
 @_backends("cuda")

@@ -71,10 +71,8 @@ def call_as_one(block: Any, x: Tensor, update: Tensor | None, given: dict[str, A
 def _parameters(block: Any, first: Any, attention: Any, second: Any, mlp: Any) -> list[Any] | None:
     """Of the two norms and the five linear layers, unless any of these must be called."""
     is_gated = type(mlp) is GatedMLP
-    halves = [(attention, SelfAttention), (mlp, GatedMLP if is_gated else MLP)]
-    if not may_fuse(
-        block, halves + [(norm, RMSNorm if type(norm) is RMSNorm else LayerNorm) for norm in (first, second)]
-    ):
+    norms = [(norm, RMSNorm if type(norm) is RMSNorm else LayerNorm) for norm in (first, second)]
+    if not may_fuse(block, [(attention, SelfAttention), (mlp, GatedMLP if is_gated else MLP), *norms]):
         return None
     inner, last = attention._modules, mlp._modules
     linears = [inner["qkv"], inner["out"], last["gate"] if is_gated else None, last["up"], last["down"]]

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fastops import nn
+from fastops.ops.blocks import transformer_block
 from tests.patching.comparison import falls_back
 
 
@@ -61,7 +62,7 @@ def perturbed_block(style, device, dtype=torch.float64, **options):
 
 @pytest.mark.parametrize("precision", ["autocast", torch.float16, torch.float64], ids=str)
 @pytest.mark.parametrize("style", ["gpt2", "llama"])
-def test_one_node_equals_a_node_for_each_layer(backend, style, precision):
+def test_one_node_equals_a_node_for_each_layer(backend, any_block_size, style, precision):
     block, x = perturbed_block(style, backend.device, torch.float32 if precision == "autocast" else precision)
     assert_one_node_equals_the_layers(block, x, precision)
 
@@ -78,7 +79,7 @@ MASKS = {
 
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize("style", ["gpt2", "llama"])
-def test_a_block_stays_one_node_with_masks_dropout_and_biases(backend, style, mask):
+def test_a_block_stays_one_node_with_masks_dropout_and_biases(backend, any_block_size, style, mask):
     block, x = perturbed_block(style, backend.device, dropout=0.2, bias=style == "llama")
     given = {
         name: each.to(backend.device).requires_grad_(each.is_floating_point()) for name, each in MASKS[mask]().items()
@@ -87,20 +88,21 @@ def test_a_block_stays_one_node_with_masks_dropout_and_biases(backend, style, ma
 
 
 @pytest.mark.parametrize("trained", ["bias", "norm", "qkv", "out.weight", "gate", "down", "mlp_norm"])
-def test_a_block_stays_one_node_with_frozen_weights(backend, trained):
+def test_a_block_stays_one_node_with_frozen_weights(backend, any_block_size, trained):
     block, x = perturbed_block("llama", backend.device, bias=True)
     for name, parameter in block.named_parameters():
         parameter.requires_grad_(trained in name)
     assert_one_node_equals_the_layers(block, x.detach())
 
 
-def test_frozen_weights_keep_nothing_for_their_gradients():
+def test_frozen_weights_keep_nothing_for_their_gradients(monkeypatch):
     def kept_by_forward():
         kept = {}
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.update({x.data_ptr(): x.nbytes}), lambda x: x):
             outputs = block(x, defer_add=True)
         return sum(kept.values()), outputs
 
+    monkeypatch.setattr(transformer_block, "SMALL_INPUT", 0)
     block, x = perturbed_block("gpt2", "cpu")
     trained, _ = kept_by_forward()
     block.requires_grad_(False)

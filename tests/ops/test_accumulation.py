@@ -20,7 +20,7 @@ def layer_with_gradient(device):
 
 @pytest.mark.parametrize("precision", ["autocast", torch.float64], ids=str)
 @pytest.mark.parametrize("style", ["gpt2", "llama"])
-def test_micro_batches_add_up(backend, style, precision):
+def test_micro_batches_add_up(backend, any_block_size, style, precision):
     model = GPT(GPTConfig(32, 16, 1, 32, 2, style=style)).to(
         backend.device, None if precision == "autocast" else precision
     )

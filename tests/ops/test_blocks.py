@@ -49,7 +49,7 @@ HOOKS = {
 
 @pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.parametrize("hook", HOOKS)
-def test_saved_tensors_may_come_back_with_other_strides(backend, block, hook):
+def test_saved_tensors_may_come_back_with_other_strides(backend, any_block_size, block, hook):
     model, run = BLOCKS[block](backend.device)
     results = []
     for context in (HOOKS[hook](), contextlib.nullcontext()):

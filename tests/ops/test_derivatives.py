@@ -121,7 +121,7 @@ MODELS = {
 
 @pytest.mark.parametrize("frozen", [0, 5])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_hessian_vector_product_through_the_blocks(backend, name, frozen):
+def test_a_hessian_vector_product_through_the_blocks(backend, any_block_size, name, frozen):
     model, forward = MODELS[name](backend.device)
     for parameter in list(model.parameters())[:frozen]:
         parameter.requires_grad_(False)

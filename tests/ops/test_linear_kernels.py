@@ -212,7 +212,7 @@ def test_two_products_in_one_launch(random, monkeypatch, sizes, dtype, forced):
 def test_the_bias_gradient_from_one_tile_or_from_several(random, plan, tokens):
     grad, x = random(tokens, 77), random(tokens, 264)
     for dtype in (F32, BF16):
-        check(ops.linear_backward, grad, x, F32, dtype, None, None, None, None, False)
+        check(ops.linear_backward, grad, x, BF16, dtype, None, None, None, None, False)
 
 
 def test_a_cached_plan_serves_only_its_own_problem(random):

@@ -11,6 +11,7 @@ import fastops
 from fastops.models import GPT, GPTConfig
 from fastops.ops.core.layer import Layer, flat_arguments
 from fastops.ops.core.registry import OPERATORS, Operator
+from fastops.ops.matrix.linear_kernels import linear_wgrad_pair
 from tests.cases import CASES
 from tests.ops.comparison import gradients, upstream_for
 from tests.patching.comparison import patched_copy
@@ -69,6 +70,8 @@ def first_calls(backend_name, device):
         torch.no_grad()(llama)(tokens)
         with torch.no_grad():
             fastops.nn.KVCache(8).append(*torch.randn(2, 1, 3, 2, 8, device=device))
+        grad = torch.randn(6, 8, device=device)
+        linear_wgrad_pair(*[grad, grad, torch.float32, torch.float32] * 2, False)
     return {"copy_into": (torch.zeros(3, 5, device=device), torch.randn(5, device=device)), **calls}
 
 

@@ -7,6 +7,7 @@ keeps no copy of what the first norm gave.
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.gradients import trained_dtype
@@ -14,6 +15,10 @@ from fastops.ops.core.layer import Layer, NoParameters, Parameters, Wanted, want
 from fastops.ops.elementwise.fork import add_gradients
 from fastops.ops.layers import attention, dropout, linear, linear_rope, mlp, norm
 from fastops.ops.layers.weight import any_trained, prepare_all
+
+# Up to this many elements the norm's result is kept after all. A layer's two gradients then share a launch, and the
+# host's time counts for more than the memory.
+SMALL_INPUT = 2**17
 
 
 class Weights(NamedTuple):
@@ -67,7 +72,8 @@ def forward(
 
     (normed, *summed), first_norm = norm.forward(x, update, weights.first_norm, options.first_norm, wanted)
     stream, flow = summed[0] if summed else x, wanted_after(wanted, weights.first_norm, dtype)
-    packed, qkv = linear_rope.forward(normed, w_qkv, options.rope, flow, keeps_input=not (flow and flow.input))
+    keeps_normed = not (flow and flow.input) or (not is_compiling() and x.numel() <= SMALL_INPUT)
+    packed, qkv = linear_rope.forward(normed, w_qkv, options.rope, flow, keeps_input=keeps_normed)
     flow = wanted_after(flow, weights.qkv, dtype)
     with_bias = flow and Wanted(flow.input, trained_dtype(bias))
     (mixed, _), attended = attention.forward(packed, bias, NoParameters(), options.attention, with_bias)
@@ -88,9 +94,10 @@ def backward(saved: Saved, grad_stream: MaybeTensor, grad: MaybeTensor, grad_sum
     fed = mlp.backward(saved.mlp, dropout.backward(saved.second_dropout, grad))
     second = norm.backward(saved.second_norm, fed.input, residual=grad_stream)
 
-    out = linear.backward(saved.out, dropout.backward(saved.first_dropout, second.update), defer=True)
+    defer = saved.qkv.input is None
+    out = linear.backward(saved.out, dropout.backward(saved.first_dropout, second.update), defer=defer)
     attended = attention.backward(saved.attention, out.input)
-    qkv = linear_rope.backward(saved.qkv, attended.input, defer=True)
+    qkv = linear_rope.backward(saved.qkv, attended.input, defer=defer)
     residual = add_gradients(second.input, grad_summed)
     first = norm.backward(saved.first_norm, qkv.input, residual, with_output=linear.lack_input(qkv.weights))
     layers: Any = (*linear.resolve_pair(qkv.weights, first.output, out.weights), *fed.weights)
