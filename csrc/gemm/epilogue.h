@@ -93,8 +93,7 @@ __host__ FASTOPS_DEVICE const Wanted& chain_of(const Epilogue& e) {
 #pragma nv_exec_check_disable
 template <typename Visit, typename First, typename... Rest>
 __host__ FASTOPS_DEVICE void with_chain(const Epilogue& e, Visit&& visit, ChainList<First, Rest...>) {
-  // The hint lays the code out in the list's order. Each jump to a cold instruction costs a trip to memory.
-  if (__builtin_expect(e.has<First>(), true)) return visit(chain_of<First>(e));
+  if (e.has<First>()) return visit(chain_of<First>(e));
   if constexpr (sizeof...(Rest) > 0) with_chain(e, visit, ChainList<Rest...>{});
 }
 

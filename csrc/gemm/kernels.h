@@ -6,7 +6,7 @@
 namespace fastops::gemm {
 
 void launch_simt(const Gpu& gpu, const Job& job);
-void launch_skinny(const Gpu& gpu, const Job& job);
+void launch_skinny(const Gpu& gpu, Job job);
 
 template <typename T>
 void launch_sm80(const Gpu& gpu, const Job& job);

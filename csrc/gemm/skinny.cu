@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads, 2) skinny_kernel(const __grid_consta
     const ColumnGroups groups(p.epilogue, work.n);
     const LaneRows<T> a_rows{row_of_lane<T>(p.a, work, work.m, p.m), row_of_lane<T>(p.a, work, work.m + 8, p.m)};
     const LaneRows<T> b_rows{row_of_lane<T>(p.b, work, groups.first, p.n),
-                             row_of_lane<T>(is_gated ? p.b_up : p.b, work, groups.second, p.n)};
+                             row_of_lane<T>(p.b_up, work, groups.second, p.n)};
     const int warp = threadIdx.x / kWarpSize;
     const int64_t end = smaller(int64_t{work.k_end} * kStage, p.k);
     ptx::await_previous_kernel();
@@ -80,18 +80,25 @@ __global__ void __launch_bounds__(kThreads, 2) skinny_kernel(const __grid_consta
 
     const int row = threadIdx.x / kSide, slot = threadIdx.x % kSide;
     const int64_t col = slot < 8 ? groups.first + slot : groups.second + slot - 8;
-    if (work.m + row >= p.m || col >= p.n || (is_gated && slot >= 8)) return;
+    const bool exists = work.m + row < p.m && col < p.n && !(is_gated && slot >= 8);
     const auto products = [&](bool up, int64_t at, int) {
       const int place = !up && at < groups.first + 8 ? at - groups.first : at - groups.second + 8;
       return Vec<float, 1>{Vec<float, kWarps>::from([&](int i) { return partials[i][row][place]; }).sum()};
     };
-    with_chain(p.epilogue, [&](const auto& chain) FASTOPS_INLINE {
-      finish_row<float, 1>(p, chain, work.matrix * p.m + work.m + row, col, products);
-    });
+    const Epilogue& e = p.epilogue;
+    const int64_t out_row = work.matrix * p.m + work.m + row;
+    // The commonest case comes first, since fetching cold code is much of the time. The barrier keeps it there.
+    const bool is_plain_store = e.has<Chain<>>() && e.dtype == p.dtype && !e.bias;
+    const T plain = narrow<T>(products(false, col, 1)[0]);
+    if (exists && is_plain_store) static_cast<T*>(e.outputs[0])[out_row * e.stride + col] = plain;
+    __syncwarp();
+    if (!exists || is_plain_store) return;
+    with_chain(e, [&](const auto& chain) FASTOPS_INLINE { finish_row<float, 1>(p, chain, out_row, col, products); });
   }
 }
 
-void launch_skinny(const Gpu& gpu, const Job& job) {
+void launch_skinny(const Gpu& gpu, Job job) {
+  if (!job.p.epilogue.chain.is_gated) job.p.b_up = job.p.b;  // for the second group of columns
   with_half_type(job.p.dtype, [&]<typename T>(T) {
     launch(skinny_kernel<T>, gpu, {.blocks = job.scheduler.items(), .threads = kThreads, .starts_early = true}, job);
   });

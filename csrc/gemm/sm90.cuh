@@ -35,6 +35,9 @@ struct Sm90 {
   static constexpr int kM = kTile.m, kN = kTile.n, kConsumers = kTile.consumers;
   static constexpr bool kPingPong = kTile.ping_pong, kHasAllSteps = kTile.has_all_steps;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+  // A single consumer has registers enough. But unless it takes more, ptxas keeps the mainloop's descriptors out of the
+  // uniform registers, and it takes more only under a bound that leaves it fewer.
+  static constexpr int kThreadBound = larger(kThreads, 3 * kWarpgroupSize);
   static constexpr int kStrips = kPingPong ? kM / 64 : 1;
   static constexpr int kBuffers = kHasAllSteps ? 4 : kConsumers == 3 ? 1 : 2;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
@@ -56,10 +59,10 @@ struct Sm90 {
     job.is_independent ? ptx::admit_next_kernel() : ptx::await_previous_kernel();
 
     if (warp >= 4 * kConsumers) {
-      if constexpr (kConsumers > 1) ptx::shrink_registers<kProducerRegisters>();
+      ptx::shrink_registers<kProducerRegisters>();
       return operands.produce(pipeline, job, warp % 4);
     }
-    if constexpr (kConsumers > 1) ptx::grow_registers<kConsumerRegisters>();
+    ptx::grow_registers<kConsumerRegisters>();
     Port port{{pipeline.staging[warp], job.has_aligned_rows}, outputs.maps};
     typename Pipeline::Consumer consumer{pipeline, job.scheduler.cluster, warp / 4};
     job.scheduler.each_work([&](const Work& work) FASTOPS_INLINE {
@@ -96,7 +99,7 @@ struct Sm90 {
 };
 
 template <typename Operands, typename Scheduler>
-__global__ void __launch_bounds__(Sm90<Operands>::kThreads, 1)
+__global__ void __launch_bounds__(Sm90<Operands>::kThreadBound, 1)
     sm90_kernel(const __grid_constant__ JobWith<Scheduler> job, const __grid_constant__ Operands operands,
                 const __grid_constant__ OutputMaps outputs) {
   if constexpr (ptx::kHasSm90 && sizeof(Operands) > 0) {  // Only a test that depends on a type discards the body.

@@ -34,7 +34,7 @@ struct ProductPair {
 };
 
 template <typename Operands>
-__global__ void __launch_bounds__(Sm90<Operands>::kThreads, 1)
+__global__ void __launch_bounds__(Sm90<Operands>::kThreadBound, 1)
     sm90_pair_kernel(const __grid_constant__ ProductPair<Operands> pair) {
   if constexpr (ptx::kHasSm90 && sizeof(Operands) > 0) {
     const auto& mine = pair.members[blockIdx.x >= pair.members[1].job.scheduler.first_block];
