@@ -174,3 +174,13 @@ def test_ordinary_training_never_runs_a_plain_implementation(kernels, monkeypatc
     monkeypatch.setattr(Operator, "plain", lambda op, *_: pytest.fail(f"{op.name} ran its plain implementation"))
     for _ in range(2):
         forward().backward()
+
+
+def test_the_plain_average_of_channels_last_images_with_unequal_paddings(device):
+    x = torch.randn(2, 3, 6, 5, dtype=torch.float64)
+
+    def gradient(functional, x):
+        return torch.func.grad(lambda x: functional.avg_pool2d(x, (3, 2), (2, 1), (1, 0)).square().sum())(x).cpu()
+
+    ours = gradient(F, x.to(device, memory_format=torch.channels_last))
+    torch.testing.assert_close(ours, gradient(torch.nn.functional, x))

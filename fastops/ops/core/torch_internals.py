@@ -122,6 +122,7 @@ def has_saved_tensors_hooks() -> bool:
     return _top_saved_tensors_hooks(False) is not None
 
 
+@not_traced  # Dynamo 2.11 takes any compilation for an export.
 def is_exporting_to_onnx() -> bool:
     return torch.compiler.is_exporting() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 

@@ -88,17 +88,18 @@ def max_pool2d_backward(grad: Tensor, winners: Tensor, window: Window, height: i
 @kernel("pool", f"(Tensor x, {_GEOMETRY}, int divisor, bool counts_padding) -> Tensor")
 def avg_pool2d_op(x: Tensor, window: Window, height: int, width: int, divisor: int, counts_padding: bool) -> Tensor:
     """A `divisor` of 0 stands for each window's size."""
+    x = widen(x).contiguous()  # On a GPU, torch's gradient is wrong for channels-last input with unequal paddings.
     if window[0] == 0:
-        return T.adaptive_avg_pool2d(widen(x), (height, width))
+        return T.adaptive_avg_pool2d(x, (height, width))
     options = _torch_options(window, x.shape[2:], (height, width))
-    return torch.ops.aten.avg_pool2d(widen(x), *options, counts_padding, divisor or None)
+    return torch.ops.aten.avg_pool2d(x, *options, counts_padding, divisor or None)
 
 
 @kernel("pool", f"(Tensor grad, {_GEOMETRY}, int divisor, bool counts_padding, bool channels_last) -> Tensor")
 def avg_pool2d_backward(
     grad: Tensor, window: Window, height: int, width: int, divisor: int, counts_padding: bool, _: bool
 ) -> Tensor:
-    grad = widen(grad)
+    grad = widen(grad).contiguous()
     x = grad.new_zeros(*grad.shape[:2], height, width)
     if grad.numel() == 0:
         return x
