@@ -77,6 +77,11 @@ bool fit_one_wave(const Gpu& gpu, const Task& first, const Task& second) {
          Tiling(first.p, first.plan).items() + Tiling(second.p, second.plan).items() <= gpu.multiprocessors;
 }
 
+// Another product beside it would gain nothing, and its stores would slow these reads.
+bool saturates_memory(const Gpu& gpu, const Task& task) {
+  return task.plan.tile == TileName::thin && Tiling(task.p, task.plan).items() > gpu.multiprocessors;
+}
+
 }  // namespace
 
 int64_t workspace_size(const ProblemShape& p, const Plan& plan) {
@@ -92,7 +97,7 @@ void run_both(const Gpu& gpu, const Task& first, const Task& second) {
   if (fit_one_wave(gpu, first, second)) {
     with_half_type(first.p.dtype, [&]<typename T>(T) { launch_sm90_pair<T>(gpu, job_of(first), job_of(second)); });
   } else {
-    multiply(gpu, first), multiply(gpu, second, true);
+    multiply(gpu, first), multiply(gpu, second, !saturates_memory(gpu, first));
   }
   reduce(gpu, first), reduce(gpu, second);
 }

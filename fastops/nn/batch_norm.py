@@ -31,12 +31,12 @@ class _BatchNorm(nn.modules.batchnorm._BatchNorm):
         """With the options, `activation(norm(input) + residual)` in the same pass."""
         self._check_input_dim(input)
 
-        def normalize(x: Tensor, residual: Tensor | None) -> Tensor:
+        def run(x: Tensor, residual: Tensor | None) -> Tensor:
             return run_norm(self, x, residual, activation)
 
         if input.is_contiguous():
-            return normalize(input, residual)
-        return with_strides_of_torch(normalize, input, residual, self.weight, self.bias)
+            return run(input, residual)
+        return with_strides_of_torch(run, input, residual, self.weight, self.bias)
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):

@@ -14,7 +14,7 @@ from fastops.ops.blocks.conv_chain import Link, Options, conv_chain
 from fastops.ops.core.checks import check_choice
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import matmul_dtype
-from fastops.ops.core.torch_internals import is_transformed
+from fastops.ops.core.torch_internals import is_jit_tracing, is_transformed
 from fastops.ops.elementwise.activation import ACTIVATIONS
 from fastops.ops.elementwise.activation import activation as activate
 from fastops.ops.elementwise.fork import fork
@@ -53,7 +53,7 @@ def conv_norms(
 
 def _as_links(units: Sequence[Unit], x: Tensor, residual: Tensor | None) -> list[Link] | None:
     """None where the layers, which run the same kernels, are to be called one by one."""
-    if torch.compiler.is_compiling() or is_transformed() or not (is_plain(x) and x.dim() == 4):
+    if torch.compiler.is_compiling() or is_transformed() or is_jit_tracing() or not (is_plain(x) and x.dim() == 4):
         return None
     if residual is not None and not (is_plain(residual) and residual.dtype == matmul_dtype(x)):
         return None

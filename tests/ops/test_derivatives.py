@@ -7,6 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from fastops import functional as F
+from fastops import nn
 from fastops.models import GPT, GPTConfig, ResNet
 from fastops.ops.core.registry import Operator
 from tests.cases import CASES
@@ -184,3 +185,24 @@ def test_the_plain_average_of_channels_last_images_with_unequal_paddings(device)
 
     ours = gradient(F, x.to(device, memory_format=torch.channels_last))
     torch.testing.assert_close(ours, gradient(torch.nn.functional, x))
+
+
+def layers_with_optional_results(device):
+    layers = [nn.ConvBatchNorm2d(2, 2, 1), torch.nn.Flatten(), nn.Linear(8, 8), nn.LayerNorm(8), nn.MLP(8, 4)]
+    return torch.nn.Sequential(*layers).to(device, torch.float64), torch.randn(3, 2, 2, 2).to(device, torch.float64)
+
+
+def test_a_vectorised_jacobian(device):
+    model, x = layers_with_optional_results(device)
+    torch.testing.assert_close(
+        *[torch.autograd.functional.jacobian(model, x, vectorize=each) for each in (True, False)]
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_a_traced_model_trains(device):
+    model, x = layers_with_optional_results(device)
+    traced, other = torch.jit.trace(model, x, check_trace=False), x.sin()
+    grads = [torch.autograd.grad(each(other).square().sum(), list(model.parameters())) for each in (traced, model)]
+    torch.testing.assert_close(*grads)

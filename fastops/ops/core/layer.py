@@ -26,6 +26,7 @@ from fastops.ops.core.torch_internals import (
     below_autograd,
     has_saved_tensors_hooks,
     is_exporting_to_onnx,
+    is_jit_tracing,
     is_transformed,
     retains_graph,
 )
@@ -96,7 +97,8 @@ class Node:
     ) -> None:
         self.name, self.forward, self.backward, self.differentiable = name, forward, backward, differentiable
         self.retrace = self._forward_again if retrace is NotImplemented else retrace
-        self._apply = autograd_node(name, self._forward, self._backward)
+        # Compiled autograd takes no bound method.
+        self._apply = autograd_node(name, self._forward, lambda ctx, *grads: self._backward(ctx, *grads))
 
     def __call__(self, x: Tensor, addend: MaybeTensor, weights: Any, options: Any) -> Any:
         if is_grad_enabled() and not is_transformed():
@@ -160,7 +162,8 @@ def _is_stored(tensor: MaybeTensor) -> bool:
 class Layer(Node):
     """A pair that is also the op `fastops::<name>`, whose schema comes from the annotations of its forward.
 
-    torch.export keeps the op. For training, torch.compile traces through it to the kernels of both passes.
+    torch.export and torch.jit.trace keep the op. For training, torch.compile traces through it to the kernels of both
+    passes.
     """
 
     def __init__(self, name: str, forward: Function, backward: Function, **options: Any) -> None:
@@ -175,7 +178,7 @@ class Layer(Node):
         library.impl(name, self._autograd_kernel, "Autograd")
 
     def __call__(self, x: Tensor, addend: MaybeTensor, weights: Any, options: Any) -> Any:
-        if is_compiling():
+        if is_compiling() or is_jit_tracing():
             if is_exporting_to_onnx():
                 return self.forward(x, addend, weights, options, None)[0]
             return self.operator.op(*flat_arguments(x, addend, weights, options))

@@ -70,6 +70,8 @@ class Operator:
         self.op = getattr(torch.ops.fastops, name).default
         self._boxed = boxed_call(self.op)
         library.impl(name, self._load_or_run_plain if family else body, "CompositeExplicitAutograd")
+        if family and "?" in signature.rpartition("->")[2]:  # `is_grads_batched` cannot loop over such an op.
+            library.impl(name, self.plain, "Batched")
         if signature.endswith("-> ()"):
             self.outputs(lambda *_: None)
         OPERATORS[name] = self

@@ -91,17 +91,17 @@ def batch_norm_with_moments(
 
 
 def with_strides_of_torch(
-    normalize: Callable[[Tensor, MaybeTensor], Tensor], x: Tensor, residual: MaybeTensor, *parameters: MaybeTensor
+    run: Callable[[Tensor, MaybeTensor], Tensor], x: Tensor, residual: MaybeTensor, *parameters: MaybeTensor
 ) -> Tensor:
     """Our result is contiguous or channels-last, as is torch's on the CPU and from cuDNN. torch's own CUDA kernel keeps
     any order of dimensions. `parameters` are the weight and the bias.
     """
     is_usual = not isinstance(x, Tensor) or not x.is_cuda or x.is_contiguous() or has_channels_last(x)
     if is_usual or torch.compiler.is_compiling() or not batch_norm_keeps_strides(x, *parameters):
-        return normalize(x, residual)
+        return run(x, residual)
     if x.dim() == 3 and has_channels_last(x.unsqueeze(2)) and (residual is None or residual.shape == x.shape):
-        return normalize(x.unsqueeze(2), None if residual is None else residual.unsqueeze(2)).squeeze(2)
-    return in_memory_order(lambda _, y: contiguous(y), x, normalize(x, residual))
+        return run(x.unsqueeze(2), None if residual is None else residual.unsqueeze(2)).squeeze(2)
+    return in_memory_order(lambda _, y: contiguous(y), x, run(x, residual))
 
 
 def batch_norm(
@@ -122,8 +122,8 @@ def batch_norm(
     `activation` is "relu", "gelu", "gelu_tanh" or "silu".
     """
 
-    def normalize(x: Tensor, residual: Tensor | None) -> Tensor:
+    def run(x: Tensor, residual: Tensor | None) -> Tensor:
         per_channel = (running_mean, running_var, weight, bias)
         return batch_norm_with_moments(x, *per_channel, training, momentum, eps, residual, activation)
 
-    return with_strides_of_torch(normalize, input, residual, weight, bias)
+    return with_strides_of_torch(run, input, residual, weight, bias)

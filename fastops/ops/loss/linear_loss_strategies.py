@@ -1,6 +1,6 @@
 """The loops of linear_cross_entropy's three strategies.
 
-Slopes come in rows that are yet to be scaled. For the gradient of x, the scale is applied to the product's rows; for
+The rows of grad_logits are yet to be scaled. For the gradient of x, the scale is applied to the product's rows; for
 the weight's, to the rows of x. The bias is treated as a weight whose input is 1.
 """
 
