@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from fastops.ops.core.memo import by_signature
 
@@ -38,4 +39,12 @@ def test_a_like_call_is_not_checked_again_unless_autocast_changes():
     assert len(calls) == 1
     with torch.autocast("cpu"):
         check(X)
+    assert len(calls) == 2
+
+
+def test_a_dispatch_mode_sees_every_call_checked():
+    calls = []
+    check = by_signature(calls.append)
+    with FlopCounterMode(display=False):
+        check(X), check(X)
     assert len(calls) == 2

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fastops.ops.core.dtypes import autocast_dtype
-from fastops.ops.core.torch_internals import is_any_autocast_enabled
+from fastops.ops.core.torch_internals import dispatch_mode_count, is_any_autocast_enabled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -52,7 +52,7 @@ def by_signature(check: _F) -> _F:
 
     @functools.wraps(check)
     def remembering(*args: Any) -> Any:
-        if is_compiling():
+        if is_compiling() or dispatch_mode_count():  # Selective checkpointing must see the same views each time.
             return check(*args)
         try:
             key = _signature(args)
