@@ -96,7 +96,7 @@ def test_points_arrive_while_a_run_trains(page, tmp_path):
             until(lambda: plotted_steps(page, live), train)
             seen = max(plotted_steps(page, live))
             until(lambda: max(plotted_steps(page, live)) > seen + 12, train)
-            page.get_by_role("cell", name="project_backward").wait_for()
+            page.get_by_role("cell", name="linear_backward").wait_for()
             assert page.locator(".state").all_inner_texts() == ["live", "ended"]
         assert page.locator(".name").first.inner_text() == MARKUP and page.locator("b").count() == 0
         assert page.get_by_role("heading", name=MARKUP).count() == 2
