@@ -1,7 +1,7 @@
 """A pre-norm transformer block. It takes the stream and the last block's update, and gives the same for the next.
 
-Beyond its layers, it casts all the weights in one launch, forms the attention's two weight gradients together, and
-keeps no copy of what the first norm gave.
+Beyond its layers, it casts all the weights in one launch. Unless its input is small, it also forms the attention's two
+weight gradients together, and keeps no copy of what the first norm gave.
 """
 
 from typing import Any, NamedTuple
