@@ -55,7 +55,8 @@ class DeviceScope {
     return {
         .index = index,
         .capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor),
-        .multiprocessors = attribute(cudaDevAttrMultiProcessorCount)};
+        .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+        .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
   }
 
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;

@@ -29,6 +29,15 @@ struct Relu {
   }
 };
 
+// relu(x)^2
+struct Relu2 {
+  template <typename Out = float, typename A>
+  static FASTOPS_DEVICE Activated<A> at(A x) {
+    const A positive = Relu::at(x).value;
+    return {positive * positive, 2 * positive};
+  }
+};
+
 // x * Phi(x)
 struct Gelu {
   template <typename Out = float, typename A>
@@ -68,6 +77,7 @@ template <typename Visit>
 __host__ FASTOPS_DEVICE void with_activation(Activation activation, Visit&& visit) {
   switch (activation) {
     case Activation::relu: return visit(Relu{});
+    case Activation::relu2: return visit(Relu2{});
     case Activation::gelu: return visit(Gelu{});
     case Activation::gelu_tanh: return visit(GeluTanh{});
     case Activation::silu: return visit(Silu{});

@@ -13,6 +13,7 @@ struct Gpu {
   int index;
   int capability;  // 10 * major + minor
   int multiprocessors;
+  int shared_bytes;  // of one multiprocessor
 };
 
 // The implementations of a matrix-shaped op, from the most portable to the fastest.

@@ -39,6 +39,7 @@ FASTOPS_DEVICE void with_curve(CurveKind kind, A alpha, A threshold, Visit&& vis
   constexpr A kSixth = 1.0 / 6;
   switch (kind) {
     case CurveKind::relu: return visit([](A x) { return Relu::at(x); });
+    case CurveKind::relu2: return visit([](A x) { return Relu2::at(x); });
     case CurveKind::gelu: return visit([](A x) { return Gelu::at(x); });
     case CurveKind::gelu_tanh: return visit([](A x) { return GeluTanh::at(x); });
     case CurveKind::silu: return visit([](A x) { return Silu::at(x); });

@@ -10,6 +10,7 @@ namespace fastops {
 // The activations, and their names in the same order.
 enum class CurveKind {
   relu,
+  relu2,
   relu6,
   leaky_relu,
   elu,
@@ -25,9 +26,9 @@ enum class CurveKind {
   sigmoid_output,  // These two give the derivative from an output, which is what PyTorch keeps.
   tanh_output
 };
-constexpr const char* kCurveNames[] = {"relu",        "relu6",          "leaky_relu", "elu",     "gelu", "gelu_tanh",
-                                       "silu",        "mish",           "softplus",   "sigmoid", "tanh", "hardswish",
-                                       "hardsigmoid", "sigmoid_output", "tanh_output"};
+constexpr const char* kCurveNames[] = {"relu",      "relu2",       "relu6",          "leaky_relu", "elu",     "gelu",
+                                       "gelu_tanh", "silu",        "mish",           "softplus",   "sigmoid", "tanh",
+                                       "hardswish", "hardsigmoid", "sigmoid_output", "tanh_output"};
 
 struct Curve {
   CurveKind kind;

@@ -38,7 +38,7 @@ using Chains = ChainList<Chain<>,                   // a plain product
 struct ChainTraits {
   int8_t index = 0;  // in Chains
   bool is_basic = true, is_gated = false;
-  uint8_t tiles = ~0;  // a bit for each that can run it
+  uint16_t tiles = ~0;  // a bit for each that can run it
 
   constexpr bool runs_on(TileName tile) const { return tiles >> int(tile) & 1; }
   auto operator<=>(const ChainTraits&) const = default;

@@ -34,15 +34,19 @@ void launch_tiles(Gpu gpu, const Job& job, const Plan& plan) {
   if (plan.multiprocessors) gpu.multiprocessors = plan.multiprocessors;
   if (plan.tile == TileName::simt) return launch_simt(gpu, job);
   if (plan.tile == TileName::skinny) return launch_skinny(gpu, job);
-  if (p.dtype == DType::f32) return launch_sm80<float>(gpu, job);
-  with_half_type(p.dtype, [&]<typename T>(T) {
+  with_tensor_core_type(p.dtype, [&]<typename T>(T) {
     switch (plan.tile) {
+      case TileName::sm80: return launch_sm80<T>(gpu, job);
       case TileName::wide: return launch_sm90<T, TileName::wide>(gpu, job);
-      case TileName::ping_pong: return launch_sm90<T, TileName::ping_pong>(gpu, job);
-      case TileName::square: return launch_sm90<T, TileName::square>(gpu, job);
       case TileName::medium: return launch_sm90<T, TileName::medium>(gpu, job);
       case TileName::thin: return launch_sm90<T, TileName::thin>(gpu, job);
-      default: return launch_sm80<T>(gpu, job);
+      default: break;
+    }
+    if constexpr (is_half<T>) {
+      if (plan.tile == TileName::square) return launch_sm90<T, TileName::square>(gpu, job);
+      launch_sm90<T, TileName::ping_pong>(gpu, job);
+    } else {
+      launch_sm90<T, TileName::tf32_ping_pong>(gpu, job);
     }
   });
 }
@@ -71,7 +75,8 @@ void reduce(const Gpu& gpu, const Task& task) {
 
 bool fit_one_wave(const Gpu& gpu, const Task& first, const Task& second) {
   const auto can_pair = [](const Task& task) {
-    return task.plan.tile == kPairedTile && task.plan.cluster == 1 && !task.p.epilogue.chain.is_gated;
+    return task.plan.tile == kPairedTile && task.plan.cluster == 1 && !task.p.epilogue.chain.is_gated &&
+           size_of(task.p.dtype) == 2;
   };
   return can_pair(first) && can_pair(second) && first.p.dtype == second.p.dtype &&
          Tiling(first.p, first.plan).items() + Tiling(second.p, second.plan).items() <= gpu.multiprocessors;

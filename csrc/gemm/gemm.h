@@ -66,9 +66,13 @@ struct Plan {
 inline Path path_for(const Gpu& gpu, const Problem& p, bool allow_tf32) {
   const Path best = best_path(gpu);
   if (p.k == 0 || p.dtype == DType::f64 || (p.dtype == DType::f32 && !allow_tf32)) return Path::simt;
-  const bool fits_tma = p.dtype != DType::f32 && larger(larger(p.m, p.n), p.k) < 1 << 29;
+  const bool fits_tma = larger(larger(p.m, p.n), p.k) < 1 << 29;
   return fits_tma ? best : smaller(best, Path::sm80);
 }
+
+// wgmma takes TF32 only with k contiguous. This says whether it saves more than copying the transposed operands costs;
+// otherwise the sm80 kernel reads them in place.
+bool suits_tf32_wgmma(const Gpu& gpu, const Problem& p);
 
 Plan make_plan(const Gpu& gpu, const ProblemShape& p, Path path);
 

@@ -15,7 +15,7 @@ namespace {
 struct TileCost {
   const char* label;
   TileName name;
-  int resident;  // blocks that share a multiprocessor
+  int resident;  // blocks that share a multiprocessor, and its tensor cores
   double per_stage, epilogue;
 };
 
@@ -27,14 +27,35 @@ constexpr TileCost kSm90Costs[] = {
     {"medium",    TileName::medium,    1,  550, 1700},
     {"thin",      TileName::thin,      1,  250,  700},
 };
+// A stage takes as long in TF32. These are not fitted: they are the same, with epilogues that move twice the bytes.
+constexpr TileCost kTf32Costs[] = {
+    {"wide",      TileName::wide,           1, 1024, 5600},
+    {"ping_pong", TileName::tf32_ping_pong, 1,  550, 5300},
+    {"medium",    TileName::medium,         1,  550, 3400},
+    {"thin",      TileName::thin,           1,  250, 1400},
+};
 constexpr TileCost kSm80Costs[] = {{"sm80", TileName::sm80, 2, 1750, 4000}};
 constexpr TileCost kSimtCosts[] = {{"simt", TileName::simt, 2, 5000, 4000}};
 constexpr TileCost kSkinnyCosts[] = {{"skinny", TileName::skinny, 2, 200, 2000}};
 // clang-format on
-constexpr double kReduceLaunchClocks = 3000, kReduceBytesPerClock = 2000;
+constexpr double kLaunchClocks = 3000, kReduceBytesPerClock = 2000;
 // Multicast saves traffic in every stage, and couples the two blocks at every tile.
 constexpr double kClusterStageFactor = 0.98, kClusterTileClocks = 150;
 constexpr int kFewestStagesPerSplit = 4, kMostSplitWaves = 4;
+
+using Costs = std::span<const TileCost>;
+
+Costs costs_of(Path path, DType dtype) {
+  if (path == Path::sm90) return dtype == DType::f32 ? Costs(kTf32Costs) : Costs(kSm90Costs);
+  return path == Path::sm80 ? Costs(kSm80Costs) : Costs(kSimtCosts);
+}
+
+// Where a multiprocessor holds fewer blocks, each has more of it.
+TileCost on_card(const Gpu& gpu, TileCost cost) {
+  if (cost.name != TileName::sm80) return cost;
+  const int blocks = sm80_residency(gpu).blocks;
+  return {cost.label, cost.name, blocks, cost.per_stage * blocks / cost.resident, cost.epilogue};
+}
 
 bool can_fuse(const ProblemShape& p, TileName tile) {
   if (!p.chain.runs_on(tile)) return false;
@@ -74,7 +95,7 @@ double estimate(const Gpu& gpu, const ProblemShape& p, const Plan& plan, const T
   if (!plan.is_split_k) return clocks;
   if (p.chain.is_gated) clocks *= 2;
   const double bytes = 4.0 * (workspace_size(p, plan) + p.matrices * p.m * p.n);
-  return clocks + kReduceLaunchClocks + bytes / kReduceBytesPerClock;
+  return clocks + kLaunchClocks + bytes / kReduceBytesPerClock;
 }
 
 const char* plan_setting() {
@@ -83,7 +104,7 @@ const char* plan_setting() {
 }
 
 // FASTOPS_GEMM_PLAN=TILE,SPLITS,CLUSTER replaces the choice, if the path has that tile.
-bool forced_plan(const ProblemShape& p, std::span<const TileCost> costs, Plan& plan) {
+bool forced_plan(const ProblemShape& p, Costs costs, Plan& plan) {
   const char* setting = plan_setting();
   if (!*setting) return false;
   char label[16];
@@ -108,8 +129,7 @@ struct Choice {
 };
 
 Choice choose(const Gpu& gpu, const ProblemShape& p, Path path) {
-  using Costs = std::span<const TileCost>;
-  Costs costs = path == Path::sm90 ? Costs(kSm90Costs) : path == Path::sm80 ? Costs(kSm80Costs) : Costs(kSimtCosts);
+  Costs costs = costs_of(path, p.dtype);
   Choice best{};
   if (forced_plan(p, costs, best.plan)) return best;
   if (path == Path::simt && smaller(p.m, p.n) == 1 && p.k > 0) return {exact_vector_plan(p)};
@@ -119,7 +139,8 @@ Choice choose(const Gpu& gpu, const ProblemShape& p, Path path) {
     const double clocks = estimate(gpu, p, plan, cost);
     if (best.clocks == 0 || clocks < best.clocks) best = {plan, clocks};
   };
-  for (const TileCost& cost : costs) {
+  for (const TileCost& fitted : costs) {
+    const TileCost cost = on_card(gpu, fitted);
     const TileShape tile = tile_shape(cost.name);
     for (int cluster = 1; cluster <= (tile.consumers > 1 && p.m > tile.m ? 2 : 1); ++cluster) {
       const Plan unsplit = candidate(p, cost.name, 1, cluster);
@@ -149,7 +170,7 @@ std::pair<Plan, Plan> choose_both(const Gpu& gpu, const ProblemShape& first, Pat
   // The second takes a single wave, on about its share of the multiprocessors.
   const auto work = [](const ProblemShape& p) { return double(p.m) * p.n * p.k; };
   const double share = gpu.multiprocessors * work(second) / (work(first) + work(second));
-  for (const TileCost& cost : kSm90Costs) {
+  for (const TileCost& cost : costs_of(second_path, second.dtype)) {
     if (tile_shape(cost.name).consumers < 2) continue;
     const Tiling tiling(second, {cost.name, 1, 2});
     const int splits = smaller(std::lround(share / (2 * tiling.items())), tiling.k_stages / kFewestStagesPerSplit);
@@ -159,7 +180,7 @@ std::pair<Plan, Plan> choose_both(const Gpu& gpu, const ProblemShape& first, Pat
     const Plan beside = candidate(second, cost.name, splits, 2);
     Choice choice = choose(rest, first, first_path);
     choice.plan.multiprocessors = rest.multiprocessors;
-    const double clocks = larger(choice.clocks, estimate(gpu, second, beside, cost)) + kReduceLaunchClocks;
+    const double clocks = larger(choice.clocks, estimate(gpu, second, beside, cost)) + kLaunchClocks;
     if (clocks < fewest) best = {choice.plan, beside}, fewest = clocks;
   }
   return best;
@@ -167,15 +188,30 @@ std::pair<Plan, Plan> choose_both(const Gpu& gpu, const ProblemShape& first, Pat
 
 }  // namespace
 
+bool suits_tf32_wgmma(const Gpu& gpu, const Problem& p) {
+  // In clocks of one multiprocessor, from the rates of the sm80 kernel, of wgmma and of memory.
+  constexpr double kSavedPerProduct = 1.0 / 470 - 1.0 / 880, kPerCopiedElement = 0.65;
+  if (p.row_sums) return false;  // TMA rounds what it loads, and a bias gradient is exact.
+  if (*plan_setting()) return true;
+  const auto copy = [&](const Operand& operand, int64_t outer) {
+    const auto batch = [&](int dim) { return operand.batch_strides[dim] ? p.batch[dim] : 1; };
+    const double elements = double(outer) * p.k * batch(0) * batch(1);
+    return operand.transposed ? kLaunchClocks * gpu.multiprocessors + elements * kPerCopiedElement : 0;
+  };
+  return copy(p.a, p.m) + copy(p.b, p.n) < double(p.matrices()) * p.m * p.n * p.k * kSavedPerProduct;
+}
+
 Plan make_plan(const Gpu& gpu, const ProblemShape& p, Path path) {
   const auto make = [&] { return choose(gpu, p, path).plan; };
-  return *plan_setting() ? make() : cached_plan(make, p, path, gpu.multiprocessors);
+  return *plan_setting() ? make() : cached_plan(make, p, path, gpu.multiprocessors, gpu.shared_bytes);
 }
 
 std::pair<Plan, Plan> make_plans(const Gpu& gpu, const ProblemShape& first, Path first_path, const ProblemShape& second,
                                  Path second_path) {
   const auto make = [&] { return choose_both(gpu, first, first_path, second, second_path); };
-  return *plan_setting() ? make() : cached_plan(make, first, first_path, second, second_path, gpu.multiprocessors);
+  return *plan_setting()
+             ? make()
+             : cached_plan(make, first, first_path, second, second_path, gpu.multiprocessors, gpu.shared_bytes);
 }
 
 }  // namespace fastops::gemm

@@ -139,8 +139,16 @@ class Product {
 
   // Completes the problem. An operand that the path cannot address is copied.
   void set_operands(const std::optional<Matrix>& b_up = {}) {
-    p.a = operand(a_, p.row_sums || a_.is_column_major());
-    p.b = operand(b_, !b_up && b_.is_column_major());
+    p.a = as_it_lies(a_, p.row_sums || a_.is_column_major());
+    p.b = as_it_lies(b_, !b_up && b_.is_column_major());
+    if (p.dtype == DType::f32 && path_ == Path::sm90) {
+      if (suits_tf32_wgmma(call_.gpu(), p)) {
+        p.a.transposed = p.b.transposed = false;
+      } else {
+        path_ = Path::sm80;
+      }
+    }
+    p.a = operand(a_, p.a.transposed), p.b = operand(b_, p.b.transposed);
     if (b_up) p.b_up = operand(b_up->t(), false);
     if (b_up && path_ != Path::simt && p.b.outer_stride != p.b_up.outer_stride) {
       p.b = operand(b_.with_padded_rows(call_), false);
@@ -179,6 +187,10 @@ class Product {
     call_.require(matrix.buffer.dtype == p.dtype, "operands of one dtype");
     if (path_ != Path::simt)
       matrix = transposed ? matrix.t().with_addressable_rows(call_).t() : matrix.with_addressable_rows(call_);
+    return as_it_lies(matrix, transposed);
+  }
+
+  static Operand as_it_lies(const Matrix& matrix, bool transposed) {
     const int64_t* strides = matrix.strides;
     return {matrix.buffer.data, strides[Matrix::kRows], strides[Matrix::kCols], {strides[0], strides[1]}, transposed};
   }

@@ -1,8 +1,8 @@
 // The Ampere GEMM, on cp.async and mma.sync, for float16, bfloat16 and TF32.
 //
-// A block of four warps owns a 128x128 tile, 64x64 to a warp. Three stages take 96 KB, which consumer GPUs still have.
-// Fragments are double-buffered, across stages too, so that the tensor cores never wait for shared memory. Bound by the
-// tensor cores: 2 * m * n * k operations.
+// A block of four warps owns a 128x128 tile, 64x64 to a warp. Its ring has two or three stages of 32 KB, as suits the
+// card. Fragments are double-buffered, across stages too, so that the tensor cores never wait for shared memory. Bound
+// by the tensor cores: 2 * m * n * k operations.
 #pragma once
 
 #include "common/runtime/launch.cuh"
@@ -14,9 +14,8 @@ namespace fastops::gemm {
 
 template <typename T>
 struct Sm80 {
-  static constexpr int kSide = 128, kThreads = 128, kStages = tile_shape(TileName::sm80).stages;
+  static constexpr int kSide = 128, kThreads = 128;
   static constexpr int kDepth = 128 / sizeof(T), kStep = kDepth / 4;
-  static constexpr int kSharedBytes = kStages * 2 * kSide * kDepth * sizeof(T) + kSide * sizeof(double);
 
   template <bool kTransposed>
   using Tile = std::conditional_t<kTransposed, SharedTile<T, kDepth, kSide>, SharedTile<T, kSide, kDepth>>;
@@ -45,12 +44,13 @@ struct Sm80 {
   };
 
   template <bool kTransposeA, bool kTransposeB>
-  static FASTOPS_DEVICE void multiply(float (&accumulators)[4][32], const Job& job, const Work& work) {
+  static FASTOPS_DEVICE void multiply(float (&accumulators)[4][32], const Job& job, const Work& work, int stage_count) {
     struct Stage {
       Tile<kTransposeA> a;
       Tile<kTransposeB> b;
     };
-    Stage* stages = dynamic_shared<Stage>();
+    double* row_sums = dynamic_shared<double>();
+    Stage* stages = reinterpret_cast<Stage*>(row_sums + kSide);
     const Problem& p = job.p;
     // A gated tile has 64 rows of each weight, and a warp takes 32 of both.
     const bool gated = !kTransposeB && p.epilogue.chain.is_gated;
@@ -82,15 +82,15 @@ struct Sm80 {
     };
 
 #pragma unroll 1
-    for (int i = 0; i < kStages; ++i) fetch(Constant<false>{}, work.k_begin + i, stages[i]);
-    ptx::await_copies<kStages - 1>();
+    for (int i = 0; i < stage_count; ++i) fetch(Constant<false>{}, work.k_begin + i, stages[i]);
+    stage_count == 2 ? ptx::await_copies<1>() : ptx::await_copies<2>();
     __syncthreads();
     load_fragments(stages[0], 0);
 
     // The tiles that share the row sums take turns, a stage at a time.
     const bool sums_rows = kTransposeA && p.row_sums && work.column < job.scheduler.summing_columns;
     int next_summed = sums_rows ? work.k_begin + work.column : -1;
-    double& row_sum = reinterpret_cast<double*>(stages + kStages)[threadIdx.x] = 0;  // There is no register for it.
+    double& row_sum = row_sums[threadIdx.x] = 0;  // There is no register for it.
     int step = work.k_begin, current = 0;
     const auto run_stage = [&](auto whole) FASTOPS_INLINE {
       if (kTransposeA && step == next_summed) {
@@ -104,9 +104,10 @@ struct Sm80 {
       for (int slice = 0; slice < 4; ++slice) {
         Stage& spent = stages[current];
         if (slice == 3) {  // The stage's last fragments are in registers.
-          ptx::await_copies<kStages - 2>();
+          if (stage_count == 2) ptx::await_copies<0>();
+          ptx::await_copies<1>();
           __syncthreads();
-          current = current + 1 == kStages ? 0 : current + 1;
+          current = current + 1 == stage_count ? 0 : current + 1;
         }
         load_fragments(stages[current], (slice + 1) % 4);
         FASTOPS_UNROLL
@@ -117,12 +118,12 @@ struct Sm80 {
             ptx::mma<T>(accumulators[i] + 4 * j, a_fragments[slice % 2][i], pair[0], pair[1]);
           }
         }
-        if (slice == 3) fetch(whole, step + kStages, spent);
+        if (slice == 3) fetch(whole, step + stage_count, spent);
       }
     };
     // While nothing that is fetched is ragged, a stage has no branch, so its copies interleave with its products.
     const bool is_interior = a.outers == kSide && work.n + job.scheduler.tile_n <= p.n;
-    const int whole_end = is_interior ? smaller(p.k / kDepth, work.k_end) - kStages : 0;
+    const int whole_end = is_interior ? smaller(p.k / kDepth, work.k_end) - stage_count : 0;
 #pragma unroll 1
     for (; step < whole_end; ++step) run_stage(Constant<true>{});
 #pragma unroll 1
@@ -135,13 +136,16 @@ struct Sm80 {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid_constant__ Job job, int stages) {
   if constexpr (ptx::kHasSm80 && sizeof(T) > 0) {  // Only a test that depends on T discards the body.
     constexpr int kBuffers = 4;
+#if __CUDA_ARCH__ >= 900  // There the ring is always whole, and a count that is not a constant would spill.
+    stages = tile_shape(TileName::sm80).stages;
+#endif
     float accumulators[4][32] = {};
     with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
       Sm80<T>::template multiply<transpose_a.value, transpose_b.value>(accumulators, job,
-                                                                       job.scheduler.work(blockIdx.x));
+                                                                       job.scheduler.work(blockIdx.x), stages);
     });
     __syncthreads();  // The epilogue reuses the stages.
     // The shuffle has the place worked out again, rather than kept in registers through the mainloop.
@@ -157,8 +161,10 @@ __global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid
 
 template <typename T>
 void launch_sm80(const Gpu& gpu, const Job& job) {
+  const Residency ring = sm80_residency(gpu);
   launch(sm80_kernel<T>, gpu,
-         {.blocks = job.scheduler.items(), .threads = Sm80<T>::kThreads, .shared_bytes = Sm80<T>::kSharedBytes}, job);
+         {.blocks = job.scheduler.items(), .threads = Sm80<T>::kThreads, .shared_bytes = ring.block_bytes}, job,
+         ring.stages);
 }
 
 }  // namespace fastops::gemm

@@ -85,7 +85,8 @@ class TmaOperands {
                                  .strides = {transposed ? operand.k_stride : operand.outer_stride,
                                              operand.batch_strides[1], operand.batch_strides[0]},
                                  .box_rows = transposed ? kDepth : box_rows,
-                                 .dtype = p.dtype});
+                                 .dtype = p.dtype,
+                                 .rounds_to_tf32 = true});
   }
 
   // One thread is slow, and the time from a free stage to its load adds to memory's latency. So every choice is made

@@ -23,6 +23,7 @@ from tests.ops.comparison import (
 
 SM90_TILES = ["wide", "ping_pong", "square", "medium", "thin"]
 SM90_PLANS = [f"{tile},{splits},{cluster}" for tile in SM90_TILES for splits in (1, 3) for cluster in (1, 2)]
+TF32_PLANS = [plan for plan in SM90_PLANS if not plan.startswith("square")]
 SWEEP_GROUPS, SWEEP_GROUP_SIZE = 20, 16
 
 
@@ -111,6 +112,30 @@ def test_every_plan(kernels, monkeypatch, plan):
         torch.float16,
         kernels.device,
     )
+
+
+@pytest.mark.parametrize("plan", TF32_PLANS)
+@pytest.mark.slow
+def test_every_plan_in_tf32(kernels, monkeypatch, tf32, plan):
+    """A plan that is forced also forces wgmma, and so the copies of transposed operands."""
+    monkeypatch.setenv("FASTOPS_GEMM_PLAN", plan)
+    rows, width, hidden = (5000, 840, 2056) if kernels.name == "cuda" else (392, 200, 264)
+    with Tf32Products():
+        sample = matrix.two_layers((rows,), width, hidden, residual=Random(rows, width))
+        check(F.mlp, matrix.mlp_reference, sample, torch.float32, kernels.device)
+        sample = matrix.gated_layers((rows // 2,), width, hidden)
+        check(F.gated_mlp, matrix.gated_mlp_reference, sample, torch.float32, kernels.device)
+
+
+@pytest.mark.parametrize("card", ["80,164", "86,100", "120,100"])
+@pytest.mark.parametrize("plan", ["", "sm80,3,1"])
+def test_cards_with_less_shared_memory(kernels, monkeypatch, card, plan):
+    """The emulator refuses a block that such a card could not hold. The A100's ring has two stages."""
+    if kernels.name == "cuda":
+        pytest.skip("a real card is what it is")
+    monkeypatch.setenv("FASTOPS_EMULATED_GPU", card)
+    monkeypatch.setenv("FASTOPS_GEMM_PLAN", plan)
+    check(F.mlp, matrix.mlp_reference, matrix.two_layers((392,), 200, 264), torch.bfloat16, kernels.device)
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)

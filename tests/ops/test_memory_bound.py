@@ -11,6 +11,7 @@ from torch.nn import functional as T
 from fastops import functional as F
 from fastops.ops.core.copy import cast_each, cast_op, cat, contiguous
 from fastops.ops.elementwise.curves import CURVES
+from tests.cases.activation import relu2
 from tests.cases.rows import gemma_reference, llama_reference
 from tests.ops.comparison import DTYPES, assert_matches_reference, dtype_name, off_by_one
 
@@ -50,7 +51,7 @@ def test_activations_at_kinks_and_extremes(backend, name):
     points = [0.0, 3.0, -3.0, 6.0, 20.0, 1e-12, -1e-12, 90.0, -90.0, 1e15, -1e15]
     x = torch.tensor(points, device=backend.device, requires_grad=True)
     exact = x.detach().double().requires_grad_()
-    ours, theirs = getattr(F, name)(x), getattr(T, name)(exact)
+    ours, theirs = getattr(F, name)(x), (relu2 if name == "relu2" else getattr(T, name))(exact)
     torch.testing.assert_close(ours, theirs.float(), rtol=1e-4, atol=1e-30)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x)[0].float() for y, x in ((ours, x), (theirs, exact))))
     assert getattr(F, name)(torch.tensor([math.nan], device=backend.device)).isnan()

@@ -24,7 +24,7 @@ from fastops.ops.elementwise.curves import CURVES
 from fastops.ops.rows.reduce import sum_to
 
 # Those that a GEMM's epilogue has too.
-ACTIVATIONS = {name: CURVES[name] for name in ("relu", "gelu", "gelu_tanh", "silu")}
+ACTIVATIONS = {name: CURVES[name] for name in ("relu", "relu2", "gelu", "gelu_tanh", "silu")}
 
 # As in torch, these keep their output, which the next layer keeps anyway. Their input may then be overwritten.
 _DERIVATIVE_FROM_OUTPUT = {"relu": "relu", "sigmoid": "sigmoid_output", "tanh": "tanh_output"}
@@ -122,6 +122,11 @@ def gelu_name(op: str, approximate: str) -> str:
 def relu(input: Tensor, inplace: bool = False, *, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.relu`."""
     return _activate("relu", input, bias, inplace)
+
+
+def relu2(input: Tensor, *, bias: Tensor | None = None) -> Tensor:
+    """`relu(input) ** 2`, in the input's dtype under autocast too."""
+    return _activate("relu2", input, bias)
 
 
 def relu6(input: Tensor, inplace: bool = False, *, bias: Tensor | None = None) -> Tensor:

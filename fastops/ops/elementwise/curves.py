@@ -24,6 +24,10 @@ def _relu(x: Tensor, *_: float) -> Pair:
     return x.relu(), (~(x <= 0)).to(x.dtype)
 
 
+def _relu2(x: Tensor, *_: float) -> Pair:
+    return x.relu().square(), 2 * x.relu()
+
+
 def _relu6(x: Tensor, *_: float) -> Pair:
     return _clamped(x, 6), (~((x <= 0) | (x >= 6))).to(x.dtype)
 
@@ -85,6 +89,7 @@ def _hardswish(x: Tensor, *_: float) -> Pair:
 
 CURVES: dict[str, Callable[..., Pair]] = {
     "relu": _relu,
+    "relu2": _relu2,
     "relu6": _relu6,
     "leaky_relu": _leaky_relu,
     "elu": _elu,

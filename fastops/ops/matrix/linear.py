@@ -75,7 +75,7 @@ def linear(
 ) -> Tensor:
     """As `torch.nn.functional.linear`; with the options, `activation(input @ weight.T + bias) + residual`.
 
-    `activation` is "relu", "gelu", "gelu_tanh" or "silu". `out_dtype=torch.float32` returns the result of
+    `activation` is "relu", "relu2", "gelu", "gelu_tanh" or "silu". `out_dtype=torch.float32` returns the result of
     half-precision operands unrounded.
     """
     x_dtype, dtype, has_usual_shapes = _check(input, weight, bias, activation, residual, out_dtype)

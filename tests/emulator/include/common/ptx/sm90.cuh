@@ -73,6 +73,7 @@ inline char* box_row(const TensorMap& map, Coordinates at, int row) {
 template <typename Visit>
 void each_in_box(char* shared, uint32_t address, const TensorMap& map, Coordinates at, Visit visit) {
   if (address % 1024) emulator::fail("a TMA box is not aligned for its swizzle");
+  if (map.outermost_size) emulator::fail("four coordinates for a tensor of five dimensions");
   with_float_type(map.dtype, [&]<typename T>(T) {
     for (int row = 0; row < rows_in_box(map); ++row) {
       T* data = reinterpret_cast<T*>(box_row(map, at, row));
@@ -86,7 +87,12 @@ void each_in_box(char* shared, uint32_t address, const TensorMap& map, Coordinat
 
 // Lands at once, which exposes a stage that was released too early.
 inline void deliver_box(char* shared, uint32_t address, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
-  each_in_box(shared, address, map, at, []<typename T>(T& place, T* element) { place = element ? *element : T{}; });
+  each_in_box(shared, address, map, at, [&]<typename T>(T& place, T* element) {
+    place = element ? *element : T{};
+    if constexpr (std::is_same_v<T, float>) {
+      if (map.rounds_to_tf32) place = __uint_as_float(round_to_tf32(__builtin_bit_cast(uint32_t, place)));
+    }
+  });
   barrier.update(0, -128 * rows_in_box(map));
 }
 
@@ -99,6 +105,23 @@ inline void tma_load_to_pair(void* destination, const TensorMap& map, Coordinate
     deliver_box(emulator::block_of_cluster(rank).shared, shared_address(destination), map, at,
                 *twin_in_block(&barrier, rank));
   }
+}
+
+// The four dimensions at one place of the fifth. They are empty if that is out of bounds.
+inline TensorMap slice_of(TensorMap map, int outermost) {
+  if (!map.outermost_size) emulator::fail("five coordinates for a tensor of four dimensions");
+  if (outermost < 0 || outermost >= map.outermost_size) map.sizes[1] = 0;
+  map.data = static_cast<const char*>(map.data) + outermost * map.outermost_stride * size_of(map.dtype);
+  map.outermost_size = 0;
+  return map;
+}
+
+inline void tma_load_5d(void* destination, const TensorMap& map, Coordinates5 at, Mbarrier& barrier) {
+  tma_load(destination, slice_of(map, at.outermost), at.inner, barrier);
+}
+
+inline void tma_load_5d_to_pair(void* destination, const TensorMap& map, Coordinates5 at, Mbarrier& barrier) {
+  tma_load_to_pair(destination, slice_of(map, at.outermost), at.inner, barrier);
 }
 
 inline void check_range(const void* a, const void* b, int bytes) {
@@ -148,6 +171,10 @@ inline void tma_store(const TensorMap& map, Coordinates at, const void* source, 
       if (element) *element = adds ? fastops::narrow<T>(fastops::widen(*element) + fastops::widen(value)) : value;
     });
   });
+}
+
+inline void tma_store_5d(const TensorMap& map, Coordinates5 at, const void* source) {
+  tma_store(slice_of(map, at.outermost), at.inner, source);
 }
 
 inline void tma_store_once(const TensorMap& map, Coordinates at, const void* source) {

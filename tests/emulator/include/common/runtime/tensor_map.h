@@ -18,6 +18,7 @@ inline TensorMap make_tensor_map(const Gpu&, const TensorBox& tensor) {
     legal &= tensor.sizes[dim] > 0 &&
              (dim == 0 || tensor.sizes[dim] == 1 || tensor.strides[dim - 1] * size_of(tensor.dtype) % 16 == 0);
   }
+  legal &= tensor.outermost_size <= 1 || tensor.outermost_stride * size_of(tensor.dtype) % 16 == 0;
   if (!legal) throw std::runtime_error("emulator: illegal TMA descriptor");
   return tensor;
 }
