@@ -26,17 +26,19 @@ void sum_by_id(Call& call, const Tensor& grad_table, const Tensor& grad_out, con
                bool scale_by_frequency, bool accumulates) {
   const auto [tokens, width] = call.as_rows(grad_out);
   const int64_t vocabulary = grad_table.size(0);
-  embedding_backward(call.gpu(), {.ids = call.indices(ids, tokens),
-                                  .grad_out = call.contiguous(grad_out, tokens * width),
-                                  .grad_table = call.buffer(grad_table),
-                                  .keys = call.workspace(round_up(tokens, kSortedRun), DType::i64).as<uint64_t>(),
-                                  .present = call.workspace(vocabulary, DType::i32).as<int32_t>(),
-                                  .tokens = tokens,
-                                  .vocabulary = vocabulary,
-                                  .width = width,
-                                  .padding_id = padding_id,
-                                  .scale_by_frequency = scale_by_frequency,
-                                  .accumulates = accumulates});
+  embedding_backward(call.gpu(),
+                     {.ids = call.indices(ids, tokens),
+                      .grad_out = call.contiguous(grad_out, tokens * width),
+                      .grad_table = call.buffer(grad_table),
+                      .keys = call.workspace(round_up(tokens, kSortedRun), DType::i64).as<uint64_t>(),
+                      .stretch_sums = call.workspace(tokens / kLongStretch * width, accumulator_of(dtype_of(grad_out))),
+                      .present = call.workspace(vocabulary, DType::i32).as<int32_t>(),
+                      .tokens = tokens,
+                      .vocabulary = vocabulary,
+                      .width = width,
+                      .padding_id = padding_id,
+                      .scale_by_frequency = scale_by_frequency,
+                      .accumulates = accumulates});
 }
 
 Tensor embedding_gradient(Tensor grad_out, Tensor ids, int64_t vocabulary, int64_t padding_id,
