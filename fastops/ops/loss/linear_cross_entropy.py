@@ -210,7 +210,9 @@ def linear_cross_entropy(
     operands = (input, linear_weight, linear_bias)
     needs = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in operands]
     workspace = default_workspace(x, linear_weight) if workspace_bytes is None else workspace_bytes
-    strategy = choose_strategy(x, linear_weight, needs, reduction != "none", workspace)
+    # Early gradients are rounded before the loss scale is known. Class weights of any size would not fit float16 then.
+    may_be_early = reduction != "none" and (weight is None or dtype != torch.float16)
+    strategy = choose_strategy(x, linear_weight, needs, may_be_early, workspace)
     settings = (*result, strategy, needs, workspace)
     loss = linear_cross_entropy_op(x, linear_weight, linear_bias, labels, weight, *checked, *settings)[0]
     return loss.view(target.shape) if reduction == "none" else loss

@@ -45,8 +45,10 @@ class Problem(NamedTuple):
 
     @property
     def headroom(self) -> float:
-        """Lifts early gradients near 1 / vocabulary out of float16's subnormal range."""
-        return 256.0 if self.x.dtype == torch.float16 and self.class_weight is None else 1.0
+        """Lifts early gradients near 1 / vocabulary out of float16's subnormal range. Only z_loss takes one over 1."""
+        if self.x.dtype != torch.float16 or self.class_weight is not None:
+            return 1.0
+        return 2.0**8 if self.z_loss else 2.0**15
 
 
 class Gradients(NamedTuple):
