@@ -30,6 +30,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: sweeps, compiles, installs, downloads or starts other programs")
+    torch.backends.cudnn.allow_tf32 = False  # for us and for the peer; a test of TF32 switches it on
     for name in ("cpu", "emulator", "cuda"):
         config.addinivalue_line("markers", f"{name}: runs on the {name} backend")
     if hasattr(config, "workerinput"):

@@ -13,6 +13,8 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
   const auto finish = [&](Place place, const auto& x, const auto&... residual) FASTOPS_INLINE {
     auto z = (affine(x) + ... + residual);
     if (norm.activation) z = map_activated<W>(*norm.activation, z, [](int, auto at) { return at.value; });
+    if (is_half<typename W::Element> && !sizeof...(residual) && y.dtype == DType::f32)
+      return walk.put_wide(y, place, z);
     walk.put(y, place, z);
     if (!W::kPlanar && sizeof...(residual) && signs.bytes) walk.put(signs, place, z);
   };
@@ -24,7 +26,7 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
 }
 
 void batch_norm_forward(const Gpu& gpu, const Normalization& norm, Buffer y, Signs signs) {
-  with_walk(gpu, norm.shape, norm.activation, {y, norm.x, norm.residual}, [&]<typename W>(W*, const WalkGrid& grid) {
+  with_walk(gpu, norm.shape, norm.activation, {norm.x, y, norm.residual}, [&]<typename W>(W*, const WalkGrid& grid) {
     const WalkGrid short_grid = grid.in_short_blocks(norm.residual ? 2 : 1);
     launch(batch_norm_forward_kernel<W>, gpu, short_grid.launch_shape(), norm, short_grid, y, signs);
   });

@@ -1,7 +1,8 @@
 // y[image, row, col, k] = bias[k] + sum over taps (r, s) and channels c of
 //                         x[image, rows.at(row, r), cols.at(col, s), c] * w[k, r, s, c]
 //
-// That is fprop. dgrad, the input's gradient, has the same form, so the only other kernel is wgrad, the weight's.
+// That is fprop. dgrad, the input's gradient, has the same form, so the only other kernel is wgrad, the weight's. In
+// three dimensions, planes are one more side.
 #pragma once
 
 #include <compare>
@@ -24,9 +25,9 @@ struct Axis {
 };
 
 struct Pixel {
-  int image, row, col;
+  int image, row, col, plane = 0;
   constexpr Pixel operator+(const Pixel& other) const {
-    return {image + other.image, row + other.row, col + other.col};
+    return {image + other.image, row + other.row, col + other.col, plane + other.plane};
   }
 };
 
@@ -37,10 +38,11 @@ constexpr int vector_of(DType dtype) { return 16 / size_of(dtype); }
 // A filter is an image too: its pixels are the taps.
 struct Images {
   void* data;
-  int64_t image_stride, row_stride, col_stride, group_stride;
+  int64_t image_stride, row_stride, col_stride, group_stride, plane_stride;
 
   constexpr int64_t offset(const Pixel& pixel, int group = 0) const {
-    return pixel.image * image_stride + pixel.row * row_stride + pixel.col * col_stride + group * group_stride;
+    return pixel.image * image_stride + pixel.row * row_stride + pixel.col * col_stride + pixel.plane * plane_stride +
+           group * group_stride;
   }
   template <typename T>
   constexpr T* at(const Pixel& pixel, int group = 0) const {
@@ -57,13 +59,17 @@ struct Problem {
   Method method;
   int images, groups;
   int in_channels, out_channels;  // of one group
-  Axis rows, cols;
+  Axis rows, cols, planes = {1, 1, 1};
+  int merged = 1;  // Each group stands for so many of the layer's, and its filters are block-diagonal.
   Images x, w, y;
   bool transposed_filters = false;  // sm90 only: w is [c, r, s, k]
   Buffer bias;
   Buffer moments;  // Optional: [moment_parts()][count, mean, squared deviations][groups * out_channels]
 
-  constexpr int taps() const { return rows.taps * cols.taps; }
+  constexpr bool has_planes() const {
+    return planes.inputs > 1 || planes.outputs > 1 || planes.taps > 1 || planes.offset != 0;
+  }
+  constexpr int taps() const { return planes.taps * rows.taps * cols.taps; }
   constexpr int in_pitch() const { return round_up(in_channels, vector_of(dtype)); }
   constexpr int filter_size() const { return taps() * in_pitch(); }
   constexpr int64_t all_filters_size() const {

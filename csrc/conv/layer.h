@@ -8,16 +8,19 @@ namespace fastops::conv {
 // The layer's sizes, and the ways in which its operands are staged.
 struct Layer {
   Call& call;
-  Problem p;  // of the forward pass, without its operands
+  Problem p;  // of fprop, without its operands
   Path path;  // the best that the GPU and the dtype allow
 
   bool is_depthwise() const { return p.method == Method::depthwise; }
 
-  // TMA steps over at most 8 pixels, and its boxes would run from one group into the next.
+  // TMA steps over at most 8 pixels, and has one dimension to spare, for groups or for planes. Each tap takes a whole
+  // stage there, which a few channels would waste.
   Method method_for(const Problem& product) const {
     if (is_depthwise()) return Method::depthwise;
     if (path == Path::simt) return Method::simt;
-    const bool fits_tma = product.groups == 1 && larger(product.rows.stride, product.cols.stride) <= 8;
+    const bool suits_planes = product.groups == 1 && product.in_channels > 8;
+    const bool fits_tma =
+        larger(product.rows.stride, product.cols.stride) <= 8 && (!product.has_planes() || suits_planes);
     return path == Path::sm90 && fits_tma ? Method::sm90 : Method::sm80;
   }
 
@@ -44,7 +47,8 @@ struct Layer {
 struct Passes {
   // Gives the problem without its y, bias and moments.
   Problem (*fprop_problem)(const Layer&, const Tensor& x, const Tensor& weight);
-  void (*dgrad)(const Layer&, const Images& grad, const Tensor& weight, const Tensor& out);
+  // With a bias, this is the forward pass of a transposed convolution.
+  void (*dgrad)(const Layer&, const Images& grad, const Tensor& weight, const MaybeTensor& bias, const Tensor& out);
   void (*wgrad)(const Layer&, const Images& grad, const Tensor& x, const Tensor& out);
 };
 

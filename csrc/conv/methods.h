@@ -17,4 +17,7 @@ Launchers sm80_launchers();
 Launchers sm90_launchers();
 Launchers depthwise_launchers();
 
+// Follows an fprop of merged groups.
+void recompute_nans(const Gpu& gpu, const Problem& p);
+
 }  // namespace fastops::conv

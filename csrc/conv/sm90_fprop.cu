@@ -17,14 +17,14 @@ struct FpropJob {
   Problem p;
   Patches patches;
   bool is_narrow;
-  int channel_tiles;
+  int channel_tiles;  // of one group
   int64_t items;
   int taps_per_stage = 1;  // vertical ones
   Sharing sharing = Sharing::none;
 
   constexpr int cluster() const { return sharing == Sharing::none ? 1 : 2; }
-  // A step is one tap and 64 input channels.
-  constexpr int steps() const { return p.taps() * ceil_div(p.in_channels, kPanelCols); }
+  // A step is one tap and 128 bytes of input channels.
+  constexpr int steps() const { return p.taps() * ceil_div(p.in_channels, panel_channels(p.dtype)); }
   constexpr int halo() const { return (taps_per_stage - 1) * larger(p.rows.dilation, -p.rows.dilation); }
   // The rows of the halo that lie above a stage's first tap.
   constexpr int lead() const { return p.rows.dilation < 0 ? halo() : 0; }
@@ -52,35 +52,43 @@ struct Fprop {
   template <typename Visit>
   static FASTOPS_DEVICE void each_tile(const FpropJob& job, Visit&& visit) {
     for (uint32_t item = blockIdx.x; item < uint32_t(job.items); item += gridDim.x) {
-      visit(item / job.channel_tiles, int(item % job.channel_tiles) * kChannels);
+      const uint32_t matrix = item / job.channel_tiles, patch = job.p.groups == 1 ? matrix : matrix / job.p.groups;
+      visit(patch, int(matrix - patch * job.p.groups), int(item % job.channel_tiles) * kChannels);
     }
   }
 
+  template <bool k5d>
   static FASTOPS_DEVICE void produce(Pipeline& pipeline, const FpropJob& job, const FpropMaps& maps) {
     const Problem& p = job.p;
     const int panels = kNarrow ? job.taps_per_stage : 2, bytes = job.patch_bytes() + panels * kSquarePanelBytes;
     typename Pipeline::Producer producer{pipeline, job.cluster()};
-    each_tile(job, [&](uint32_t patch, int first_filter) FASTOPS_INLINE {
+    each_tile(job, [&](uint32_t patch, int group, int first_filter) FASTOPS_INLINE {
       const Pixel corner = job.patches.corner(patch);
+      const auto load_tap = [&](int t, int r, int s) FASTOPS_INLINE {
+        const Pixel source{corner.image, p.rows.at(corner.row, r) - job.lead(), p.cols.at(corner.col, s),
+                           p.planes.at(corner.plane, t)};
 #pragma unroll 1
-      for (int r = 0; r < p.rows.taps; r += job.taps_per_stage) {
+        for (int channel = 0; channel < p.in_channels; channel += kPanelRowBytes / sizeof(T)) {
+          producer.fill(bytes, [&](Stage& stage, ptx::Mbarrier& full) FASTOPS_INLINE {
+            const int turn = producer.cursor.stage;
+            load_box<k5d>(job.sharing == Sharing::x, turn, stage.x, maps.x, coordinates(channel, source, group), full);
 #pragma unroll 1
-        for (int s = 0; s < p.cols.taps; ++s) {
-          const Pixel source{corner.image, p.rows.at(corner.row, r) - job.lead(), p.cols.at(corner.col, s)};
+            for (int i = 0; i < panels; ++i) {
+              const int filter = first_filter + (kNarrow ? 0 : 64 * i), row = r + (kNarrow ? i : 0);
+              const int inner = p.transposed_filters ? filter : channel;
+              const int outer = p.transposed_filters ? channel : filter;
+              load_box<k5d>(job.sharing == Sharing::w, i, stage.w[i], maps.w, {{inner, outer, s, row}, t + group},
+                            full);
+            }
+          });
+        }
+      };
 #pragma unroll 1
-          for (int channel = 0; channel < p.in_channels; channel += kPanelCols) {
-            producer.fill(bytes, [&](Stage& stage, ptx::Mbarrier& full) FASTOPS_INLINE {
-              const int turn = producer.cursor.stage;
-              load_box(job.sharing == Sharing::x, turn, stage.x, maps.x, coordinates(channel, source), full);
+      for (int t = 0; t < (k5d ? p.planes.taps : 1); ++t) {
 #pragma unroll 1
-              for (int i = 0; i < panels; ++i) {
-                const int filter = first_filter + (kNarrow ? 0 : 64 * i), row = r + (kNarrow ? i : 0);
-                const int inner = p.transposed_filters ? filter : channel;
-                const int outer = p.transposed_filters ? channel : filter;
-                load_box(job.sharing == Sharing::w, i, stage.w[i], maps.w, {inner, outer, s, row}, full);
-              }
-            });
-          }
+        for (int r = 0; r < p.rows.taps; r += job.taps_per_stage) {
+#pragma unroll 1
+          for (int s = 0; s < p.cols.taps; ++s) load_tap(t, r, s);
         }
       }
     });
@@ -106,16 +114,16 @@ struct Fprop {
     const PatchWriter<T> writer(p, job.patches, maps.y, pipeline.staging[index], 1 + index);
     const int steps = job.steps();
     typename Pipeline::Consumer consumer{pipeline, job.cluster(), index};
-    each_tile(job, [&](uint32_t patch, int first_filter) FASTOPS_INLINE {
+    each_tile(job, [&](uint32_t patch, int group, int first_filter) FASTOPS_INLINE {
       if (!consumer.claim(steps / job.taps_per_stage)) return;
       PatchResults results;
-      if (p.transposed_filters) {
-        multiply<true>(results, consumer, job, steps);
+      if (is_half<T> && p.transposed_filters) {
+        multiply<is_half<T>>(results, consumer, job, steps);
       } else {
         multiply<false>(results, consumer, job, steps);
       }
       if (!kNarrow) first_filter += 64 * index;
-      if (first_filter < p.out_channels) writer.write(results, patch, first_filter);
+      if (first_filter < p.out_channels) writer.write(results, patch, group, first_filter);
     });
     writer.finish();
   }
@@ -127,7 +135,8 @@ struct Fprop {
     ptx::await_previous_kernel();
     if (warp >= 8) {
       ptx::shrink_registers<56>();
-      if (warp == 8 && ptx::elect_one()) produce(pipeline, job, maps);
+      if (warp == 8 && ptx::elect_one())
+        is_5d(job.p) ? produce<true>(pipeline, job, maps) : produce<false>(pipeline, job, maps);
     } else {
       ptx::grow_registers<224>();
       consume(pipeline, job, maps, warp / 4);
@@ -140,16 +149,16 @@ constexpr int kFpropThreads = 3 * kWarpgroupSize;
 template <typename T, bool kNarrow>
 __global__ void __launch_bounds__(kFpropThreads, 1)
     sm90_fprop_kernel(const __grid_constant__ FpropJob job, const __grid_constant__ FpropMaps maps) {
-  if constexpr (ptx::kHasSm90 && is_half<T>) Fprop<T, kNarrow>::run(job, maps);
+  if constexpr (ptx::kHasSm90 && sizeof(T) > 0) Fprop<T, kNarrow>::run(job, maps);
 }
 
 namespace {
 
 FpropJob job_with(const Problem& p, const Patches& patches, bool is_narrow) {
   const int channel_tiles = ceil_div(p.out_channels, is_narrow ? 64 : 128);
-  FpropJob job{p, patches, is_narrow, channel_tiles, patches.count() * channel_tiles};
+  FpropJob job{p, patches, is_narrow, channel_tiles, patches.count() * p.groups * channel_tiles};
   if (channel_tiles % 2 == 0) job.sharing = Sharing::x;
-  if (channel_tiles == 1 && job.items % 2 == 0 && p.taps() > 1) job.sharing = Sharing::w;
+  if (channel_tiles * p.groups == 1 && job.items % 2 == 0 && p.taps() > 1) job.sharing = Sharing::w;
   if (is_narrow && can_slide(p, patches) && std::abs(p.rows.dilation) <= kLongestHaloDilation) {
     job.taps_per_stage = kMostTapsPerStage;
     while (p.rows.taps % job.taps_per_stage != 0 || job.patch_bytes() > kNarrowPatchBytes) --job.taps_per_stage;
@@ -158,12 +167,12 @@ FpropJob job_with(const Problem& p, const Patches& patches, bool is_narrow) {
 }
 
 double clocks_per_tile(const FpropJob& job) {
-  constexpr double kEpilogueClocks = 2500;
+  const double epilogue = 1250 * size_of(job.p.dtype);
   const int panels = job.is_narrow ? 1 : 2;
   const double x = double(job.patch_bytes()) / job.taps_per_stage, w = panels * kSquarePanelBytes;
   const double shared = job.sharing == Sharing::x ? x : job.sharing == Sharing::w ? w : 0;
   const double mainloop = job.steps() * clocks_for(512 * panels, x + w - shared, shared);
-  return job.is_narrow ? larger(mainloop, (mainloop + kEpilogueClocks) / 2) : mainloop + kEpilogueClocks;
+  return job.is_narrow ? larger(mainloop, (mainloop + epilogue) / 2) : mainloop + epilogue;
 }
 
 FpropJob plan(const Gpu& gpu, const Problem& p) {
@@ -188,16 +197,17 @@ int64_t sm90_moment_parts(const Gpu& gpu, const Problem& p) { return plan(gpu, p
 TensorMap w_map(const Gpu& gpu, const Problem& p) {
   const int inner = p.transposed_filters ? p.out_channels : p.in_channels;
   const int outer = p.transposed_filters ? p.in_channels : p.out_channels;
-  return make_tensor_map(gpu, {.data = p.w.data,
-                               .sizes = {inner, outer, p.cols.taps, p.rows.taps},
-                               .strides = {p.w.image_stride, p.w.col_stride, p.w.row_stride},
-                               .box_rows = 64});
+  return map_of(gpu, p, p.w, p.planes.taps,
+                {.sizes = {inner, outer, p.cols.taps, p.rows.taps},
+                 .strides = {p.w.image_stride, p.w.col_stride, p.w.row_stride},
+                 .box_rows = 64,
+                 .rounds_to_tf32 = true});
 }
 
 void sm90_fprop(const Gpu& gpu, const Problem& p) {
   const FpropJob job = plan(gpu, p);
   const FpropMaps maps{x_map(gpu, p, job.patches, job.halo()), w_map(gpu, p), y_map(gpu, p, job.patches)};
-  with_half_type(p.dtype, [&]<typename T>(T) {
+  with_tensor_core_type(p.dtype, [&]<typename T>(T) {
     const int bytes =
         job.is_narrow ? sizeof(typename Fprop<T, true>::Pipeline) : sizeof(typename Fprop<T, false>::Pipeline);
     launch(job.is_narrow ? sm90_fprop_kernel<T, true> : sm90_fprop_kernel<T, false>, gpu,

@@ -2,8 +2,9 @@
 //
 // A stage is a patch of 64 pixels, which is the depth of both operands. A *column* is one tap and 64 input channels.
 // In the plain tile, two consumers take 64 filters each, and share four columns. The sliding tile holds all nine taps
-// of a 3 x 3 layer: three consumers share 64 filters, and each takes one patch with a halo, whose three overlapping
-// panels are its vertical taps. Bound by the tensor cores: 2 * pixels * out_channels * taps * in_channels operations.
+// of a 3 x 3 layer, or of one plane of a filter: three consumers share 64 filters, and each takes one patch with a
+// halo, whose three overlapping panels are its vertical taps. Bound by the tensor cores: 2 * pixels * out_channels *
+// taps * in_channels operations.
 #include "conv/sm90.cuh"
 
 namespace fastops::conv {
@@ -16,10 +17,10 @@ struct WgradJob {
 
   constexpr int channel_blocks() const { return ceil_div(p.in_channels, kPanelCols); }
   constexpr int columns() const { return p.taps() * channel_blocks(); }
-  constexpr int column_tiles() const { return is_sliding ? channel_blocks() : ceil_div(columns(), 4); }
+  constexpr int column_tiles() const { return is_sliding ? p.planes.taps * channel_blocks() : ceil_div(columns(), 4); }
   constexpr int filters_per_tile() const { return is_sliding ? 64 : 128; }
   constexpr int filter_tiles() const { return ceil_div(p.out_channels, filters_per_tile()); }
-  constexpr int64_t tiles() const { return int64_t{column_tiles()} * filter_tiles(); }
+  constexpr int64_t tiles() const { return int64_t{p.groups} * column_tiles() * filter_tiles(); }
   // Two whole tiles of filters make a cluster, which shares x.
   constexpr int cluster() const { return p.out_channels % (2 * filters_per_tile()) == 0 ? 2 : 1; }
   constexpr int halo() const { return is_sliding ? 2 : 0; }
@@ -46,11 +47,11 @@ class Wgrad {
   FASTOPS_DEVICE explicit Wgrad(const WgradJob& job)
       : job_(job),
         p_(job.p),
-        split_index_(blockIdx.x / uint32_t(job.tiles())),
+        matrix_(blockIdx.x / uint32_t(job.column_tiles() * job.filter_tiles())),
         column_tile_(blockIdx.x / job.filter_tiles() % job.column_tiles()),
         first_filter_(blockIdx.x % job.filter_tiles() * job.filters_per_tile()),
         y_panels_(kSliding || first_filter_ + 64 >= p_.out_channels ? 1 : 2),
-        split_(job.patches, job.splits, split_index_) {}
+        split_(job.patches, job.splits, uint32_t(matrix_) / p_.groups) {}
 
   FASTOPS_DEVICE void run(const WgradMaps& maps) const {
     const int warp = warp_index(), consumers = kSliding ? kConsumers : y_panels_;
@@ -58,7 +59,7 @@ class Wgrad {
     Pipeline& pipeline = Pipeline::start(4 * consumers, job_.cluster());
     ptx::await_previous_kernel();
     if (warp == 4 * kConsumers) {
-      if (ptx::elect_one()) produce(pipeline, maps);
+      if (ptx::elect_one()) is_5d(p_) ? produce<true>(pipeline, maps) : produce<false>(pipeline, maps);
     } else if (warp < 4 * consumers) {
       float results[32 * kColumns];
       multiply(results, {pipeline, job_.cluster(), warp / 4});
@@ -68,34 +69,40 @@ class Wgrad {
 
  private:
   struct Column {
-    int row, col, channel;  // A row past the last tap marks a column that does not exist.
+    int plane, row, col, channel;  // A plane past the last tap marks a column that does not exist.
   };
 
   FASTOPS_DEVICE Column column(int consumer, int i) const {
-    if (kSliding) return {i, consumer, column_tile_ * kPanelCols};
-    const unsigned index = column_tile_ * kColumns + i, tap = index / job_.channel_blocks();
-    return {int(tap / p_.cols.taps), int(tap % p_.cols.taps), int(index % job_.channel_blocks()) * kPanelCols};
+    const unsigned index = kSliding ? column_tile_ : column_tile_ * kColumns + i, tap = index / job_.channel_blocks();
+    const int channel = index % job_.channel_blocks() * kPanelCols;
+    if (kSliding) return {int(tap), i, consumer, channel};
+    const unsigned line = tap / p_.cols.taps;
+    return {int(line / p_.rows.taps), int(line % p_.rows.taps), int(tap % p_.cols.taps), channel};
   }
 
   // Columns that do not exist keep stale values, which reach only results that are never stored.
+  template <bool k5d>
   FASTOPS_DEVICE void produce(Pipeline& pipeline, const WgradMaps& maps) const {
     Column boxes[kColumns];
     FASTOPS_UNROLL
     for (int i = 0; i < kColumns; ++i) boxes[i] = kSliding ? column(i, 0) : column(0, i);
     const int box_count = kSliding ? kColumns : smaller(job_.columns() - column_tile_ * kColumns, kColumns);
     const int bytes = y_panels_ * kSquarePanelBytes + box_count * job_.x_box_bytes();
+    const int group = uint32_t(matrix_) % p_.groups;
     typename Pipeline::Producer producer{pipeline, job_.cluster()};
 #pragma unroll 1
     for (int step = 0; step < split_.count; ++step) {
       const Pixel corner = job_.patches.corner(split_.first + step);
       producer.fill(bytes, [&](Stage& stage, ptx::Mbarrier& full) FASTOPS_INLINE {
         for (int i = 0; i < y_panels_; ++i)
-          ptx::tma_load(stage.y[i], maps.y, coordinates(first_filter_ + 64 * i, corner), full);
+          load_box<k5d>(false, 0, stage.y[i], maps.y, coordinates(first_filter_ + 64 * i, corner, group), full);
         FASTOPS_UNROLL
         for (int i = 0; i < kColumns; ++i) {
-          const Pixel source{corner.image, p_.rows.at(corner.row, boxes[i].row), p_.cols.at(corner.col, boxes[i].col)};
+          const Pixel source{corner.image, p_.rows.at(corner.row, boxes[i].row), p_.cols.at(corner.col, boxes[i].col),
+                             p_.planes.at(corner.plane, boxes[i].plane)};
           if (i < box_count)
-            load_box(job_.cluster() > 1, step + i, stage.x[i], maps.x, coordinates(boxes[i].channel, source), full);
+            load_box<k5d>(job_.cluster() > 1, step + i, stage.x[i], maps.x,
+                          coordinates(boxes[i].channel, source, group), full);
         }
       });
     }
@@ -119,13 +126,13 @@ class Wgrad {
     const int filter =
         first_filter_ + (kSliding ? 0 : 64 * consumer) + threadIdx.x / kWarpSize % 4 * 16 + accumulator_row(0);
     const int64_t size = p_.filter_size();
-    float* filters = static_cast<float*>(p_.w.data) + (int64_t{split_index_} * p_.out_channels + filter) * size;
+    float* filters = static_cast<float*>(p_.w.data) + (int64_t{matrix_} * p_.out_channels + filter) * size;
     FASTOPS_UNROLL
     for (int i = 0; i < kColumns; ++i) {
       const Column place = column(consumer, i);
-      if (place.row >= p_.rows.taps) break;
-      float* out =
-          filters + (place.row * p_.cols.taps + place.col) * p_.in_pitch() + place.channel + accumulator_col(0);
+      if (place.plane >= p_.planes.taps) break;
+      const int tap = (place.plane * p_.rows.taps + place.row) * p_.cols.taps + place.col;
+      float* out = filters + tap * p_.in_pitch() + place.channel + accumulator_col(0);
       FASTOPS_UNROLL
       for (int j = 0; j < 32; j += 2) {
         const int down = j / 2 % 2 * 8, across = j / 4 * 8;
@@ -137,7 +144,8 @@ class Wgrad {
 
   const WgradJob& job_;
   const Problem& p_;
-  int split_index_, column_tile_, first_filter_, y_panels_;
+  int matrix_;  // split * groups + group
+  int column_tile_, first_filter_, y_panels_;
   Split split_;
 };
 

@@ -2,7 +2,7 @@
 
 from fastops.nn.attention import SelfAttention
 from fastops.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
-from fastops.nn.conv import Conv1d, Conv2d
+from fastops.nn.conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d
 from fastops.nn.conv_norm import ConvBatchNorm2d
 from fastops.nn.drop_in import (
     ELU,
@@ -12,6 +12,7 @@ from fastops.nn.drop_in import (
     Dropout,
     Dropout2d,
     Embedding,
+    GroupNorm,
     Hardsigmoid,
     Hardswish,
     L1Loss,
@@ -23,6 +24,7 @@ from fastops.nn.drop_in import (
     MSELoss,
     NLLLoss,
     ReLU,
+    ReLU2,
     ReLU6,
     RMSNorm,
     Sigmoid,
@@ -52,12 +54,16 @@ __all__ = [
     "BatchNorm3d",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvBatchNorm2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout2d",
     "Embedding",
     "GatedMLP",
+    "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
     "KVCache",
@@ -74,6 +80,7 @@ __all__ = [
     "NarrowMLP",
     "RMSNorm",
     "ReLU",
+    "ReLU2",
     "ReLU6",
     "RotaryEmbedding",
     "SelfAttention",

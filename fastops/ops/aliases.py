@@ -62,7 +62,7 @@ def _batch_normalize(x: Tensor, residual: Any, weight: Any, bias: Any, *options:
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Any:
-    y, moments = _padded(2, *conv.conv2d(x, None, Parameters(weight, bias), conv.Options(*options[:-1])))
+    y, moments = _padded(2, *conv.convolution(x, None, Parameters(weight, bias), conv.Options(*options[:-1])))
     return y, y.new_empty(0), moments
 
 

@@ -9,7 +9,7 @@ from benchmarks.cnn_twin import plain_twin
 from fastops import functional as F
 from fastops import nn
 from fastops.models.resnet import Block, bottleneck_layers
-from fastops.ops.image.conv_kernels import conv2d_forward
+from fastops.ops.image.conv_kernels import conv_forward
 
 
 def results(model, x):
@@ -28,7 +28,7 @@ def test_equals_the_layers_in_turn(backend, options, training):
 
 @pytest.mark.parametrize("with_gradients", [True, False])
 def test_takes_its_statistics_from_the_convolution(kernels, monkeypatch, with_gradients):
-    def with_shifted_means(*arguments, original=conv2d_forward.run):
+    def with_shifted_means(*arguments, original=conv_forward.run):
         y, cast_weight, moments = original(*arguments)
         moments[:, 1] += 1
         return y, cast_weight, moments
@@ -39,7 +39,7 @@ def test_takes_its_statistics_from_the_convolution(kernels, monkeypatch, with_gr
     )
     shifted = copy.deepcopy(block)
     block(x)
-    monkeypatch.setattr(conv2d_forward, "run", with_shifted_means)
+    monkeypatch.setattr(conv_forward, "run", with_shifted_means)
     with torch.set_grad_enabled(with_gradients):
         shifted(x)
     torch.testing.assert_close(shifted[1].running_mean, block[1].running_mean + 0.1)

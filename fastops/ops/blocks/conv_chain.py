@@ -53,7 +53,7 @@ def forward(
     for place, link in enumerate(links):
         geometry, running, training, momentum, eps, activation = link
         filters, affine, addend = weights[2 * place], weights[2 * place + 1], residual if link is last else None
-        settings = checked.get(place) or conv_options(x, *filters, 2, training, *geometry)
+        settings = checked.get(place) or conv_options(x, *filters, 2, training, *geometry, None)
         (z, *moments), saved_conv = conv.forward(x, None, filters, settings, flow)
         if place not in checked:
             check_batch_norm(z, addend, training, eps, activation, *running[:2], *affine)
@@ -91,7 +91,7 @@ def _retrace(saved: tuple[Any, ...], weights: tuple[Parameters, ...], options: O
         (saved_conv, saved_norm), (filters, affine) = saved[2 * place :][:2], weights[2 * place :][:2]
         if saved_conv is not None:  # Otherwise nothing up to here has a gradient.
             saved_conv = saved_conv if x is None else saved_conv._replace(input=x)
-            (z,) = conv.conv2d(saved_conv.input, None, filters, conv.Options(False, *saved_conv.options))
+            (z,) = conv.convolution(saved_conv.input, None, filters, conv.Options(False, *saved_conv.options))
             saved_norm = saved_norm._replace(input=z)
         again += (saved_conv, saved_norm)
         if saved_norm is not None and link is not options.links[-1]:

@@ -15,7 +15,15 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)  # 
 # Which ops autocast runs in float32 differs between devices and versions of torch, so ask it.
 _UPCAST = {
     (name, device): has_autocast_rule(f"aten::{name}", device)
-    for name in ("layer_norm", "rms_norm", "softmax.int", "log_softmax.int", "nll_loss")
+    for name in (
+        "layer_norm",
+        "rms_norm",
+        "group_norm",
+        "softmax.int",
+        "log_softmax.int",
+        "nll_loss",
+        "pow.Tensor_Scalar",
+    )
     for device in ("cpu", "cuda")
 }
 

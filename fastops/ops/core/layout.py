@@ -37,3 +37,16 @@ def empty_if(wanted: bool, like: Tensor, shape: Sequence[int], dtype: torch.dtyp
 def maybe_empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None) -> Tensor | None:
     """A `Tensor?` result that the caller asks for by naming its dtype."""
     return None if dtype is None else like.new_empty(shape, dtype=dtype)
+
+
+def suggests_channels_last(x: Tensor) -> bool:
+    """torch's rule: strides grow from the channels over the sides to the images, and a tie means contiguous."""
+    if x.dim() not in (4, 5):
+        return False
+    shape, strides = x.shape, x.stride()
+    reach = strides[1]
+    for dim in (1, *range(x.dim() - 1, 1, -1)):
+        if strides[dim] < reach:
+            return False
+        reach = strides[dim] * shape[dim]
+    return bool(shape[0] != 0 and 0 < strides[1] < reach <= strides[0])

@@ -71,6 +71,12 @@ def allows_tf32() -> bool:
     return _C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
+@not_traced
+def allows_tf32_in_convolution() -> bool:
+    """`torch.backends.cudnn.conv.fp32_precision`. Without cuDNN, torch convolves by matrix products."""
+    return _C._get_fp32_precision_getter("cuda", "conv" if _C._get_cudnn_enabled() else "matmul") == "tf32"
+
+
 def raw_stream(device: int) -> int:
     return _C._cuda_getCurrentRawStream(device)
 

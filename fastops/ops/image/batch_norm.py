@@ -119,7 +119,7 @@ def batch_norm(
 ) -> Tensor:
     """As `torch.nn.functional.batch_norm`; with the options, `activation(batch_norm(input, ...) + residual)`.
 
-    `activation` is "relu", "gelu", "gelu_tanh" or "silu".
+    `activation` is "relu", "relu2", "gelu", "gelu_tanh" or "silu".
     """
 
     def run(x: Tensor, residual: Tensor | None) -> Tensor:

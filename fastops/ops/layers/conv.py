@@ -1,4 +1,4 @@
-"""A convolution on [batch, channels, height, width]. On request its second output is the moments for a batch norm."""
+"""A convolution in two or three dimensions. On request its second output is the moments for a batch norm."""
 
 from typing import Any, NamedTuple
 
@@ -8,17 +8,18 @@ from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.gradients import trained_dtype
 from fastops.ops.core.layer import FROZEN, Layer, Parameters, Wanted
-from fastops.ops.core.torch_internals import allows_tf32
-from fastops.ops.image.conv_kernels import conv2d_backward, conv2d_forward
+from fastops.ops.core.torch_internals import allows_tf32_in_convolution
+from fastops.ops.image.conv_kernels import conv_backward, conv_forward
 
 
 class Options(NamedTuple):
     with_moments: bool
     stride: list[int]
-    padding: list[int]  # left, right, top, bottom
+    padding: list[int]  # left, right, top, bottom, front, back
     dilation: list[int]
     groups: int
     channels_last: bool
+    transposed: bool = False
 
 
 class Saved(NamedTuple):
@@ -39,7 +40,7 @@ def forward(
     x: Tensor, unused: MaybeTensor, parameters: Parameters, options: Options, wanted: Wanted | None
 ) -> tuple[tuple[Tensor, ...], Any]:
     weight: Any = parameters.weight
-    y, cast_weight, moments = conv2d_forward(x, *parameters, *options, allows_tf32())
+    y, cast_weight, moments = conv_forward(x, *parameters, *options, allows_tf32_in_convolution())
     outputs = (y,) if moments is None else (y, moments)
     if wanted is None:
         return outputs, None
@@ -51,8 +52,9 @@ def backward(saved: Saved, grad: MaybeTensor, grad_moments: None = None) -> Grad
     if grad is None:
         return Gradients(None, None, FROZEN)
     x, weight, cast_weight, options, wanted = saved
-    grad_x, *grads = conv2d_backward(to_dtype(grad, x.dtype), x, weight, cast_weight, *wanted, *options, allows_tf32())
+    grad, tf32 = to_dtype(grad, x.dtype), allows_tf32_in_convolution()
+    grad_x, *grads = conv_backward(grad, x, weight, cast_weight, *wanted, *options, tf32)
     return Gradients(grad_x, None, Parameters(*grads))
 
 
-conv2d = Layer("conv2d", forward, backward, retrace=None, differentiable=1)
+convolution = Layer("convolution", forward, backward, retrace=None, differentiable=1)
