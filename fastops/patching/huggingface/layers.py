@@ -10,6 +10,7 @@ from transformers import activations
 from fastops import functional as F
 from fastops import nn
 from fastops.nn.fusable import Part, is_plain, may_fuse, parameters_of, why_not_fused
+from fastops.ops.core.dtypes import result_dtype
 from fastops.ops.layers.mlp import Weights
 from fastops.ops.matrix.mlp import gated_mlp_with_biases
 from fastops.patching import layers
@@ -44,13 +45,18 @@ def gelu_tanh(self: Any, input: Tensor) -> Tensor:
     return F.gelu(input, "tanh")
 
 
+def relu2(self: Any, input: Tensor) -> Tensor:
+    return F.relu2(F.cast(input, result_dtype("pow.Tensor_Scalar", input)))
+
+
 ACTIVATIONS = {
+    activations.ReLUSquaredActivation: relu2,
     activations.SiLUActivation: silu,
     activations.GELUActivation: gelu,
     activations.GELUTanh: gelu_tanh,
     activations.NewGELUActivation: gelu_tanh,
 }
-layers.ACTIVATIONS.update({silu: "silu", gelu: "gelu", gelu_tanh: "gelu_tanh"})
+layers.ACTIVATIONS.update({relu2: "relu2", silu: "silu", gelu: "gelu", gelu_tanh: "gelu_tanh"})
 
 
 def other_activation(module: Any) -> str | None:
