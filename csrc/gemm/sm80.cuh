@@ -5,6 +5,7 @@
 // by the tensor cores: 2 * m * n * k operations.
 #pragma once
 
+#include "common/ptx/architecture.cuh"
 #include "common/runtime/launch.cuh"
 #include "gemm/kernels.h"
 #include "gemm/layout.cuh"
@@ -139,9 +140,8 @@ template <typename T>
 __global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid_constant__ Job job, int stages) {
   if constexpr (ptx::kHasSm80 && sizeof(T) > 0) {  // Only a test that depends on T discards the body.
     constexpr int kBuffers = 4;
-#if __CUDA_ARCH__ >= 900  // There the ring is always whole, and a count that is not a constant would spill.
-    stages = tile_shape(TileName::sm80).stages;
-#endif
+    // From Hopper on the ring is always whole, and there a count that is not a constant would spill.
+    if constexpr (ptx::kCapability >= 90) stages = tile_shape(TileName::sm80).stages;
     float accumulators[4][32] = {};
     with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
       Sm80<T>::template multiply<transpose_a.value, transpose_b.value>(accumulators, job,
