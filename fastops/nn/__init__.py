@@ -32,9 +32,11 @@ from fastops.nn.drop_in import (
     Softplus,
     Tanh,
 )
+from fastops.nn.encoder_decoder import TransformerDecoderLayer, TransformerEncoder, TransformerEncoderLayer
 from fastops.nn.feed_forward import MLP, GatedMLP, SwiGLU
 from fastops.nn.kv_cache import KVCache
 from fastops.nn.loss import LinearCrossEntropy
+from fastops.nn.multihead import MultiheadAttention
 from fastops.nn.narrow_mlp import NarrowMLP
 from fastops.nn.pool import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from fastops.nn.rotary import RotaryEmbedding
@@ -70,6 +72,7 @@ __all__ = [
     "MSELoss",
     "MaxPool2d",
     "Mish",
+    "MultiheadAttention",
     "NLLLoss",
     "NarrowMLP",
     "RMSNorm",
@@ -85,4 +88,7 @@ __all__ = [
     "SwiGLU",
     "Tanh",
     "TransformerBlock",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
 ]

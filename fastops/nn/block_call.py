@@ -41,7 +41,7 @@ def call_as_one(block: Any, x: Tensor, update: Tensor | None, given: dict[str, A
     parameters = _parameters(block, first, attention, second, mlp)
     if parameters is None:
         return None
-    if not _are_usual(parameters, x, dtype) or attention.head_size > scores.MAX_HEAD_SIZE:
+    if not are_usual(parameters, x, dtype) or attention.head_size > scores.MAX_HEAD_SIZE:
         say_once(block, ONE_BY_ONE, "its parameters have unusual shapes or dtypes")
         return None
     if mlp.activation not in ACTIVATIONS or not 0 <= block.dropout <= 1 or "return_lse" in given:
@@ -54,14 +54,15 @@ def call_as_one(block: Any, x: Tensor, update: Tensor | None, given: dict[str, A
             cos, sin = [as_one_row(table.expand(shape[0], -1, -1)) for table in (rope.cos, rope.sin)]
             rope = rope._replace(cos=cos, sin=sin)
         x, update = as_one_row(x), None if update is None else as_one_row(update)
+    rate = block.dropout if block.training else 0.0
     options = Options(
-        _norm(first, dtype),
+        norm_options(first, type(first) is not RMSNorm, dtype),
         rope,
         attention_layer.Options(attention.kv_heads, attention.head_size, scores.Options(None, *checked[1:])),
-        _dropout(block, x),
-        _norm(second, dtype),
+        branch_dropout(rate, x),
+        norm_options(second, type(second) is not RMSNorm, dtype),
         mlp_layer.Options(mlp.activation, dtype),
-        _dropout(block, x),
+        branch_dropout(rate, x),
     )
     weights = Weights(parameters[0], parameters[1], Parameters(checked.bias), *parameters[2:])
     stream, branch = transformer_block(x, update, weights, options)[:2]
@@ -84,7 +85,7 @@ def _parameters(block: Any, first: Any, attention: Any, second: Any, mlp: Any) -
     return [None if layer is None else parameters_of(layer) for layer in (first, second, *linears)]
 
 
-def _are_usual(parameters: list[Any], x: Tensor, dtype: torch.dtype) -> bool:
+def are_usual(parameters: list[Any], x: Tensor, dtype: torch.dtype) -> bool:
     """The kernels check the sizes between one layer and the next."""
     width, norm_dtypes, layer_dtypes = x.shape[2:], (dtype, accumulator(dtype)), castable_to(x, dtype)
     for place, pair in enumerate(parameters):
@@ -95,13 +96,13 @@ def _are_usual(parameters: list[Any], x: Tensor, dtype: torch.dtype) -> bool:
     return all(norms) and x.dtype in norm_dtypes
 
 
-def _norm(norm: Any, dtype: torch.dtype) -> norm_layer.Options:
+def norm_options(norm: Any, centered: bool, dtype: torch.dtype) -> norm_layer.Options:
     eps = torch.finfo(accumulator(dtype)).eps if norm.eps is None else norm.eps
-    return norm_layer.Options(type(norm) is not RMSNorm, eps, "torch", dtype)
+    return norm_layer.Options(centered, eps, "torch", dtype)
 
 
-def _dropout(block: Any, x: Tensor) -> Dropout:
-    return Dropout(draw_seed(x.device), block.dropout) if block.training and block.dropout else _NO_DROPOUT
+def branch_dropout(rate: float, x: Tensor) -> Dropout:
+    return Dropout(draw_seed(x.device), rate) if rate else _NO_DROPOUT
 
 
 def _rope(attention: Any, x: Tensor, dtype: torch.dtype, positions: Tensor | None) -> Rope:

@@ -110,6 +110,7 @@ class Hardsigmoid(nn.Hardsigmoid):
         return F.hardsigmoid(input, self.inplace)
 
 
+@fusable
 class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         return F.dropout(input, self.p, self.training, self.inplace)

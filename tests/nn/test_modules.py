@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fastops import nn
+from tests.patching.layers import COMPOSITES
 
 DROP_INS = {
     "Linear": ((6, 4), {}),
@@ -37,7 +38,7 @@ DROP_INS = {
 
 
 def test_every_namesake_of_a_torch_module_is_covered():
-    assert set(DROP_INS) == set(nn.__all__) & set(dir(torch.nn))
+    assert set(DROP_INS) | COMPOSITES == set(nn.__all__) & set(dir(torch.nn))
 
 
 @pytest.mark.parametrize("name", DROP_INS)

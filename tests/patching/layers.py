@@ -6,7 +6,9 @@ from torch import nn
 
 import fastops
 
-NAMESAKES = [name for name in fastops.nn.__all__ if hasattr(nn, name)]
+# They hold other layers, and test_multihead.py and test_encoder_decoder.py have them.
+COMPOSITES = {"MultiheadAttention", "TransformerEncoderLayer", "TransformerDecoderLayer", "TransformerEncoder"}
+NAMESAKES = [name for name in fastops.nn.__all__ if hasattr(nn, name) and name not in COMPOSITES]
 every_layer = pytest.mark.parametrize("name", NAMESAKES)
 
 _ARGUMENTS = {"Linear": (6, 4), "Embedding": (9, 4), "Conv1d": (6, 4, 3), "Conv2d": (6, 4, 3), "Softmax": (1,)}
