@@ -6,6 +6,7 @@ import fcntl
 import os
 import shutil
 import socket
+import struct
 import sys
 import tempfile
 import time
@@ -20,13 +21,36 @@ LOG = "build.log"
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 _LONGEST_BUILD_SECONDS = 24 * 3600
+# A 64-bit ELF file's magic, where its two tables are and how large, and which section holds the sections' names.
+_ELF_HEADER = struct.Struct("<5s27xQQ6x5H")
+_ELF_SECTION = struct.Struct("<4xI")  # its type
+_ELF_STRINGS = 3
 
 
 def cache_root() -> Path:
     """FASTOPS_CACHE, or else fastops/ in the user's cache folder."""
     if chosen := os.environ.get("FASTOPS_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "fastops"
+        return Path(os.path.expanduser(chosen)).absolute()
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")).absolute() / "fastops"
+
+
+def is_whole(library: Path) -> bool:
+    """Whether a shared object or a cubin is there to its end, which a crash or a broken copy may have cut or zeroed.
+
+    Their loaders trust the header, and the process dies when they read past the end.
+    """
+    try:
+        with library.open("rb") as file:
+            magic, segments_at, sections_at, segment_size, segments, section_size, sections, names = _ELF_HEADER.unpack(
+                file.read(_ELF_HEADER.size)
+            )
+            end = max(segments_at + segments * segment_size, sections_at + sections * section_size)
+            if magic != b"\x7fELF\x02" or end > file.seek(0, os.SEEK_END):
+                return False
+            file.seek(sections_at + names * section_size)  # The table of sections comes after all code and data.
+            return _ELF_SECTION.unpack(file.read(_ELF_SECTION.size))[0] == _ELF_STRINGS
+    except (OSError, OverflowError, ValueError, struct.error):
+        return False
 
 
 class Draft(NamedTuple):
@@ -37,6 +61,8 @@ class Draft(NamedTuple):
     library: Path
 
     def publish(self, finished: Path) -> None:
+        with finished.open("rb") as file, contextlib.suppress(OSError):
+            os.fsync(file.fileno())  # Or a power cut could leave the name without the bytes.
         # Over a network, replacing a library would take it from under the machine that has loaded it.
         if not _has_appeared(self.library):
             os.replace(finished, self.library)
@@ -44,7 +70,7 @@ class Draft(NamedTuple):
 
 @contextlib.contextmanager
 def claim(entry: Path, name: str = LIBRARY) -> Iterator[Draft | None]:
-    """Waits for whoever is making the entry's library, and gives None if it then exists.
+    """Waits for whoever is making the entry's library, and gives None if it is then whole.
 
     A hit writes nothing, so a cache may be read-only. The lock belongs to the operating system, which
     releases it when its holder dies, and it orders threads as well as processes. It only spares work: on a network
@@ -52,7 +78,9 @@ def claim(entry: Path, name: str = LIBRARY) -> Iterator[Draft | None]:
     """
     library = entry / name
     try:
-        if not library.is_file():
+        if not is_whole(library):
+            if library.exists():
+                _say(f"{library} is damaged or unreadable, and has to be built again")
             entry.mkdir(parents=True, exist_ok=True)
             with open(entry / "lock", "w") as lock:
                 is_locked = _acquire(lock, entry)
@@ -96,7 +124,7 @@ def _say(news: str) -> None:
 
 def _has_appeared(library: Path) -> bool:
     """Lists the folder, since NFS may remember for a minute that a name was not there."""
-    return library.name in os.listdir(library.parent)
+    return library.name in os.listdir(library.parent) and is_whole(library)
 
 
 def _fresh_scratch(entry: Path, is_locked: bool) -> "tempfile.TemporaryDirectory[str]":

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from fastops.toolchain.cache import LIBRARY, cache_root
+from fastops.toolchain.cache import LIBRARY, cache_root, is_whole
 from fastops.toolchain.errors import BuildError
 from fastops.toolchain.recipe import Recipe, visible_capabilities
 from fastops.toolchain.sources import families
@@ -37,12 +37,14 @@ def _nvcc() -> str:
 def _cache() -> str:
     root = cache_root()
     if torch.cuda.is_available():
-        missing = [name for name in families() if not (Recipe.for_architectures(name, None).entry / LIBRARY).exists()]
+        missing = [name for name in families() if not is_whole(Recipe.for_architectures(name, None).entry / LIBRARY)]
         if not missing:
             return f"{root}, every family is built"  # It may then be read-only.
         state = f"still to build: {', '.join(missing)}"
     else:
-        state = f"holding {len(list(root.glob('*/' + LIBRARY)))} libraries"
+        state = f"holding {sum(map(is_whole, root.glob('*/' + LIBRARY)))} libraries"
+    if damaged := [library.parent.name for library in sorted(root.glob("*/" + LIBRARY)) if not is_whole(library)]:
+        state += f"; damaged, and built again when needed: {', '.join(damaged)}"
     nearest = next(folder for folder in (root, *root.parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise BuildError(f"{root} is not writable. Set FASTOPS_CACHE to a writable folder.")

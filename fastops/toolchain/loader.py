@@ -35,7 +35,7 @@ def build_all(recipes: Sequence[Recipe], also: Iterable[Recipe] = ()) -> list[Pa
     A failure among `also` is not raised: it comes up again if that library is asked for.
     """
     libraries = [recipe.entry / cache.LIBRARY for recipe in recipes]
-    if not all(library.is_file() for library in libraries):
+    if not all(map(cache.is_whole, libraries)):
         failures = _build_missing({*recipes, *also})
         for recipe in recipes:
             if recipe in failures:

@@ -13,6 +13,7 @@ import torch
 from benchmarks import cold_start
 from fastops import cli, toolchain
 from fastops.toolchain import BuildError, commands, compiler, doctor, toolkit
+from tests.toolchain.libraries import write_library
 
 
 @pytest.fixture
@@ -170,7 +171,7 @@ def test_doctor_accepts_a_read_only_cache_once_it_is_whole(tmp_path, monkeypatch
     monkeypatch.setattr(doctor.torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(doctor.os, "access", lambda *_: False)
     if is_built:
-        (tmp_path / doctor.LIBRARY).touch()
+        write_library(tmp_path / doctor.LIBRARY)
     assert doctor.report() == is_built and capsys.readouterr().out.startswith(verdict)
 
 

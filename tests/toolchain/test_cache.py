@@ -13,27 +13,31 @@ import torch
 
 from fastops.toolchain import BuildError, cache, sources
 from fastops.toolchain.recipe import Recipe
+from tests.toolchain.libraries import ELF_FILE, label_of, write_library
 
 # Loads the cache module alone: importing torch in each of several processes would take long.
 BUILDER = """
 import runpy, sys, time, types
 from pathlib import Path
 sys.modules["fastops.toolchain.errors"] = types.SimpleNamespace(BuildError=RuntimeError)
-module, entry, seconds = sys.argv[1:]
+module, entry, seconds, elf_file = sys.argv[1:]
+start = Path(elf_file).read_bytes()
 def make(scratch, log):
     with open(Path(entry).with_name("builds"), "a") as builds:
         builds.write("x")
-    (scratch / "out").write_text("half")
+    (scratch / "out").write_bytes(start + b"half")
     time.sleep(float(seconds))
-    (scratch / "out").write_text("whole")
+    (scratch / "out").write_bytes(start + b"whole")
     return scratch / "out"
-print(runpy.run_path(module)["get_or_make"](Path(entry), make).read_text())
+print(runpy.run_path(module)["get_or_make"](Path(entry), make).read_bytes().removeprefix(start).decode())
 """
 
 
 def start_builder(entry, seconds):
     return subprocess.Popen(
-        [sys.executable, "-c", BUILDER, cache.__file__, entry, str(seconds)], stdout=subprocess.PIPE, text=True
+        [sys.executable, "-c", BUILDER, cache.__file__, entry, str(seconds), ELF_FILE],
+        stdout=subprocess.PIPE,
+        text=True,
     )
 
 
@@ -49,8 +53,7 @@ def test_many_threads_share_one_build(tmp_path):
     def make(scratch, log):
         builds.append(scratch / "out")
         time.sleep(0.2)
-        builds[-1].touch()
-        return builds[-1]
+        return write_library(builds[-1])
 
     with ThreadPoolExecutor(8) as pool:
         libraries = set(pool.map(lambda _: cache.get_or_make(tmp_path / "entry", make), range(8)))
@@ -102,7 +105,7 @@ def test_the_key_follows_the_host_s_processor(toy_sources, monkeypatch):
 
 def make_with(text, meanwhile=lambda: None):
     def make(scratch, log):
-        (scratch / "out").write_text(text)
+        write_library(scratch / "out", text)
         meanwhile()
         return scratch / "out"
 
@@ -120,7 +123,7 @@ def test_one_that_waits_says_so(tmp_path, capsys):
     with ThreadPoolExecutor(1) as pool:
         waiting = []
         cache.get_or_make(tmp_path, make_with("first", wait_for_the_news))
-    assert waiting[0].result().read_text() == "first"
+    assert label_of(waiting[0].result()) == "first"
 
 
 @pytest.mark.parametrize("locks", ["within one machine", errno.ENOLCK, errno.ENOSYS])
@@ -133,8 +136,26 @@ def test_two_machines_build_at_once_on_a_network_file_system(tmp_path, monkeypat
         if not isinstance(locks, int):
             monkeypatch.setattr(socket, "gethostname", lambda: "other")
         cache.get_or_make(tmp_path, make_with("quick"))
-        assert [path.read_text() for path in tmp_path.glob("scratch-*/out")] == ["slow"]
+        assert [label_of(path) for path in tmp_path.glob("scratch-*/out")] == ["slow"]
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    assert cache.get_or_make(tmp_path, make_with("slow", other_machine)).read_text() == "quick"
+    assert label_of(cache.get_or_make(tmp_path, make_with("slow", other_machine))) == "quick"
     assert ("has no locks" in capsys.readouterr().err) == isinstance(locks, int)
+
+
+def test_a_library_that_is_cut_or_zeroed_from_anywhere_on_is_not_whole(tmp_path):
+    data, library = ELF_FILE.read_bytes(), tmp_path / "library.so"
+    for length in [*range(70), *range(70, len(data), 499), len(data) - 1]:
+        library.write_bytes(data[:length])
+        assert not cache.is_whole(library), length
+        library.write_bytes(data[:length].ljust(len(data), b"\0"))
+        assert not cache.is_whole(library) or length > len(data) - 64, length
+    assert cache.is_whole(write_library(library))
+
+
+@pytest.mark.parametrize("variable", ["FASTOPS_CACHE", "XDG_CACHE_HOME"])
+def test_the_cache_may_be_named_with_a_tilde(tmp_path, monkeypatch, variable):
+    monkeypatch.delenv("FASTOPS_CACHE", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(variable, "~/kernels")
+    assert cache.cache_root().is_relative_to(tmp_path / "kernels")

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from fastops import cli, toolchain
-from fastops.toolchain import BuildError, Recipe, compiler, jobs, loader, progress, recipe, sources
+from fastops.toolchain import BuildError, Recipe, compiler, doctor, jobs, loader, progress, recipe, sources
 from fastops.toolchain.commands import Commands
+from tests.toolchain.libraries import ELF_FILE
 
 
 class Workshop:
@@ -28,7 +29,7 @@ class Workshop:
             unit: f"echo +{family}/{unit.name} >> {self.diary}; ({outcome}) && echo - >> {self.diary}"
             for unit in sources.translation_units(family)
         }
-        return Commands(units, "touch linked.so", scratch / "linked.so")
+        return Commands(units, f"cp {ELF_FILE} linked.so", scratch / "linked.so")
 
     def started(self):
         return [line[1:] for line in self.diary.read_text().split() if line != "-"]
@@ -157,3 +158,33 @@ def test_a_bad_job_count_is_named(monkeypatch, value):
 def test_every_place_in_the_order_has_a_unit():
     ranks = {jobs.rank(unit) for family in sources.families() for unit in sources.translation_units(family)}
     assert [pattern for place, pattern in enumerate(jobs.LONGEST_FIRST) if place not in ranks] == []
+
+
+@pytest.fixture(params=[b"", ELF_FILE.read_bytes()[:5000], b"<html>" * 99], ids=["empty", "truncated", "foreign"])
+def damaged(workshop, request):
+    library = Recipe("toy", (90,)).entry / "library.so"
+    library.parent.mkdir(parents=True)
+    library.write_bytes(request.param)
+    return library
+
+
+@pytest.mark.parametrize("use", [lambda: toolchain.load("toy"), lambda: cli.main(["build", "toy"])])
+def test_a_damaged_library_is_built_again(damaged, capsys, use):
+    use()
+    assert damaged.read_bytes() == ELF_FILE.read_bytes() and f"{damaged} is damaged" in capsys.readouterr().err
+
+
+def test_a_damaged_library_that_cannot_be_built_again_is_not_loaded(workshop, damaged):
+    workshop.broken.add("toy")
+    with pytest.raises(BuildError, match="error: broken"):
+        toolchain.load("toy")
+    assert workshop.loaded == [] and cli.main(["build", "toy"]) == 1
+
+
+@pytest.mark.parametrize(("has_gpu", "state"), [(True, "still to build: other, toy"), (False, "holding 1 libraries")])
+def test_doctor_names_a_damaged_library(damaged, monkeypatch, capsys, has_gpu, state):
+    toolchain.build("norm")
+    monkeypatch.setattr(doctor, "_CHECKS", {"cache": doctor._CHECKS["cache"]})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    cli.main(["doctor"])
+    assert f"{state}; damaged, and built again when needed: {damaged.parent.name}" in capsys.readouterr().out
