@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -83,6 +84,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS, help="a folder of SUITE.json (default: the committed)")
     parser.add_argument("--out", type=Path, default=CHART, help="the SVG file (default: the README's)")
     arguments = parser.parse_args()
+    arguments.results, arguments.out = (Path(os.path.expanduser(path)) for path in (arguments.results, arguments.out))
     if not (steps := read_steps(arguments.results)):
         sys.exit(f"benchmark: {arguments.results} has no results. Run: python -m benchmarks {' '.join(SUITES)}")
     try:

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import struct
 import sys
 import zlib
@@ -94,6 +95,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, metavar="N", default=1000, help="default: %(default)s")
     parser.add_argument("--device", choices=devices, default=devices[0], help="default: %(default)s")
     arguments = parser.parse_args()
+    arguments.out = Path(os.path.expanduser(arguments.out))
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
     if arguments.out.is_dir() or not arguments.out.parent.is_dir():

@@ -4,7 +4,10 @@ import fcntl
 import functools
 import glob
 import json
+import math
 import os
+import shutil
+import stat
 import tokenize
 import uuid
 import zipfile
@@ -25,7 +28,7 @@ _MANIFEST = "manifest"
 # What zipfile, NumPy and the decoder raise on bytes that they did not write.
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, tokenize.TokenError, SyntaxError),
-    *(ValueError, LookupError, TypeError, AttributeError, RuntimeError),
+    *(ValueError, LookupError, TypeError, AttributeError, RuntimeError, OverflowError),
 )
 
 
@@ -42,19 +45,34 @@ def _remove_abandoned(path: Path) -> None:
                 partial.unlink()
 
 
+def _pass_on_access(old: Path, new: Path) -> None:
+    """The owner, group, mode and ACL, as far as we may. What the old group could do is not given to another."""
+    before = old.stat()
+    for owner, group in ((-1, before.st_gid), (before.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(new, owner, group)
+    shutil.copystat(old, new)
+    os.utime(new)
+    if new.stat().st_gid != before.st_gid:
+        new.chmod(stat.S_IMODE(before.st_mode) & ~stat.S_IRWXG)
+
+
 @contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once all of it is on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(path)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    mode = 0o600 if path.exists() else 0o666  # Whoever opens it while it is written could read it all.
     try:
-        with partial.open("xb") as file:
+        with open(partial, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             with suppress(OSError):  # Some cluster file systems have no locks.
                 fcntl.flock(file, fcntl.LOCK_EX)
             yield file
             file.flush()
             os.fsync(file.fileno())
+            with suppress(OSError):  # There is no earlier file, or the file system has no modes.
+                _pass_on_access(path, partial)
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -74,6 +92,14 @@ def write(path: Path, manifest: dict[str, Any], arrays: Mapping[str, Tensor | np
                     np.lib.format.write_array(entry, tree.as_array(value), allow_pickle=False)
     except OSError as error:
         raise CheckpointError(f"cannot save {path}: {error.strerror or error}") from None
+
+
+def _check_header(name: str, entry: IO[bytes], size: int) -> None:
+    """NumPy allocates whatever a header claims."""
+    is_short = np.lib.format.read_magic(entry) == (1, 0)
+    shape, _, dtype = (np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0)(entry)
+    if not 0 <= math.prod(shape) * dtype.itemsize <= size:
+        raise ValueError(f"{name} has {size:,} bytes, and its header claims {dtype} {list(shape)}")
 
 
 class Reader:
@@ -96,6 +122,8 @@ class Reader:
 
     def _read_array(self, name: str) -> np.ndarray:
         with self._archive.open(f"{name}.npy") as entry:
+            _check_header(name, entry, self._archive.getinfo(f"{name}.npy").file_size)
+        with self._archive.open(f"{name}.npy") as entry:  # After a seek, zipfile may not compare the checksum.
             array = np.lib.format.read_array(entry, allow_pickle=False)
             if entry.read():  # The checksum is compared at the entry's end.
                 raise ValueError(f"{name} is longer than its header says")
@@ -118,5 +146,7 @@ def reading(path: Path) -> Iterator[Reader]:
             yield Reader(archive)
     except (CheckpointError, OSError) as error:
         raise CheckpointError(f"cannot load {path}: {getattr(error, 'strerror', None) or error}") from None
+    except MemoryError as error:
+        raise CheckpointError(f"cannot load {path}: it does not fit in memory ({error})") from error
     except _DAMAGE as error:
         raise CheckpointError(f"cannot load {path}: it is damaged ({error})") from error

@@ -58,7 +58,13 @@ def save(path: str | os.PathLike[str], /, *, step: int, **parts: Stateful | None
     except TypeError as error:
         raise CheckpointError(f"cannot save {path}: {error}") from None
     manifest["random"] = encoder.encode(generators.capture(gpus_of(given.values())), "random")
-    archive.write(Path(path), manifest, encoder.arrays)
+    archive.write(Path(os.path.expanduser(path)), manifest, encoder.arrays)
+
+
+def _located(path: str | os.PathLike[str]) -> Path:
+    """Release 0.1.0 saved "~/run.npz" in a folder named "~". That file counts until there is one at home."""
+    expanded = os.path.expanduser(path)
+    return Path(path if os.path.exists(path) and not os.path.exists(expanded) else expanded)
 
 
 def _matching_state(reader: archive.Reader, name: str, part: Stateful) -> Any:
@@ -87,7 +93,7 @@ def _snapshot(part: Stateful) -> Any:
 def load(path: str | os.PathLike[str], /, *, restore_random: bool = True, **parts: Stateful | None) -> int:
     """Loads the given parts in place, on their own devices, and returns the step. If it raises, nothing has changed."""
     given = checked_parts(parts)
-    with archive.reading(Path(path)) as reader:
+    with archive.reading(_located(path)) as reader:
         step = operator.index(reader.manifest["step"])
         states = {name: _matching_state(reader, name, part) for name, part in given.items()}
         random_state = reader.decode(reader.manifest["random"])

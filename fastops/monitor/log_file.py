@@ -26,6 +26,7 @@ def json_number(value: float) -> float | str:
 
 class LogFile:
     def __init__(self, folder: Path) -> None:
+        folder = Path(os.path.expanduser(folder))
         self.path = folder / FILE_NAME
         try:
             folder.mkdir(parents=True, exist_ok=True)

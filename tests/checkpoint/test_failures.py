@@ -142,3 +142,22 @@ def test_a_part_that_refuses_its_state_undoes_the_others(path):
                 raise ValueError("not today")
 
     assert_refused(path, "its scheduler was refused: not today", scheduler=MultiStepLR())
+
+
+@pytest.mark.parametrize("entry", ["manifest.npy", "model/0.weight.npy"])
+@pytest.mark.parametrize("shape", [(10**6,), (2**50,), (2**80,), (2**32, 2**32), (0, 2**80), (-1,)], ids=str)
+def test_a_shape_that_the_file_cannot_hold_is_damage(path, entry, shape):
+    with zipfile.ZipFile(path) as file:
+        entries = {name: file.read(name) for name in file.namelist() if name != entry}
+    with zipfile.ZipFile(path, "w") as file:
+        for name, data in entries.items():
+            file.writestr(name, data)
+        with file.open(entry, "w") as array:
+            np.lib.format.write_array_header_2_0(array, {"descr": "<u2", "fortran_order": False, "shape": shape})
+            array.write(bytes(32))
+    assert_refused(path, "it is damaged")
+
+
+def test_running_out_of_memory_is_not_called_damage(path, monkeypatch):
+    monkeypatch.setattr(np.lib.format, "read_array", lambda *_, **__: np.empty(2**60, np.uint8))
+    assert_refused(path, "it does not fit in memory")
