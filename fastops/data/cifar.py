@@ -1,7 +1,7 @@
 """CIFAR-10, by Alex Krizhevsky, in its binary version: each record is a label, then the red, green and blue planes."""
 
-import gzip
 import os
+import re
 import tarfile
 import warnings
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fastops.data.files import CLASSES, DataError, check_labels, describe, fetch, find, not_found, read_bytes, reading
+from fastops.data.files import CLASSES, DataError, check_labels, describe, fetch, find, not_found, read_bytes, unpacked
 from fastops.ops.core.checks import check_choice
 
 MIRROR = "https://www.cs.toronto.edu/~kriz"
@@ -36,7 +36,9 @@ def _records(source: Path | str, data: bytes) -> Tensor:
 def _read_archive(path: Path, names: Sequence[str]) -> list[Tensor]:
     """Reads the members where they are, and unpacks nothing to disk."""
     found = {}
-    with reading(path), gzip.open(path) as stream:
+    with unpacked(path) as stream:
+        start = stream.read(64)
+        stream.seek(0)
         try:
             with tarfile.open(fileobj=stream, mode="r|") as archive:
                 for member in archive:
@@ -45,7 +47,7 @@ def _read_archive(path: Path, names: Sequence[str]) -> list[Tensor]:
                     ):
                         found[name] = file.read()
         except tarfile.TarError as error:
-            raise DataError(f"{path}: not a whole tar archive ({error})") from None
+            raise DataError(f"{path}: not a whole tar archive ({error}): {describe(start)}") from None
         stream.read()  # gzip checks its CRC only at the end.
     if missing := [name for name in names if name not in found]:
         raise DataError(f"{path}: it holds no {missing[0]}; expected the binary version, {ARCHIVE}")
@@ -53,17 +55,18 @@ def _read_archive(path: Path, names: Sequence[str]) -> list[Tensor]:
 
 
 def _read_batches(folder: Path, names: Sequence[str], mirror: str | None) -> list[Tensor]:
-    if os.path.isfile(folder) and folder.name.endswith(("gz", "GZ")):
+    if os.path.isfile(folder) and re.search(r"(\.tar|gz)\b", folder.name, re.IGNORECASE):
         return _read_archive(folder, names)
     folders = [folder / inner for inner in ("", "cifar-10-batches-bin", "cifar-10-binary/cifar-10-batches-bin")]
     paths = [find(folders, [name]) for name in names]
     if all(paths):
         return [_records(path, read_bytes(path)) for path in paths if path]
-    if archive := find([folder], [ARCHIVE]):
+    if archive := find([folder], [ARCHIVE, "cifar-10-binary.tar", "cifar-10-binary.tgz"]):
         return _read_archive(archive, names)
     if mirror is not None:
         return _read_archive(fetch(mirror, folder / ARCHIVE, SHA256), names)
-    if pickled := find([folder, folder / "cifar-10-batches-py"], ["test_batch", "cifar-10-python.tar.gz"]):
+    python_names = ["test_batch", "cifar-10-python.tar.gz", "cifar-10-python.tar"]
+    if pickled := find([folder, folder / "cifar-10-batches-py"], python_names):
         raise DataError(f"{pickled}: CIFAR-10's Python version; get the binary one, {ARCHIVE}, or ask for a download")
     raise not_found(folder, f"{names[paths.index(None)]} or {ARCHIVE}")
 
@@ -76,6 +79,6 @@ def read_cifar10(
     `folder` holds the batches or their archive. With `download`, a missing archive is fetched from `mirror`.
     """
     check_choice("data.read_cifar10", "split", split, BATCHES)
-    batches = _read_batches(Path(folder).expanduser(), BATCHES[split], mirror if download else None)
+    batches = _read_batches(Path(os.path.expanduser(folder)), BATCHES[split], mirror if download else None)
     images = torch.cat([records[:, 1:] for records in batches]).view(-1, 3, 32, 32)
     return images, torch.cat([records[:, 0] for records in batches]).long()

@@ -3,13 +3,14 @@
 import gzip
 import hashlib
 import http.client
+import io
 import os
 import sys
 import urllib.request
 import uuid
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from torch import Tensor
@@ -44,11 +45,20 @@ def reading(path: Path) -> Iterator[None]:
         raise DataError(f"{path}: {error.strerror or error}") from None
 
 
+@contextmanager
+def unpacked(path: Path) -> Iterator[io.BufferedIOBase]:
+    """Unpacks by content, since browsers unpack a download and keep its name, and servers gzip it once more."""
+    with reading(path), ExitStack() as streams:
+        stream: io.BufferedReader | gzip.GzipFile = streams.enter_context(path.open("rb"))
+        for _ in range(2):
+            if stream.peek(2).startswith(b"\x1f\x8b"):
+                stream = streams.enter_context(gzip.GzipFile(fileobj=stream, mode="rb"))
+        yield stream
+
+
 def read_bytes(path: Path) -> bytes:
-    """Unpacks by content, since browsers unpack a download and keep its name."""
-    with reading(path):
-        data = path.read_bytes()
-        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    with unpacked(path) as stream:
+        return stream.read()
 
 
 def describe(data: bytes) -> str:

@@ -61,7 +61,7 @@ def read_mnist(
     check_choice("data.read_mnist", "split", split, ("train", "test"))
     prefix = "train" if split == "train" else "t10k"
     images_path, labels_path = (
-        _locate(Path(folder).expanduser(), f"{prefix}-{kind}-ubyte", mirror if download else None)
+        _locate(Path(os.path.expanduser(folder)), f"{prefix}-{kind}-ubyte", mirror if download else None)
         for kind in ("images-idx3", "labels-idx1")
     )
     images, labels = _read_idx(images_path, 3), _read_idx(labels_path, 1)

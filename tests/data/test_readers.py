@@ -15,13 +15,14 @@ DIGITS, PHOTOS = striped(12, 1, 28), striped(10, 3, 32)
 MNIST, CIFAR = mnist_files(*DIGITS), cifar_files(*PHOTOS)
 IMAGES, LABELS, BATCH = "train-images-idx3-ubyte", "train-labels-idx1-ubyte", "data_batch_3.bin"
 ARCHIVE = archive_of(CIFAR)
+TAR = gzip.decompress(ARCHIVE)
 
 
 def flipped_bit(data, index):
     return data[:index] + bytes([data[index] ^ 1]) + data[index + 1 :]
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, lambda data: gzip.compress(gzip.compress(data))])
 @pytest.mark.parametrize(
     "rename",
     [str, "{}.gz".format, "MNIST/raw/{}".format, "{0}/{0}".format, lambda name: name.replace("-idx", ".idx")],
@@ -38,6 +39,12 @@ def test_mnist_as_people_keep_it(tmp_path, pack, rename):
         ({f"cifar-10-batches-bin/{name}": data for name, data in CIFAR.items()}, ""),
         ({cifar.ARCHIVE: ARCHIVE}, ""),
         ({"renamed.tgz": ARCHIVE}, "renamed.tgz"),
+        ({"cifar-10-binary.tar": TAR}, ""),
+        ({"cifar-10-binary.tgz": ARCHIVE}, ""),
+        ({"copy (1).TAR": TAR}, "copy (1).TAR"),
+        ({"cifar-10-binary.tar.gz.1": ARCHIVE}, "cifar-10-binary.tar.gz.1"),
+        ({cifar.ARCHIVE: TAR}, ""),
+        ({cifar.ARCHIVE: gzip.compress(ARCHIVE)}, ""),
     ],
 )
 def test_cifar_as_people_keep_it(tmp_path, files, inner):
@@ -81,6 +88,10 @@ def test_a_batch_cut_between_records_is_noticed(tmp_path):
         (cifar.ARCHIVE, flipped_bit(ARCHIVE, len(ARCHIVE) - 6), "damaged gzip data"),
         (cifar.ARCHIVE, gzip.compress(b"text" * 999), "not a whole tar archive"),
         (cifar.ARCHIVE, archive_of({"data_batch_1": b"1"}), "holds no data_batch_1.bin"),
+        (cifar.ARCHIVE, b"<!DOCTYPE html><title>403</title>", "a web page"),
+        ("cifar-10-binary.tar", TAR[:9000], "not a whole tar archive"),
+        ("cifar-10-binary.tar", b"", "it is empty"),
+        ("cifar-10-python.tar", b"", "Python version"),
         ("cifar-10-python.tar.gz", b"", "Python version"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else value,
