@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -191,3 +192,22 @@ def test_the_comparison_rejects_wrong_results(dtype, factor):
     assert_as_accurate(exact.to(dtype), exact.to(dtype), exact)
     with pytest.raises(AssertionError):
         assert_as_accurate(exact.to(dtype) * factor, exact.to(dtype), exact, GRADIENT_FACTOR)
+
+
+def as_numpy(value):
+    if type(value) in (tuple, list):
+        return type(value)(map(as_numpy, value))
+    return np.int64(value) if type(value) is int and abs(value) < 2**63 else value
+
+
+@each("samples")
+def test_an_integer_may_be_numpy_s(case, sample):
+    def with_numpy(*args, **options):
+        return case.op(*as_numpy(args), **{name: as_numpy(value) for name, value in options.items()})
+
+    tensors, call = sample.make(torch.float32, "cpu")
+    results = []
+    for op in (case.op, with_numpy):
+        torch.manual_seed(0)
+        results.append(call(op, *tensors))
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)

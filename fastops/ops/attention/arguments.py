@@ -8,12 +8,14 @@ from torch import Tensor
 
 from fastops.ops.attention.options import MAX_HEAD_SIZE, UNLIMITED, Options
 from fastops.ops.core.checks import (
+    as_int,
     check_dense,
     check_dtype,
     check_floats,
     check_indices,
     check_shape,
     complaint,
+    is_integer,
     shape_error,
 )
 from fastops.ops.core.copy import to_dtype
@@ -74,12 +76,12 @@ def scale_for(q: Tensor, scale: float | None) -> float:
 def _reach(op: str, window: Window) -> tuple[int, int]:
     if window is None:
         return UNLIMITED, UNLIMITED
-    if isinstance(window, int) and window > 0:
-        return window - 1, window - 1
-    if isinstance(window, tuple | list) and len(window) == 2:
-        before, after = window
-        if all([side is None or (isinstance(side, int) and side >= 0) for side in window]):
-            return UNLIMITED if before is None else before, UNLIMITED if after is None else after
+    if not isinstance(window, tuple | list):
+        if is_integer(window) and window > 0:
+            return as_int(window) - 1, as_int(window) - 1
+    elif len(window) == 2 and all([side is None or (is_integer(side) and side >= 0) for side in window]):
+        before, after = [UNLIMITED if side is None else as_int(side) for side in window]
+        return before, after
     raise ValueError(complaint(op, "window", window, "a positive integer, or a pair of counts or Nones"))
 
 

@@ -1,7 +1,8 @@
 """Argument checks. They run in Python, so the errors are the same on every device."""
 
+import operator
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -84,6 +85,11 @@ def check_choice(op: str, name: str, value: object, choices: Collection[object])
 def is_integer(value: Any) -> bool:
     """NumPy's too. The first test spares torch.compile the second, which it cannot trace on a symbolic size."""
     return isinstance(value, int | torch.SymInt) or hasattr(value, "__index__")
+
+
+def as_int(value: Any) -> int:
+    """Of what `is_integer` accepts. A symbolic size stays one."""
+    return cast(int, value) if isinstance(value, int | torch.SymInt) else operator.index(value)
 
 
 def check_dim(op: str, dim: Any, x: Tensor) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.core.checks import check_floats, check_indices, check_shape, complaint, shape_error
+from fastops.ops.core.checks import as_int, check_floats, check_indices, check_shape, complaint, is_integer, shape_error
 from fastops.ops.core.copy import as_rows, convert, merge_dims, to_dtype
 from fastops.ops.core.dtypes import MaybeTensor, accumulator, matmul_dtype, result_dtype
 from fastops.ops.core.layout import empty_like
@@ -151,7 +151,7 @@ def linear_cross_entropy(
     ignore_index = -100 if ignore_index is None else ignore_index
     dtype = matmul_dtype(input)
     check_layer(op, ("linear_weight", "linear_bias"), linear_weight, linear_bias, input.shape[-1], dtype)
-    if workspace_bytes is not None and not (isinstance(workspace_bytes, int) and workspace_bytes > 0):
+    if workspace_bytes is not None and not (is_integer(workspace_bytes) and workspace_bytes > 0):
         raise ValueError(complaint(op, "workspace_bytes", workspace_bytes, "None or a positive integer"))
     if out_dtype not in (None, dtype, accumulator(dtype)):
         raise TypeError(complaint(op, "out_dtype", out_dtype, f"{dtype}, or float32 for a half type"))
@@ -172,7 +172,7 @@ def linear_cross_entropy(
     x, labels = as_rows(to_dtype(input, dtype)), merge_dims(target, 0, target.dim())
     operands = (input, linear_weight, linear_bias)
     needs = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in operands]
-    workspace = default_workspace(x, linear_weight) if workspace_bytes is None else workspace_bytes
+    workspace = default_workspace(x, linear_weight) if workspace_bytes is None else as_int(workspace_bytes)
     strategy = choose_strategy(x, linear_weight, needs, reduction != "none", workspace)
     settings = (reduction, out_dtype or result_dtype("nll_loss", input), strategy, needs, workspace)
     loss = projected_loss(x, linear_weight, linear_bias, labels, weight, *checked, *settings)[0]
