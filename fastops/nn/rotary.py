@@ -22,6 +22,10 @@ class RotaryEmbedding(nn.Module):
         super().__init__()
         if size <= 0 or size % 2:
             raise ValueError(complaint("nn.RotaryEmbedding", "size", size, "a positive even number"))
+        if not base > 0:  # The tables would hold NaN.
+            raise ValueError(complaint("nn.RotaryEmbedding", "base", base, "a positive number"))
+        if max_length < 0:
+            raise ValueError(complaint("nn.RotaryEmbedding", "max_length", max_length, "a count of positions"))
         self.size, self.max_length, self.base, self.interleaved = size, max_length, base, interleaved
         self._make_tables(torch.get_default_device(), torch.get_default_dtype())
 

@@ -100,3 +100,9 @@ def test_a_refused_append_leaves_the_cache_alone(fresh, error, message):
     with pytest.raises(error, match=message):
         cache.append(fresh, fresh)
     assert cache.lengths.tolist() == [3]
+
+
+@pytest.mark.parametrize("options", [{"base": 0}, {"base": -2.0}, {"base": float("nan")}, {"max_length": -1}], ids=str)
+def test_rotary_tables_that_cannot_be_made_are_refused(options):
+    with pytest.raises(ValueError, match=f"RotaryEmbedding: {next(iter(options))} is"):
+        nn.RotaryEmbedding(**{"size": 8, "max_length": 4} | options)
