@@ -15,6 +15,11 @@ from fastops.checkpoint import CheckpointError
 from fastops.data import DataError, ImageBatches, read_cifar10
 from fastops.monitor import RunError, TrainingRun
 
+if __package__:
+    from . import resuming
+else:
+    import resuming
+
 # A CPU gets a narrower model, and fewer epochs.
 GPU_RUN = {"epochs": 30, "width": 64}
 CPU_RUN = {"epochs": 2, "width": 16}
@@ -50,7 +55,9 @@ def train(
     resume: bool = False,
 ) -> None:
     steps = epochs * len(batches)
-    with TrainingRun(run_dir, resume=resume, unit="images", model=model, optimizer=optimizer) as run:
+    run = TrainingRun(run_dir, resume=resume, unit="images", model=model, optimizer=optimizer)
+    resuming.hold_to_data(optimizer, batches.images, batches.labels)
+    with run:
         progress = tqdm(run.batches(batches, epochs), "training", steps, unit="step", initial=run.step)
         for images, labels in progress:
             optimizer.param_groups[0]["lr"] = learning_rate((run.step + 0.5) / steps)

@@ -1,9 +1,9 @@
 """Fine-tunes a Hugging Face language model on a text with Trainer. One line, `fastops.patch(model)`, is ours."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
 
@@ -16,9 +16,9 @@ except ImportError as error:
     sys.exit(f'finetune_hf: {error.name} is missing. In the checkout, run: pip install -e ".[finetune]"')
 
 if __package__:
-    from .gpt_lm import read_text
+    from .gpt_lm import chosen_text
 else:
-    from gpt_lm import read_text
+    from gpt_lm import chosen_text
 
 GPU_RUN = {"steps": 200, "batch": 8, "length": 1024}
 CPU_RUN = {"steps": 10, "batch": 1, "length": 64}
@@ -35,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the Hub, or a folder")
     parser.add_argument("--data", type=Path, metavar="FILE", help="a text; without one, Python's own help topics")
+    parser.add_argument("--encoding", metavar="NAME", help="of FILE, such as utf-8; without one, it is detected")
     parser.add_argument("--out", type=Path, default=Path("build/finetuned"), help="a new or empty folder for the model")
     parser.add_argument("--steps", type=positive, metavar="N", help="updates of the weights")
     parser.add_argument("--batch", type=positive, metavar="N", help="sequences in a step")
@@ -43,6 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--stock", action="store_true", help="do not patch, for comparison")
     parser.set_defaults(**(GPU_RUN if torch.cuda.is_available() else CPU_RUN))
     arguments = parser.parse_args()
+    arguments.model, arguments.out = os.path.expanduser(arguments.model), Path(os.path.expanduser(arguments.out))
     if arguments.length < 2:
         parser.error("--length must be at least 2, so that there is a token to predict")
     if arguments.out.exists() and (arguments.out.is_file() or any(arguments.out.iterdir())):
@@ -58,10 +60,7 @@ def examples_from(tokens: list[int], length: int) -> list[dict[str, torch.Tensor
 
 def main() -> None:
     arguments = parse_arguments()
-    try:
-        text = read_text(arguments.data) if arguments.data else "\n".join(topics.values())
-    except (OSError, ValueError) as error:
-        sys.exit(f"finetune_hf: cannot train on {arguments.data}: {getattr(error, 'strerror', error)}")
+    text = chosen_text("finetune_hf", arguments)
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)

@@ -1,8 +1,8 @@
 """Trains a character-level GPT, then prints its validation loss, its speed and a sample."""
 
 import argparse
-import codecs
 import math
+import os
 import sys
 import time
 from pathlib import Path
@@ -18,9 +18,10 @@ from fastops.models import GPT, GPTConfig
 from fastops.monitor import RunError, TrainingRun
 
 if __package__:
-    from . import ranks
+    from . import ranks, resuming
 else:
     import ranks
+    import resuming
 
 # A GPU gets a larger model, and more steps.
 GPU_RUN = {"steps": 1000, "batch": 64, "context_length": 256, "layers": 6, "width": 384, "heads": 6}
@@ -29,26 +30,32 @@ PEAK_LEARNING_RATE = 1.5e-3
 SHORTEST_TEXT = 200
 
 
-def read_text(path: Path) -> str:
-    """Reads UTF-8, UTF-16 or UTF-32 with a byte-order mark, or else Windows-1252, with any line ends."""
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = data.decode("utf-32", errors="replace")
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    elif b"\0" in data:
-        raise ValueError("it is not a text file; save it as UTF-8")
-    else:
-        text = data.decode("utf-8-sig", errors="replace")
-        # A few broken bytes do not make it another encoding.
-        if text.count("\ufffd") > sum(character > "\x7f" for character in text) / 2:
-            print(f"{path} is not UTF-8, so it is read as Windows-1252.", file=sys.stderr)
-            text = data.decode("cp1252", errors="replace")
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Without an `encoding`, chardet says which it is. Any line ends will do."""
+    data = Path(os.path.expanduser(path)).read_bytes()
+    if encoding is None:
+        import chardet  # The built-in text does without it.
+
+        found = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(data) + 1)
+        if (encoding := found["encoding"]) is None:
+            raise ValueError("it is not a text file; if it is one, name its --encoding")
+        print(f"{path} is read as {encoding}; --encoding names another.", file=sys.stderr)
+    text = data.decode(encoding, errors="replace").removeprefix("\ufeff")
     if not text.strip():
         raise ValueError("it is empty")
     if len(text) < SHORTEST_TEXT:
         raise ValueError(f"it has {len(text)} characters, and training needs at least {SHORTEST_TEXT}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def chosen_text(program: str, arguments: argparse.Namespace) -> str:
+    """That of --data and --encoding. If there is none to be had, the program ends with one line."""
+    try:
+        return read_text(arguments.data, arguments.encoding) if arguments.data else "\n".join(topics.values())
+    except ImportError:
+        sys.exit(f"{program}: name the text's --encoding, or have it detected: pip install chardet")
+    except (OSError, ValueError, LookupError) as error:
+        sys.exit(f"{program}: cannot train on {arguments.data}: {getattr(error, 'strerror', error)}")
 
 
 class Corpus:
@@ -79,12 +86,21 @@ def learning_rate(step: int, steps: int) -> float:
 
 
 def train(
-    model: torch.nn.Module, tokens: Tensor, steps: int, batch: int, length: int, run_dir: Path | None, resume: bool
+    model: torch.nn.Module,
+    tokens: Tensor,
+    steps: int,
+    batch: int,
+    length: int,
+    run_dir: Path | None,
+    resume: bool,
+    alphabet: str = "",
 ) -> float:
     """Returns tokens per second, not counting the first of several steps, which may build kernels."""
     optimizer = fastops.optim.AdamW(model.parameters(), betas=(0.9, 0.99), weight_decay=0.1)
     tokens_per_step = ranks.count() * batch * length
-    with TrainingRun(run_dir, resume=resume, unit="tokens", model=model, optimizer=optimizer) as run:
+    run = TrainingRun(run_dir, resume=resume, unit="tokens", model=model, optimizer=optimizer)
+    resuming.hold_to_data(optimizer, tokens, alphabet)
+    with run:
         remaining, timed_steps, start = range(run.step, steps), 0, time.perf_counter()
         progress = tqdm(remaining, "training", steps, unit="step", initial=run.step, disable=not ranks.is_first())
         for step in progress:
@@ -127,16 +143,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, metavar="N", help="default: 1000 on a GPU, 300 on the CPU")
     parser.add_argument("--data", type=Path, metavar="FILE", help="default: Python's own help topics")
+    parser.add_argument("--encoding", metavar="NAME", help="of FILE, such as utf-8; default: detected")
     parser.add_argument("--device", metavar="D", help="default: cuda if there is a GPU, otherwise cpu")
     parser.add_argument("--fsdp", action="store_true", help="under torchrun: shard the model; the default is DDP")
     TrainingRun.add_arguments(parser)
     arguments = parser.parse_args()
     if arguments.steps is not None and arguments.steps < 1:
         sys.exit("gpt_lm: --steps must be at least 1")
-    try:
-        text = read_text(arguments.data) if arguments.data else "\n".join(topics.values())
-    except (OSError, ValueError) as error:
-        sys.exit(f"gpt_lm: cannot train on {arguments.data}: {getattr(error, 'strerror', error)}")
+    text = chosen_text("gpt_lm", arguments)
 
     torch.manual_seed(0)
     device = ranks.join(choose_device(arguments.device))
@@ -148,8 +162,8 @@ def main() -> None:
     print(f"{size / 1e6:.2f}M parameters, {len(text):,} characters, on {device}")
 
     with ranks.spread(model, shard=arguments.fsdp) as trainee:
-        steps = arguments.steps or run["steps"]
-        speed = train(trainee, corpus.training, steps, run["batch"], length, arguments.run_dir, arguments.resume)
+        sizes = (arguments.steps or run["steps"], run["batch"], length)
+        speed = train(trainee, corpus.training, *sizes, arguments.run_dir, arguments.resume, "".join(corpus.alphabet))
     print(f"validation loss: {evaluate(model, corpus.validation, length):.3f}")
     print(f"tokens per second: {speed:,.0f}")
     with mixed_precision(device):

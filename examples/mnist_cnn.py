@@ -15,6 +15,11 @@ from fastops.checkpoint import CheckpointError
 from fastops.data import DataError, ImageBatches, read_mnist
 from fastops.monitor import RunError, TrainingRun
 
+if __package__:
+    from . import resuming
+else:
+    import resuming
+
 EPOCHS, BATCH = 1, 128
 NORMALIZATION = {"mean": 0.1307, "std": 0.3081}
 OPTIMIZER = {"lr": 2e-3, "weight_decay": 0.05}
@@ -39,7 +44,9 @@ def train(
 ) -> None:
     steps = epochs * len(batches)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * step / steps)) / 2)
-    with TrainingRun(run_dir, resume=resume, unit="images", model=model, optimizer=optimizer, schedule=schedule) as run:
+    run = TrainingRun(run_dir, resume=resume, unit="images", model=model, optimizer=optimizer, schedule=schedule)
+    resuming.hold_to_data(optimizer, batches.images, batches.labels)
+    with run:
         for images, labels in tqdm(run.batches(batches, epochs), "training", steps, unit="step", initial=run.step):
             loss = cross_entropy(model(images), labels)
             loss.backward()

@@ -43,7 +43,7 @@ def validation_loss(output):
 @pytest.fixture
 def example(tmp_path):
     (tmp_path / "text").write_text(TEXT[:400], encoding="utf-8")
-    return "examples/gpt_lm.py", "--steps", 6, "--data", tmp_path / "text"
+    return "examples/gpt_lm.py", "--steps", 6, "--data", tmp_path / "text", "--encoding", "utf-8"
 
 
 def test_the_example_learns_the_same_under_ddp_and_fsdp(device, example):

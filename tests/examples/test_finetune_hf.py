@@ -31,6 +31,7 @@ def run_example(tmp_path, monkeypatch):
 
     def run(*arguments):
         common = ["--model", "model", "--data", "text", "--steps", "16", "--batch", "2", "--length", "16"]
+        common += ["--encoding", "utf-8"]
         monkeypatch.setattr(sys, "argv", ["finetune_hf.py", *common, *arguments])
         finetune_hf.main()
 

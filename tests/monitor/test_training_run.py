@@ -52,7 +52,7 @@ def small_arguments(example, folder, monkeypatch):
                 monkeypatch.setitem(run, key, value)
         monkeypatch.setattr(gpt_lm.GPT, "generate", lambda model, tokens, *_, **__: tokens)
         (folder / "text").write_text("to be, or not to be\n" * 20)
-        return ["--steps", 6, "--data", folder / "text"]
+        return ["--steps", 6, "--data", folder / "text", "--encoding", "utf-8"]
     write(folder, mnist_files(*striped(10, 1, 28)) if example is mnist_cnn else cifar_files(*striped(10, 3, 32)))
     monkeypatch.setattr(example, "BATCH", -(-len(example.load(folder, "cpu")[0].images) // 3))
     monkeypatch.setitem(cifar_resnet.CPU_RUN, "width", 4)
