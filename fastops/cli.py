@@ -42,8 +42,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _serve_dashboard(arguments: argparse.Namespace) -> int:
-    if importlib.util.find_spec("bokeh") is None:
-        print("fastops: the dashboard needs a package: pip install bokeh", file=sys.stderr)
+    if missing := [name for name in ("bokeh", "msgspec") if importlib.util.find_spec(name) is None]:
+        print(f"fastops: the dashboard needs a package: pip install {' '.join(missing)}", file=sys.stderr)
         return 1
     from fastops.monitor.dashboard.server import serve
 

@@ -19,8 +19,10 @@ import torch
 from torch import Tensor
 
 from fastops.monitor import devices
+from fastops.monitor.event_files import EventFiles
 from fastops.monitor.gauges import Gauges
 from fastops.monitor.log_file import FORMAT, VERSION, LogFile, Record, json_number
+from fastops.monitor.outcome import current_errors, outcome
 from fastops.monitor.profiler import Profile, is_profiling
 from fastops.ops.core.checks import complaint
 
@@ -58,7 +60,7 @@ class RunLog:
     """Appends to `folder`/log.jsonl, which `fastops dashboard` shows.
 
     `optimizer` gives the learning rate, and `unit` names what `step` counts in `items`. With `profile_every`, the
-    eleventh step is profiled, and one in that many from then on.
+    eleventh step is profiled, and one in that many from then on. With `tensorboard`, the folder gets event files too.
     """
 
     def __init__(
@@ -70,17 +72,22 @@ class RunLog:
         unit: str = "samples",
         profile_every: int | None = None,
         device: devices.DeviceLike = None,
+        tensorboard: bool = False,
     ) -> None:
         if profile_every is not None and not (isinstance(profile_every, int) and profile_every > 0):
             raise ValueError(complaint(_NAME, "profile_every", profile_every, "None or a positive integer"))
+        if not isinstance(tensorboard, bool):
+            raise TypeError(complaint(_NAME, "tensorboard", repr(tensorboard), "True or False"))
         self._device, self._optimizer, self._profile_every = devices.resolve(device), optimizer, profile_every
         self._gauges = Gauges(self._device)
+        self._event_files = EventFiles(Path(folder)) if tensorboard else None
         self._pending: deque[_Pending] = deque()
         self._finished: deque[Record] = deque()
         self._profile: Profile | None = None
         self._previous_end: Moment | None = None
         self._steps_seen = 0
         self._latest_step: int | None = None
+        self._earlier_errors = current_errors()  # These are not this run's: it may be the retry after one.
         self._file = LogFile(Path(folder))
         start = {
             "format": FORMAT,
@@ -113,7 +120,16 @@ class RunLog:
         self._previous_end = None
 
     def close(self) -> None:
-        """Waits for the values that are still on the GPU, and writes them."""
+        """Waits for the values that are still on the GPU, and writes them, and how the run ended."""
+        self._close(None)
+
+    def __enter__(self) -> "RunLog":
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._close(exception[1] if exception else None)
+
+    def _close(self, error: BaseException | None) -> None:
         if self._closing.is_set():
             return
         atexit.unregister(self.close)
@@ -124,15 +140,11 @@ class RunLog:
                 self._profile.__exit__()
             self._collect(wait=True)
         finally:
-            self._write_finished()
-            self._file.append([self._record("end")])
+            errors = [error, *(other for other in current_errors() if other not in self._earlier_errors)]
+            self._write_finished(self._record("end", **outcome(next((e for e in errors if e is not None), None))))
             self._file.close()
-
-    def __enter__(self) -> "RunLog":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+            if self._event_files:
+                self._event_files.close()
 
     @staticmethod
     def _record(kind: str, **fields: Any) -> Record:
@@ -158,6 +170,8 @@ class RunLog:
             interval = None if self._previous_end is None else (self._previous_end, end)
             self._previous_end = end
         record = self._record("values", step=operator.index(step))
+        if not ends_step:
+            record["occasional"] = True
         self._pending.append(_Pending(record, copies, list(events.values()), interval, items))
         self._collect(wait=False)
 
@@ -172,7 +186,8 @@ class RunLog:
                 if items is not None:
                     values.setdefault("throughput", round(float(items) / seconds, 3))
             self._finished.append({**record, "values": {name: json_number(value) for name, value in values.items()}})
-            self._latest_step = record["step"]
+            if self._latest_step is None or "occasional" not in record or record["step"] > self._latest_step:
+                self._latest_step = record["step"]
 
     def _is_profile_due(self) -> bool:
         steps = self._steps_seen - _STEPS_BEFORE_PROFILE
@@ -191,9 +206,12 @@ class RunLog:
         while not self._closing.wait(_WRITE_SECONDS):
             self._write_finished()
 
-    def _write_finished(self) -> None:
+    def _write_finished(self, *last: Record) -> None:
         step = self._latest_step  # Read first, so that its gauges follow its own record.
         records = [self._finished.popleft() for _ in range(len(self._finished))]
         if step is not None:
             records.append(self._record("gauges", step=step, values=self._gauges.read()))
-        self._file.append(records)
+        # Something is always written, so that a reader can tell a slow start from a dead process.
+        self._file.append([*records, *last] or [self._record("heartbeat")])
+        if self._event_files:
+            self._event_files.append(records)

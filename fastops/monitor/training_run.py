@@ -71,17 +71,20 @@ class TrainingRun:
         save_seconds: float = 600.0,
         unit: str = "samples",
         profile_every: int | None = 1000,
+        tensorboard: bool | Stateful = False,
         **parts: Stateful | None,
     ) -> None:
         if resume and folder is None:
             raise RunError("resuming needs the run's folder (--run-dir)")
+        if not isinstance(tensorboard, bool):  # A part may have this name too.
+            parts["tensorboard"], tensorboard = tensorboard, False
         self.step = 0  # how many are finished
         self._folder = None if folder is None else Path(folder)
         self._parts, self._save_seconds = checked_parts(parts), save_seconds
         self._ranks = Ranks(alone=folder is None)
         self._random = _RandomStates(self._ranks, gpus_of(self._parts.values()))
         self._log: RunLog | None = None
-        self._log_options: dict[str, Any] = {"unit": unit, "profile_every": profile_every}
+        self._log_options: dict[str, Any] = {"unit": unit, "profile_every": profile_every, "tensorboard": tensorboard}
         self._signal, self._is_entered, self._process = 0, False, os.getpid()
         if self._folder:
             self._refuse_sharding()

@@ -1,13 +1,9 @@
+"""The dashboard without a browser."""
+
 import importlib.util
-import re
-import shutil
-import signal
 import socket
-import subprocess
 import sys
 import time
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,131 +13,91 @@ from fastops import cli
 from fastops.monitor import RunLog
 from fastops.monitor.history import History
 from tests.missing import skip_except_in_ci
-
-ROOT = Path(__file__).parents[2]
-MARKUP = "<b>bold</b> & $$x^2$$ {{ 名前 }}"
-
-
-def require(found, what):
-    if not found:
-        skip_except_in_ci(f"{what} is not installed")
+from tests.monitor.logs import append, gauges, start, values
 
 
 @pytest.fixture(autouse=True)
 def needs_bokeh():
-    require(importlib.util.find_spec("bokeh"), "bokeh")
+    if not importlib.util.find_spec("bokeh"):
+        skip_except_in_ci("bokeh is not installed")
 
 
-@pytest.fixture
-def page():
-    browser = shutil.which("chromium") or shutil.which("google-chrome")
-    require(browser, "Chromium")
-    require(importlib.util.find_spec("playwright"), "playwright")
-    from playwright.sync_api import sync_playwright
+def page_of(folder):
+    """The text that a browser would be sent, and the one run's steps and values in each chart."""
+    from bokeh.document import Document
+    from bokeh.models import Column, Div
 
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser).new_page(viewport={"width": 1400, "height": 900})
-        page.set_default_timeout(120_000)
-        yield page
+    from fastops.monitor.dashboard.page import show
+    from fastops.monitor.dashboard.runs import Runs
 
-
-@contextmanager
-def dashboard(*folders):
-    command = [sys.executable, "-m", "fastops", "dashboard", "--port", "0", *folders]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            yield re.search(r"http://127\.0\.0\.1:\d+/", server.stdout.readline())[0]
-        finally:
-            server.send_signal(signal.SIGTERM)
-        assert "Traceback" not in server.stderr.read()
+    show(Runs([folder]), document := Document())
+    document.to_json()
+    lines = {
+        chart.name: chart.select_one({"name": "lines"}).data
+        for chart in document.select({"type": Column})
+        if chart.name
+    }
+    curves = {title: (list(data["step"][0]), list(data["mean"][0])) for title, data in lines.items()}
+    return "".join(block.text for block in document.select({"type": Div})), curves
 
 
-def plotted_steps(page, folder):
-    script = "name => Array.from(Bokeh.documents[0]?.get_model_by_name(name)?.data.step ?? [])"
-    return page.evaluate(script, f"loss of {folder}")
-
-
-def until(condition, meanwhile=lambda: None):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        meanwhile()
-        time.sleep(0.2)
-
-
-@pytest.mark.slow
-def test_points_arrive_while_a_run_trains(page, tmp_path):
-    live, long = tmp_path / "live", tmp_path / "long"
-    live.mkdir()
-    with RunLog(long, device="cpu") as log:
-        for step in range(20_000):
-            log.step(step, loss=1 / (step + 1))
-    model, x = fastops.nn.Linear(8, 8), torch.randn(16, 8)
-    optimizer, steps = fastops.optim.SGD(model.parameters(), lr=0.1), iter(range(1, 10**6))
-
-    def train():
-        for _ in range(4):
+def test_a_real_run_reaches_the_page_with_its_gauges_and_profile(device, tmp_path):
+    is_gpu = device == "cuda"
+    if is_gpu and not importlib.util.find_spec("pynvml"):
+        skip_except_in_ci("nvidia-ml-py is not installed")
+    model, x, losses = fastops.nn.Linear(256, 256).to(device), torch.randn(512, 256, device=device), []
+    optimizer = fastops.optim.SGD(model.parameters(), lr=0.5)
+    with RunLog(tmp_path, optimizer=optimizer, unit="rows", profile_every=100, device=device) as log:
+        for step in range(1, 21):
             (loss := fastops.functional.mse_loss(model(x), x)).backward()
             optimizer.step()
             optimizer.zero_grad()
-            log.step(next(steps), loss=loss, items=len(x), **{MARKUP: 1})
+            time.sleep(0.01)  # a least step time to check
+            losses.append(loss.detach())
+            log.step(step, loss=loss, items=len(x))
+    text, curves = page_of(tmp_path)
 
-    requests, errors = [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("pageerror", lambda error: errors.append(error))
-    with dashboard(live, long) as url:
-        page.goto(url)
-        page.get_by_text("waiting for a log").wait_for()
-        with RunLog(live, name=MARKUP, unit=MARKUP, optimizer=optimizer, profile_every=1000, device="cpu") as log:
-            until(lambda: plotted_steps(page, live), train)
-            seen = max(plotted_steps(page, live))
-            until(lambda: max(plotted_steps(page, live)) > seen + 12, train)
-            page.get_by_role("cell", name="project_backward").wait_for()
-            assert page.locator(".state").all_inner_texts() == ["live", "ended"]
-        assert page.locator(".name").first.inner_text() == MARKUP and page.locator("b").count() == 0
-        assert page.get_by_role("heading", name=MARKUP).count() == 2
-        assert page.get_by_text("No GPU: this run is on the CPU.").count() == 2
+    steps = list(range(1, 21))
+    assert curves["loss"] == (steps, [loss.item() for loss in losses]) and losses[-1] < losses[0]
+    assert curves["learning rate"] == (steps, [0.5] * 20)
+    timed, milliseconds = curves["step time"]
+    assert timed == [step for step in steps if step not in (1, 11, 12)] and sum(milliseconds) > 5 * len(timed)
+    assert curves["throughput"] == (timed, pytest.approx([512e3 / ms for ms in milliseconds], rel=1e-3, abs=1e-3))
+    assert ">finished<" in text and ">rows/s<" in text and 'class="warning"' not in text
 
-        def spacing():
-            first, second = plotted_steps(page, long)[:2]
-            return second - first
+    gauge_steps, peaks = curves["peak memory"]
+    assert gauge_steps[-1] == 20 and peaks[-1] * 2**30 >= x.nbytes
+    card_gauges = {"GPU utilization": (0, 100), "GPU power": (1, 2000), "GPU temperature": (1, 120)}
+    assert card_gauges.keys() & curves.keys() == (card_gauges.keys() if is_gpu else set())
+    if is_gpu:
+        assert peaks[-1] * 2**30 == torch.cuda.max_memory_allocated() and torch.cuda.get_device_name() in text
+        assert all(least <= curves[title][1][-1] <= most for title, (least, most) in card_gauges.items())
+        assert text.count('<div class="label">memory</div>') == 1
 
-        assert spacing() == 40
-        box = page.locator(".bk-events").first.bounding_box()
-        middle = box["x"] + box["width"] / 2, box["y"] + box["height"] / 3
-        page.mouse.move(*middle)
-        page.mouse.down()
-        page.mouse.move(middle[0] + 40, middle[1], steps=3)
-        page.mouse.up()
-        until(lambda: spacing() < 10)
-        page.mouse.dblclick(*middle)
-        until(lambda: spacing() == 40)
-    assert not errors and all(request.startswith((url, "data:", "blob:")) for request in requests)
+    (history := History(tmp_path)).poll()
+    product = max(history.profile.rows, key=lambda row: row.flops or 0)
+    assert product.is_ours and product.flops == 2 * 512 * 256 * 256 and (product.of_ceiling is not None) == is_gpu
+    assert f">{product.name}</td><td>1</td><td>{product.milliseconds:.2f}</td>" in text and product.rate() in text
+    assert "step 11 took" in text and ("GPU ms" if is_gpu else "CPU ms") in text
 
 
 def test_a_card_shows_gauges_and_trouble(tmp_path):
-    from fastops.monitor.dashboard.markup import Run, card
-
-    lines = [
-        '{"kind":"start","time":1,"format":"fastops-run-log","version":1,"name":"a","unit":"u","gpu":"<card>",'
-        '"gauge_problem":null}',
-        '{"kind":"values","time":2,"step":7,"values":{"loss":"NaN"}}',
-        '{"kind":"gauges","time":3,"step":7,"values":{"power":350,"power_limit":700,"temperature":61}}',
-        "damaged\n",
-    ]
-    (tmp_path / "log.jsonl").write_text("\n".join(lines))
-    (history := History(tmp_path)).poll()
-    html = card(Run(history, "not Unicode \udcff", "red"))
-    for text in ("&lt;card&gt;", "silent", "/ 700 W", "width:50.0%", "loss is not finite at step 7", "skipped: 1"):
-        assert text.encode() in html.encode()
+    logged = values(7, loss=float("nan")), gauges(7, power=350, power_limit=700, temperature=61)
+    append(tmp_path, start("not Unicode \udcff", gpu="<card>"), *logged, "damaged")
+    text, curves = page_of(tmp_path)
+    for part in ("&lt;card&gt;", "Unicode ?", "/ 700 W", "width:50.0%", "loss is not finite at step 7", "skipped: 1"):
+        assert part in text
+    assert curves["GPU power"] == ([7], [350])
 
 
-def test_finds_runs_below_a_folder_once_each(tmp_path):
-    from fastops.monitor.dashboard.server import find_runs
+def test_finds_runs_below_a_folder_once_each_and_tells_namesakes_apart(tmp_path):
+    from fastops.monitor.dashboard.runs import Runs
 
-    for name in "ba":
-        RunLog(tmp_path / name, device="cpu").close()
-    assert find_runs([tmp_path, tmp_path / "a" / "log.jsonl"]) == [tmp_path / "a", tmp_path / "b"]
+    for folder, name in (("b", "same"), ("a", "same"), ("c", "own")):
+        RunLog(tmp_path / folder, name=name, device="cpu").close()
+    (tmp_path / "loop").symlink_to("loop")
+    labels = [run.label for run in Runs([tmp_path, tmp_path / "a" / "log.jsonl", tmp_path / "later"]).poll()]
+    assert labels == [f"same ({tmp_path / 'a'})", f"same ({tmp_path / 'b'})", "own"]
 
 
 def test_what_goes_wrong_gets_one_line(tmp_path, capsys, monkeypatch):
@@ -149,7 +105,7 @@ def test_what_goes_wrong_gets_one_line(tmp_path, capsys, monkeypatch):
         assert cli.main(["dashboard", *map(str, arguments)]) == 1
         return capsys.readouterr().err.splitlines()[-1]
 
-    assert complaint(tmp_path / "typo").endswith("typo: no such folder")
+    assert complaint(__file__).endswith("test_dashboard.py: not a folder")
     assert "expected 0 to 65535" in complaint(tmp_path, "--port", 70000)
     assert "--origin takes HOST:PORT" in complaint(tmp_path, "--port", 0, "--origin", "http://localhost:1")
     with socket.create_server(("127.0.0.1", 0)) as taken:

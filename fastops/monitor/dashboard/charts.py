@@ -1,93 +1,125 @@
-"""One chart for each quantity, with a curve for each run."""
+"""One quantity's chart, with a curve for each run."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from bokeh.models import Column, ColumnDataSource, HoverTool, NumeralTickFormatter, PrintfTickFormatter, Range
-from bokeh.models.widgets.markups import Div
-from bokeh.plotting import figure
+import numpy as np
+from bokeh.events import DoubleTap, MouseLeave, MouseMove, RangesUpdate, Tap
+from bokeh.models import Checkbox, Column, ColumnDataSource, LinearScale, Range1d, Row, Span
+from bokeh.models.dom import HTML
 
-from fastops.monitor.dashboard import style
-from fastops.monitor.dashboard.markup import GIB, Run, escape
-from fastops.monitor.history import History, Series
+from fastops.monitor.dashboard import axes, markup, style
+from fastops.monitor.dashboard.quantities import Quantity
+from fastops.monitor.dashboard.runs import Run
+from fastops.monitor.dashboard.widgets import text_block
+from fastops.monitor.series import Curve, Window
 
 _MOST_POINTS = 500  # about one for each pixel
 _FEW_POINTS = 30
+_MARK_HEIGHT = 0.96  # of the frame
 
 
-class Quantity(NamedTuple):
-    name: str
-    title: str
-    unit: str = ""
-    scale: float = 1.0
-    is_gauge: bool = False
-    from_zero: bool = False
-
-    def series(self, history: History) -> Series | None:
-        series = (history.gauges if self.is_gauge else history.values).get(self.name)
-        return series if series and series.steps else None
-
-
-def _user_values(names: Sequence[str]) -> list[Quantity]:
-    return [Quantity(name, name) for name in sorted(names, key=lambda name: (name != "loss", name))]
-
-
-def quantities(histories: Sequence[History]) -> list[Quantity]:
-    """Those that some run has, in the page's order."""
-    units = " or ".join(dict.fromkeys(history.unit for history in histories if history.has_started))
-    known = [
-        Quantity("learning_rate", "learning rate", from_zero=True),
-        Quantity("throughput", "throughput", f"{units}/s", from_zero=True),
-        Quantity("step_seconds", "step time", "ms", 1e3, from_zero=True),
-        Quantity("utilization", "GPU utilization", "%", is_gauge=True, from_zero=True),
-        Quantity("peak_memory", "peak memory", "GiB", 1 / GIB, is_gauge=True, from_zero=True),
-        Quantity("power", "GPU power", "W", is_gauge=True, from_zero=True),
-        Quantity("temperature", "GPU temperature", "°C", is_gauge=True),
-    ]
-    names = {name for history in histories for name in history.values} - {q.name for q in known if not q.is_gauge}
-    return [q for q in _user_values(list(names)) + known if any(q.series(history) for history in histories)]
-
-
-def text_block(html: str = "") -> Div:
-    """Bokeh would otherwise typeset what lies between dollar signs."""
-    return Div(text=html, disable_math=True, stylesheets=[style.SHEET], sizing_mode="stretch_width", margin=0)
-
-
-def _empty_plot(quantity: Quantity, steps: Range) -> Any:
-    plot: Any = figure(x_range=steps, height=190, sizing_mode="stretch_width", tools="xbox_zoom,reset")  # type: ignore[call-arg]
-    plot.update(outline_line_color=None, toolbar_location=None, min_border_left=52, min_border_right=16)
-    plot.styles = {"clip-path": "inset(0 0 0 2px)"}  # At a fractional pixel ratio, Bokeh leaves specks on that edge.
-    for axis in plot.axis:
-        axis.update(axis_line_color=None, major_tick_line_color=None, minor_tick_line_color=None)
-        axis.update(major_label_text_color=style.MUTED, major_label_text_font=style.FONT)
-        axis.ticker.desired_num_ticks = 4
-    plot.xgrid.visible, plot.ygrid.grid_line_color = False, style.RULE
-    plot.xaxis.formatter, plot.xaxis.ticker.min_interval = NumeralTickFormatter(format="0.[000]a"), 1
-    is_large = quantity.name == "throughput"
-    plot.yaxis.formatter = NumeralTickFormatter(format="0.[00]a") if is_large else PrintfTickFormatter(format="%.4g")
-    if quantity.from_zero:
-        plot.y_range.start, plot.min_border_top = 0, 12
-    return plot
+def _line(curve: Curve) -> dict[str, np.ndarray]:
+    """The band is one outline: along the highs, and back along the lows."""
+    band = {"band_step": np.append(curve.step, curve.step[::-1]), "band": np.append(curve.high, curve.low[::-1])}
+    return {"step": curve.step, "mean": curve.mean, **band}
 
 
 class Chart:
-    def __init__(self, quantity: Quantity, runs: Sequence[Run], steps: Range) -> None:
-        self.quantity, self.plot = quantity, _empty_plot(quantity, steps)
-        self._sources, self._dots, lines = [], [], []
-        for run in runs:
-            data = Series().thinned(_MOST_POINTS)
-            source = ColumnDataSource(data=data, name=f"{quantity.name} of {run.history.folder}")  # type: ignore[arg-type]
-            self._sources.append(source)
-            self.plot.varea("step", "low", "high", source=source, color=run.color, alpha=0.18)
-            lines.append(self.plot.line("step", "mean", source=source, color=run.color, line_width=1.6))
-            self._dots.append(self.plot.scatter("step", "mean", source=source, color=run.color, size=4))
-        tooltips = [("step", "@step{0,0}"), ("value", "@mean{%.5g}")]
-        self.plot.add_tools(HoverTool(renderers=lines, tooltips=tooltips, formatters={"@mean": "printf"}, mode="vline"))
-        heading = text_block(f"<h3>{escape(quantity.title)}<small>{escape(quantity.unit)}</small></h3>")
-        self.panel = Column(children=[heading, self.plot], sizing_mode="stretch_width", styles={**style.PANEL})
+    """All runs share four renderers, since a browser is slow to build one for each."""
 
-    def draw(self, index: int, history: History, window: tuple[float, float] | None) -> None:
-        points = (self.quantity.series(history) or Series()).thinned(_MOST_POINTS, window)
-        scale = self.quantity.scale
-        self._sources[index].data = {key: values * (1 if key == "step" else scale) for key, values in points.items()}
-        self._dots[index].visible = len(points["step"]) <= _FEW_POINTS  # One point makes no line.
+    def __init__(self, quantity: Quantity, steps: Range1d, zoom: Callable[[Window | None], None]) -> None:
+        self._quantity, self._steps, self._zoom = quantity, steps, zoom
+        self._runs: Sequence[Run] = []
+        self._window: Window | None = None
+        self._curves: dict[Run, tuple[int, Curve]] = {}  # with the revision of the history that each was made from
+        self._is_log = Checkbox(label="log", margin=0, stylesheets=[style.CONTROLS])
+        self._is_log.on_change("active", self._change_scale)
+        self._readout = HTML(html="")
+        self._heading = Row(text_block(markup.chart_heading(quantity)), self._is_log, sizing_mode="stretch_width")
+        self.panel = Column(sizing_mode="stretch_width", styles={**style.PANEL}, stylesheets=[style.SHEET])
+        self.panel.update(elements=[self._readout], css_classes=["chart"], name=markup.valid(quantity.title))
+        self._build_plot()
+
+    def draw(self, runs: Sequence[Run], window: Window | None) -> None:
+        """`runs` are those that are shown, and `window` is the steps that the user has zoomed to."""
+        runs = [run for run in runs if self._quantity.series(run.history)]
+        if window != self._window:
+            self._curves = {}
+        earlier, self._runs, self._window = self._curves, runs, window
+        changed = [run for run in runs if run not in earlier or earlier[run][0] != run.history.revision]
+        self._curves = {run: self._curve(run) if run in changed else earlier[run] for run in runs}
+        curves = [curve for _, curve in self._curves.values()]
+        if not changed and list(earlier) == runs and runs:
+            return
+        lines = [{**_line(curve), "color": run.color} for run, curve in zip(runs, curves, strict=True)]
+        columns = list(self._lines.data)
+        if list(earlier) == runs and runs:  # Finished runs are not sent again.
+            rows = [runs.index(run) for run in changed]
+            self._lines.patch({column: [(row, lines[row][column]) for row in rows] for column in columns})
+        else:
+            self._lines.data = {column: [line[column] for line in lines] for column in columns}
+        self._draw_markers(curves)
+        from_zero = self._quantity.from_zero and not window
+        steps: Any = self._steps
+        low, high = axes.value_span(curves, window or (steps.start, steps.end), self._is_log.active, from_zero)
+        self._plot.y_range.update(start=low, end=high)
+
+    def _curve(self, run: Run) -> tuple[int, Curve]:
+        series, scale = self._quantity.series(run.history), self._quantity.scale
+        assert series
+        curve = series.thinned(_MOST_POINTS, self._window, only_positive=self._is_log.active)
+        return run.history.revision, curve._replace(
+            mean=curve.mean * scale, low=curve.low * scale, high=curve.high * scale
+        )
+
+    def _draw_markers(self, curves: Sequence[Curve]) -> None:
+        dots: dict[str, list[Any]] = {"step": [], "value": [], "color": []}
+        marks: dict[str, list[Any]] = {"step": [], "color": []}
+        for run, curve in zip(self._runs, curves, strict=True):
+            if len(curve.step) <= _FEW_POINTS:  # One point makes no line.
+                dots["step"] += curve.step.tolist()
+                dots["value"] += curve.mean.tolist()
+                dots["color"] += [run.color] * len(curve.step)
+            marks["step"] += curve.not_finite.tolist()
+            marks["color"] += [run.color] * len(curve.not_finite)
+        self._dots.data, self._marks.data = dots, marks
+
+    def _build_plot(self) -> None:
+        def source(name: str, *columns: str) -> Any:
+            return ColumnDataSource({column: [] for column in (*columns, "color")}, name=name)
+
+        self._lines = source("lines", "step", "mean", "band_step", "band")
+        self._dots, self._marks = source("dots", "step", "value"), source("marks", "step")
+        plot = self._plot = axes.empty_plot(self._steps, self._is_log.active)
+        plot.patches("band_step", "band", source=self._lines, fill_color="color", fill_alpha=0.15, line_color=None)
+        plot.multi_line("step", "mean", source=self._lines, color="color", line_width=1.6)
+        plot.scatter("step", "value", source=self._dots, color="color", size=5)
+        plot.extra_y_ranges, plot.extra_y_scales = {"frame": Range1d(0, 1)}, {"frame": LinearScale()}
+        cross = {"marker": "x", "size": 8, "line_width": 2}
+        plot.scatter("step", _MARK_HEIGHT, source=self._marks, y_range_name="frame", color="color", **cross)
+        self._cursor = Span(dimension="height", line_color=style.MUTED, line_dash="dotted")
+        plot.add_layout(self._cursor)
+        plot.on_event(RangesUpdate, lambda event: self._zoom((event.x0, event.x1)))
+        plot.on_event(DoubleTap, lambda: self._zoom(None))
+        plot.on_event(MouseMove, self._read_out)
+        plot.on_event(Tap, self._read_out)  # A touch screen has no hover.
+        plot.on_event(MouseLeave, self._clear_readout)
+        self.panel.children = [self._heading, plot]
+
+    def _change_scale(self, attribute: str, old: bool, new: bool) -> None:
+        self._build_plot()
+        self._curves = {}
+        self.draw(self._runs, self._window)
+
+    def _read_out(self, event: Any) -> None:
+        """From the logs: a HoverTool knows only the thinned points, and shows a tooltip for each curve."""
+        logged = {run: series for run in self._runs if (series := self._quantity.series(run.history))}
+        if not logged or event.x is None:
+            return
+        step = min((series.nearest(event.x)[0] for series in logged.values()), key=lambda step: abs(step - event.x))
+        readings = {run: series.nearest(step) for run, series in logged.items()}
+        self._cursor.location, self._readout.html = step, markup.readout(step, readings, self._quantity.scale)
+
+    def _clear_readout(self) -> None:
+        self._cursor.location, self._readout.html = None, ""

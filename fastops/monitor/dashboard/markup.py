@@ -1,28 +1,32 @@
-"""The page's text: a card for each run, and its table of ops. Whatever came from a log passes through `escape`."""
+"""The page's text: cards, readouts and tables of ops. Whatever came from a log passes through `escape`."""
 
+import math
+import os
 import time
+from collections.abc import Sequence
 from html import escape as _escape
-from typing import NamedTuple
+from pathlib import Path
 
 import numpy as np
 
 from fastops.monitor.breakdown import Row, idle_label, idle_milliseconds
-from fastops.monitor.history import History, Series
+from fastops.monitor.dashboard.quantities import GIB, Quantity
+from fastops.monitor.dashboard.runs import Run
+from fastops.monitor.history import History
+from fastops.monitor.log_file import json_number
+from fastops.monitor.series import Series
+from fastops.monitor.state import state_of
 
-GIB = 2**30
-_SILENT_SECONDS = 30
 _ROWS_SHOWN = 14
 
 
-class Run(NamedTuple):
-    history: History
-    label: str
-    color: str
+def valid(text: str) -> str:
+    """A name that was not valid Unicode could not be sent to the browser."""
+    return text.encode(errors="replace").decode()
 
 
 def escape(text: str) -> str:
-    """A name that was not valid Unicode could not be sent to the browser."""
-    return _escape(text.encode(errors="replace").decode())
+    return _escape(valid(text))
 
 
 def _latest(series_by_name: dict[str, Series], name: str) -> float | None:
@@ -46,14 +50,34 @@ def _name(run: Run) -> str:
     return f'<span class="dot" style="background:{run.color}"></span><span class="name">{escape(run.label)}</span>'
 
 
-def _state(history: History) -> str:
-    if not history.has_started:
-        return "unreadable" if history.problem else "waiting for a log"
-    if history.has_ended:
-        return "ended"
-    if history.step is None:
-        return "no step yet"
-    return "live" if time.time() - history.written_at < _SILENT_SECONDS else "silent"
+def _exact(value: float) -> str:
+    """The fewest digits that give the number back. Most come from float32, which needs fewer."""
+    if not math.isfinite(value):
+        return str(json_number(value))
+    if value.is_integer() and abs(value) < 1e16:
+        return f"{value:,.0f}"
+    is_single = abs(value) < 1e38 and float(np.float32(value)) == value
+    return str(np.float32(value) if is_single else value)
+
+
+def waiting(folders: Sequence[Path]) -> str:
+    places = (f"{folder}{', which does not exist yet' * (not os.path.exists(folder))}" for folder in folders)
+    return f'<div class="card waiting">Waiting for a run in {escape("; or in ".join(places))}.</div>'
+
+
+def chart_heading(quantity: Quantity) -> str:
+    title = escape(quantity.title)
+    return f'<h3 title="{title}">{title}<small>{escape(quantity.unit)}</small></h3>'
+
+
+def readout(step: float, readings: dict[Run, tuple[float, float]], scale: float) -> str:
+    """A run that logged nothing at `step` shows its nearest value, and says of which step that is."""
+    rows = []
+    for run, (own_step, value) in readings.items():
+        shown = value if scale == 1 else float(f"{value * scale:.12g}")  # A change of unit adds noise.
+        where = f"<small>at {own_step:,.0f}</small> " * (own_step != step)
+        rows.append(f'<div class="head">{_name(run)}<span class="value">{where}{_exact(shown)}</span></div>')
+    return f'<div class="readout"><div class="label">step {step:,.0f}</div>{"".join(rows)}</div>'
 
 
 def _figure(label: str, text: str, below: str = "") -> str:
@@ -63,7 +87,7 @@ def _figure(label: str, text: str, below: str = "") -> str:
 def _progress(history: History) -> str:
     figures = [] if history.step is None else [_figure("step", f"{history.step:,}")]
     if (loss := _latest(history.values, "loss")) is not None:
-        figures.append(_figure("loss", f"{loss:.4g}"))
+        figures.append(_figure("loss", f"{loss:.4g}" if math.isfinite(loss) else _exact(loss)))
     for name, label, scale in (("throughput", f"{history.unit}/s", 1), ("step_seconds", "ms/step", 1e3)):
         if _latest(history.values, name) is not None:
             figures.append(_figure(label, _compact(scale * float(np.median(history.values[name].values[-25:])))))
@@ -73,7 +97,7 @@ def _progress(history: History) -> str:
 def _gauges(run: Run) -> str:
     history, meters = run.history, []
     if not history.gpu:
-        return '<p class="note">No GPU: this run is on the CPU.</p>' * history.has_started
+        return ""
     for label, name, limit_name, scale, unit in (
         ("utilization", "utilization", None, 1, "%"),
         ("memory", "memory_used", "memory_total", GIB, " GiB"),
@@ -89,8 +113,8 @@ def _gauges(run: Run) -> str:
     return f'<div class="figures gauges">{"".join(meters)}</div>' * bool(meters) + note
 
 
-def _warnings(history: History) -> str:
-    warnings = [history.problem] if history.problem else []
+def _warnings(history: History, reason: str) -> str:
+    warnings = [warning for warning in (reason, history.problem) if warning]
     if history.unreadable_lines and not history.problem:
         warnings.append(f"Unreadable lines skipped: {history.unreadable_lines:,}")
     for name, series in history.values.items():
@@ -100,11 +124,11 @@ def _warnings(history: History) -> str:
 
 
 def card(run: Run) -> str:
-    history, state = run.history, _state(run.history)
+    history, state = run.history, state_of(run.history, time.time())
     return (
-        f'<div class="card"><div class="head">{_name(run)}<span class="state {state.split()[0]}">{state}</span>'
-        f'<span class="aside">{escape(history.gpu or "")}</span></div>'
-        f"{_progress(history)}{_gauges(run)}{_warnings(history)}</div>"
+        f'<div class="card"><div class="head">{_name(run)}<span class="state {state.name}">{state.name}</span>'
+        f'<span class="aside">{escape(history.gpu or "CPU") * history.has_started}</span></div>'
+        f"{_progress(history)}{_gauges(run)}{_warnings(history, state.reason)}</div>"
     )
 
 
@@ -119,7 +143,7 @@ def _op_line(row: Row, whole: float, longest: float, color: str) -> str:
 
 def op_table(run: Run) -> str:
     if (profile := run.history.profile) is None:
-        return f'<div class="card"><div class="head">{_name(run)}</div><p class="note">No profile yet.</p></div>'
+        return ""
     whole, is_gpu = profile.milliseconds, bool(run.history.gpu)
     lines = [(row, run.color if row.is_ours else "var(--foreign)") for row in profile.rows[:_ROWS_SHOWN]]
     if rest := profile.rows[_ROWS_SHOWN:]:

@@ -1,93 +1,93 @@
 """Lays out one browser's page, and keeps it current."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from bokeh.document import Document
-from bokeh.events import DoubleTap, RangesUpdate, Reset
-from bokeh.models import Column, CustomJS, DataRange1d, GridBox
+from bokeh.events import ConnectionLost
+from bokeh.models import Column, CustomJS, Range1d, Row, TextInput
 
-from fastops.monitor.dashboard import markup, style
-from fastops.monitor.dashboard.charts import Chart, Quantity, quantities, text_block
-from fastops.monitor.dashboard.markup import Run
-from fastops.monitor.history import History
+from fastops.monitor.dashboard import axes, markup, style
+from fastops.monitor.dashboard.charts import Chart
+from fastops.monitor.dashboard.quantities import Quantity, quantities
+from fastops.monitor.dashboard.runs import Run, Runs
+from fastops.monitor.dashboard.widgets import Legend, text_block
+from fastops.monitor.series import Window
 
 _REFRESH_MILLISECONDS = 1000
-_MOST_CHARTS = 32
+_MOST_CHARTS = 24
+_FEW_CARDS = 3
 
-
-def _runs(histories: Sequence[History]) -> list[Run]:
-    names = [history.name for history in histories]
-    return [
-        Run(history, history.name if names.count(history.name) == 1 else f"{history.name} ({history.folder})", color)
-        for history, color in zip(histories, itertools.cycle(style.RUN_COLORS))
-    ]
+# Bokeh would reconnect, and mix a new server's models with the old ones of the same ids.
+_RELOAD_WHEN_BACK = """
+document.getElementById("offline").hidden = false
+const reload = (response) => response.ok && location.reload()
+setInterval(() => fetch("static/js/bokeh.min.js", {method: "HEAD", cache: "no-store"}).then(reload, () => {}), 1000)
+"""
 
 
 class _Page:
-    def __init__(self, histories: Sequence[History]) -> None:
-        self._histories = histories
+    def __init__(self, runs: Runs) -> None:
+        self._watched = runs
+        self._runs: list[Run] = []
         self._charts: dict[Quantity, Chart] = {}
-        self._drawn_revisions: dict[int, int] = {}
-        self._steps = DataRange1d(range_padding=0.02)
-        self._window: tuple[float, float] | None = None
+        self._steps = Range1d(0, 1, min_interval=2)
+        self._window: Window | None = None
+        self._legend = Legend(self._draw)
+        self._filter = TextInput(placeholder="filter the charts", width=180, margin=0, stylesheets=[style.CONTROLS])
+        self._filter.on_change("value_input", lambda attribute, old, new: self._draw())
         self._cards, self._curves_heading, self._tables = text_block(), text_block(), text_block()
-        self._grid = GridBox(cols="minmax(0, 1fr)", spacing=12, sizing_mode="stretch_width")  # type: ignore[arg-type]
+        self._cards.styles = {"max-height": "62vh", "overflow-y": "auto"}  # Many cards must not bury the curves.
+        self._grid = Column(sizing_mode="stretch_width", styles={**style.GRID})
+        controls = Row(self._filter, *self._legend.buttons, spacing=6)
         title = text_block("<h1>fastops<small>training runs</small></h1>")
-        tables_heading = text_block("<h2>Where a step goes<small>the latest profile of each run</small></h2>")
-        self.layout = Column(
-            children=[title, self._cards, self._curves_heading, self._grid, tables_heading, self._tables],
-            spacing=12,
-            sizing_mode="stretch_width",
-        )
+        parts = [title, self._cards, self._curves_heading, controls, self._legend.boxes, self._grid, self._tables]
+        self.layout = Column(*parts, spacing=12, sizing_mode="stretch_width")
 
     def refresh(self) -> None:
-        for history in self._histories:
-            history.poll()
-        runs = _runs(self._histories)
+        self._runs = self._watched.poll()
+        self._draw()
 
-        def each(render: Callable[[Run], str]) -> str:
-            return "".join(map(render, runs))
+    def _draw(self) -> None:
+        shown = self._legend.shown(self._runs)
+        self._write_cards(shown)
+        self._arrange_charts()
+        every_series = [series for run in shown for series in run.history.values.values() if series.steps]
+        first, last = self._window or axes.step_span([series.steps[end] for series in every_series for end in (0, -1)])
+        self._steps.update(start=first, end=last)
+        for chart in self._charts.values():
+            chart.draw(shown, self._window)
 
-        self._cards.text = f'<div class="cards">{each(markup.card)}</div>'
-        self._tables.text = f'<div class="cards wide">{each(markup.op_table)}</div>'
-        self._arrange_charts(runs)
-        for index, history in enumerate(self._histories):
-            if self._drawn_revisions.get(index) != history.revision:
-                self._drawn_revisions[index] = history.revision
-                for chart in self._charts.values():
-                    chart.draw(index, history, self._window)
+    def _write_cards(self, shown: Sequence[Run]) -> None:
+        cards = f'<div class="cards{" many" * (len(shown) > _FEW_CARDS)}">{"".join(map(markup.card, shown))}</div>'
+        self._cards.text = cards if self._runs else markup.waiting(self._watched.folders)
+        tables = "".join(map(markup.op_table, shown))
+        heading = "<h2>Where a step goes<small>the latest profile of each run</small></h2>"
+        self._tables.text = f'{heading}<div class="cards wide">{tables}</div>' if tables else ""
 
-    def _arrange_charts(self, runs: list[Run]) -> None:
-        wanted = quantities(self._histories)
-        shown = wanted[:_MOST_CHARTS]
-        hint = "by step; drag to zoom, double-click to see all" if wanted else "nothing has been logged yet"
-        left_out = f"; the first {len(shown)} of {len(wanted)}" * (len(shown) < len(wanted))
-        self._curves_heading.text = f"<h2>Curves<small>{hint}{left_out}</small></h2>"
+    def _arrange_charts(self) -> None:
+        logged = quantities([run.history for run in self._runs])
+        text = self._filter.value_input.strip().casefold()
+        matching = [quantity for quantity in logged if text in f"{quantity.title}\n{quantity.name}".casefold()]
+        shown = matching[:_MOST_CHARTS]
+        hint = "by step; point to read, drag to zoom, double-click to see all" if logged else "nothing is logged yet"
+        left_out = f"{len(shown)} of {len(logged)}, " * (len(shown) < len(logged))
+        self._curves_heading.text = f"<h2>Curves<small>{left_out}{hint}</small></h2>"
         if shown != list(self._charts):
-            self._charts = {q: self._charts.get(q) or self._new_chart(q, runs) for q in shown}
-            columns = min((4, 3), key=lambda count: -len(shown) % count)  # whichever leaves fewer gaps
-            self._grid.children = [(chart.panel, *divmod(i, columns)) for i, chart in enumerate(self._charts.values())]
-            self._drawn_revisions.clear()
+            self._charts = {q: self._charts.get(q) or Chart(q, self._steps, self._zoom) for q in shown}
+            self._grid.children = [chart.panel for chart in self._charts.values()]
 
-    def _new_chart(self, quantity: Quantity, runs: list[Run]) -> Chart:
-        chart = Chart(quantity, runs, self._steps)
-        chart.plot.on_event(RangesUpdate, self._zoom)
-        chart.plot.on_event(Reset, self._zoom)
-        chart.plot.js_on_event(DoubleTap, CustomJS(args={"plot": chart.plot}, code="plot.reset.emit()"))
-        return chart
-
-    def _zoom(self, event: Any) -> None:
-        """A closer look gets finer points."""
-        self._window = None if isinstance(event, Reset) else (event.x0, event.x1)
-        self._drawn_revisions.clear()
-        self.refresh()
+    def _zoom(self, window: Window | None) -> None:
+        """A closer look gets finer points. The charts share their steps, and each reports the same zoom."""
+        if window != self._window:
+            self._window = window
+            self._draw()
 
 
-def show(histories: Sequence[History], document: Document) -> None:
-    page = _Page(histories)
+def show(runs: Runs, document: Document) -> None:
+    page = _Page(runs)
     page.refresh()
     document.title, document.template = "fastops", style.TEMPLATE  # type: ignore[assignment]
+    document.config.update(reconnect_session=False, notify_connection_status=False)
+    document.js_on_event(ConnectionLost, CustomJS(code=_RELOAD_WHEN_BACK))
     document.add_root(page.layout)
     document.add_periodic_callback(page.refresh, _REFRESH_MILLISECONDS)
