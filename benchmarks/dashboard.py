@@ -67,6 +67,7 @@ def time_opening(browser: Browser, folder: Path, runs: int) -> dict[str, float]:
                 start = time.monotonic()
                 page.goto(url)
                 page.wait_for_function(_IS_DRAWN, arg=runs)
+                page.screenshot()  # A canvas becomes pixels only after it is drawn.
                 opening = time.monotonic() - start
         finally:
             server.terminate()

@@ -10,9 +10,19 @@ _SIGNAL_STATUSES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 _ERROR_CHARACTERS = 500
 
 
-def current_errors() -> list[BaseException]:
-    """The exception that a `finally` or an `except` is handling, and the one that has ended the program."""
-    return [error for error in (sys.exc_info()[1], getattr(sys, "last_value", None)) if error is not None]
+class HandledError:
+    """Tells the exception that a `finally` or an `except` is handling from one that it was handling before the run."""
+
+    def __init__(self) -> None:
+        self._earlier = self._identity()
+
+    def new(self) -> BaseException | None:
+        return None if self._identity() == self._earlier else sys.exc_info()[1]
+
+    @staticmethod
+    def _identity() -> tuple[int, str]:
+        """The exception itself would keep its frames alive, and their tensors."""
+        return id(error := sys.exc_info()[1]), repr(error)
 
 
 def outcome(error: BaseException | None) -> Record:

@@ -9,6 +9,7 @@ import dataclasses
 import numbers
 import operator
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -22,7 +23,7 @@ from fastops.monitor import devices
 from fastops.monitor.event_files import EventFiles
 from fastops.monitor.gauges import Gauges
 from fastops.monitor.log_file import FORMAT, VERSION, LogFile, Record, json_number
-from fastops.monitor.outcome import current_errors, outcome
+from fastops.monitor.outcome import HandledError, outcome
 from fastops.monitor.profiler import Profile, is_profiling
 from fastops.ops.core.checks import complaint
 
@@ -87,7 +88,7 @@ class RunLog:
         self._previous_end: Moment | None = None
         self._steps_seen = 0
         self._latest_step: int | None = None
-        self._earlier_errors = current_errors()  # These are not this run's: it may be the retry after one.
+        self._handled_error = HandledError()
         self._file = LogFile(Path(folder))
         start = {
             "format": FORMAT,
@@ -101,7 +102,7 @@ class RunLog:
         self._closing = threading.Event()
         self._writer = threading.Thread(target=self._write_until_closed, name="fastops run log", daemon=True)
         self._writer.start()
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
 
     def step(self, step: int, /, *, items: Value | None = None, **values: Value) -> None:
         """Call it once after each training step. The time between two calls gives the step time and the throughput."""
@@ -129,10 +130,13 @@ class RunLog:
     def __exit__(self, *exception: Any) -> None:
         self._close(exception[1] if exception else None)
 
+    def _close_at_exit(self) -> None:
+        self._close(getattr(sys, "last_value", None))  # the exception that nobody caught
+
     def _close(self, error: BaseException | None) -> None:
         if self._closing.is_set():
             return
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         self._closing.set()
         self._writer.join()
         try:
@@ -140,8 +144,7 @@ class RunLog:
                 self._profile.__exit__()
             self._collect(wait=True)
         finally:
-            errors = [error, *(other for other in current_errors() if other not in self._earlier_errors)]
-            self._write_finished(self._record("end", **outcome(next((e for e in errors if e is not None), None))))
+            self._write_finished(self._record("end", **outcome(error or self._handled_error.new())))
             self._file.close()
             if self._event_files:
                 self._event_files.close()

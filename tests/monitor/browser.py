@@ -20,11 +20,12 @@ _PAINTED = """title => {
         ([name, column]) => [name, Array.from(column, (cell) => cell.buffer ? Array.from(cell) : cell)]))
     const labels = (axis) => view.views.find_one(axis).compute_labels(
         view.views.find_one(axis).tick_coords.major[axis == plot.below[0] ? 0 : 1]).items.map((item) => item.text)
-    const heights = (renderer) => Array.from(view.views.find_one(renderer).glyph.sy, (y) => (y - frame.top) / frame.height)
+    const depths = (renderer) => Array.from(
+        view.views.find_one(renderer).glyph.sy, (y) => (y - frame.top) / frame.height)
     const {x, y} = view.el.getBoundingClientRect()
     return {
-        lines: columns(lines), dots: columns(dots), marks: columns(marks), dot_depths: heights(dots),
-        mark_depths: heights(marks), x_labels: labels(plot.below[0]), y_labels: labels(plot.left[0]),
+        lines: columns(lines), dots: columns(dots), marks: columns(marks), dot_depths: depths(dots),
+        mark_depths: depths(marks), x_labels: labels(plot.below[0]), y_labels: labels(plot.left[0]),
         x: [plot.x_range.start, plot.x_range.end], y: [plot.y_range.start, plot.y_range.end],
         left: x + frame.left, width: frame.width, middle: y + frame.vcenter,
     }

@@ -3,6 +3,7 @@ import importlib.util
 import math
 import os
 import sys
+import threading
 
 import pytest
 import torch
@@ -66,12 +67,15 @@ def test_a_full_disk_stops_the_events_and_not_the_log(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr("tensorboard.summary.writer.record_writer.RecordWriter.write", no_room)
+    threads = set(threading.enumerate())
     with (
         pytest.warns(UserWarning, match="no more TensorBoard"),
         RunLog(tmp_path, device="cpu", tensorboard=True) as log,
     ):
         for step in range(100):
             log.step(step, loss=1)
+    for dying in set(threading.enumerate()) - threads:  # Its exception must not be blamed on the next test.
+        dying.join()
     (history := History(tmp_path)).poll()
     assert len(history.values["loss"].steps) == 100 and history.outcome == "finished"
 

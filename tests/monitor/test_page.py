@@ -122,8 +122,11 @@ def test_one_readout_gives_each_run_s_exact_value(page, runs):
     chart.zoom(12_320, 12_370)
     assert chart.read(12_345)[0] == 12_345
     if page.viewport_size["width"] == 400:
+        page.mouse.move(0, 0)
         page.touchscreen.tap(*chart.place_of(12_360))
-        until(lambda: chart.readout()[0] == 12_360)
+        page.get_by_text("step 12,360").wait_for()
+        page.wait_for_timeout(1000)
+        assert chart.readout()[0] == 12_360  # It outlasts the touch.
 
 
 def test_a_hidden_run_leaves_the_charts_and_stays_hidden(page, runs):
@@ -137,7 +140,7 @@ def test_a_hidden_run_leaves_the_charts_and_stays_hidden(page, runs):
     assert list(loss.read(25)[1]) == texts(page, ".card .name") == ["low"]
     finished_run(runs / "another", 50, loss=float)
     assert colors[0] not in loss.when(with_curves(2))["lines"]["color"] and not page.get_by_label("high").is_checked()
-    page.get_by_role("button", name="none").click()
+    page.get_by_role("button", name="hide all").click()
     loss.when(with_curves(0))
     page.get_by_role("button", name="show all").click()
     loss.when(with_curves(3))
@@ -295,3 +298,22 @@ def test_nothing_overflows_or_is_squeezed(page, runs):
         assert page.evaluate("innerWidth") == width  # A phone lays out 980 pixels if there is no viewport tag.
         Chart(page, "loss").when(lambda painted: painted["width"] > 200)
         assert page.locator(".op").first.bounding_box()["width"] > 100
+
+
+@pytest.mark.parametrize("page", [400], indirect=True)
+def test_a_finger_on_a_chart_zooms_sideways_and_scrolls_upwards(page, runs):
+    finished_run(runs / "run", 100, **{name: float for name in ("loss", *"abcdef")})
+    page.goto("/")
+    loss, screen = Chart(page, "loss"), page.context.new_cdp_session(page)
+
+    def swipe(x, y, right, down):
+        for kind, share in (("touchStart", 0), *(("touchMove", part / 5) for part in range(1, 6))):
+            finger = {"x": x + share * right, "y": y + share * down}
+            screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [finger]})
+        screen.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+    swipe(*loss.place_of(40), right=100, down=0)
+    loss.when(lambda painted: 30 < painted["x"][0] < painted["x"][1] < 90)
+    place, before = loss.place_of(60), page.evaluate("scrollY")
+    swipe(*place, right=0, down=-150)
+    until(lambda: page.evaluate("scrollY") > before + 50)

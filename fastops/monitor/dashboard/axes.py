@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from bokeh.models import CustomJSTickFormatter, NoOverlap, NumeralTickFormatter, Range1d
+from bokeh.models import CustomJSTickFormatter, NoOverlap, Range1d
 from bokeh.plotting import figure
 
 from fastops.monitor.dashboard import style
@@ -17,7 +17,8 @@ _PADDING = 0.08
 # Every digit that a tick has, so that no two labels are alike. Bokeh's own formatters round, or write 4.000e+5.
 _TICK_LABEL = """
 const size = Math.max(...ticks.map(Math.abs)), smallest = Math.min(...ticks.map((tick) => Math.abs(tick) || 1))
-const notation = tick && (size >= 1e15 || smallest < 1e-4) ? "scientific" : size >= 1e4 ? "compact" : "standard"
+const isCompact = size >= 1e4 && ticks.every((tick) => Number(tick.toPrecision(3)) == tick)
+const notation = tick && (size >= 1e15 || smallest < 1e-4) ? "scientific" : isCompact ? "compact" : "standard"
 return new Intl.NumberFormat("en", {notation, maximumSignificantDigits: 13}).format(tick + 0).replace("E", "e")
 """
 
@@ -25,7 +26,7 @@ return new Intl.NumberFormat("en", {notation, maximumSignificantDigits: 13}).for
 def empty_plot(steps: Range1d, is_log: bool) -> Any:
     options: dict[str, Any] = {
         "x_range": steps,
-        "y_range": Range1d(1, 10),
+        "y_range": Range1d(),
         "y_axis_type": "log" if is_log else "linear",
     }
     plot: Any = figure(height=190, sizing_mode="stretch_width", tools="xbox_zoom", **options)
@@ -34,10 +35,10 @@ def empty_plot(steps: Range1d, is_log: bool) -> Any:
     for axis in plot.axis:
         axis.update(axis_line_color=None, major_tick_line_color=None, minor_tick_line_color=None)
         axis.update(major_label_text_color=style.MUTED, major_label_text_font=style.FONT)
-        axis.major_label_policy, axis.ticker.desired_num_ticks = NoOverlap(), 4
+        axis.update(formatter=CustomJSTickFormatter(code=_TICK_LABEL), major_label_policy=NoOverlap())
+        axis.ticker.update(desired_num_ticks=4, mantissas=[1, 2, 5])
     plot.xgrid.visible, plot.ygrid.grid_line_color = False, style.RULE
-    plot.xaxis.formatter, plot.xaxis.ticker.min_interval = NumeralTickFormatter(format="0,0"), 1
-    plot.yaxis.formatter = CustomJSTickFormatter(code=_TICK_LABEL)
+    plot.xaxis.ticker.min_interval = 1
     return plot
 
 
@@ -47,16 +48,16 @@ def step_span(steps: Sequence[float]) -> Window:
     return first - padding, last + padding
 
 
-def _heights(curve: Curve, window: Window) -> np.ndarray:
+def _heights(curve: Curve, window: Window | None) -> np.ndarray:
     """Of the points in the window, and of the line where it crosses the edges."""
-    if not len(curve.step):
-        return curve.step
+    if not window or not len(curve.step):
+        return np.append(curve.low, curve.high)
     is_inside = (window[0] <= curve.step) & (curve.step <= window[1])
     edges = [edge for edge in window if curve.step[0] < edge < curve.step[-1]]
     return np.concatenate([curve.low[is_inside], curve.high[is_inside], np.interp(edges, curve.step, curve.mean)])
 
 
-def value_span(curves: Sequence[Curve], window: Window, is_log: bool, from_zero: bool) -> Window:
+def value_span(curves: Sequence[Curve], window: Window | None, is_log: bool, from_zero: bool) -> Window:
     """Bokeh's own range stands still once the user has zoomed."""
     values = np.concatenate([[], *(_heights(curve, window) for curve in curves)]).clip(-_LARGEST, _LARGEST)
     if not len(values):

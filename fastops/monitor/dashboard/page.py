@@ -1,10 +1,12 @@
 """Lays out one browser's page, and keeps it current."""
 
+import math
 from collections.abc import Sequence
 
 from bokeh.document import Document
 from bokeh.events import ConnectionLost
-from bokeh.models import Column, CustomJS, Range1d, Row, TextInput
+from bokeh.models import Column, CustomJS, Range1d, Row
+from bokeh.models.widgets.inputs import TextInput
 
 from fastops.monitor.dashboard import axes, markup, style
 from fastops.monitor.dashboard.charts import Chart
@@ -30,7 +32,7 @@ class _Page:
         self._watched = runs
         self._runs: list[Run] = []
         self._charts: dict[Quantity, Chart] = {}
-        self._steps = Range1d(0, 1, min_interval=2)
+        self.steps = Range1d(min_interval=2)
         self._window: Window | None = None
         self._legend = Legend(self._draw)
         self._filter = TextInput(placeholder="filter the charts", width=180, margin=0, stylesheets=[style.CONTROLS])
@@ -38,14 +40,27 @@ class _Page:
         self._cards, self._curves_heading, self._tables = text_block(), text_block(), text_block()
         self._cards.styles = {"max-height": "62vh", "overflow-y": "auto"}  # Many cards must not bury the curves.
         self._grid = Column(sizing_mode="stretch_width", styles={**style.GRID})
-        controls = Row(self._filter, *self._legend.buttons, spacing=6)
+        controls = Row(children=[self._filter, *self._legend.buttons], spacing=6)
         title = text_block("<h1>fastops<small>training runs</small></h1>")
         parts = [title, self._cards, self._curves_heading, controls, self._legend.boxes, self._grid, self._tables]
-        self.layout = Column(*parts, spacing=12, sizing_mode="stretch_width")
+        self.layout = Column(children=[*parts], spacing=12, sizing_mode="stretch_width")
 
     def refresh(self) -> None:
         self._runs = self._watched.poll()
         self._draw()
+
+    def zoom(self, window: Window | None) -> None:
+        """A closer look gets finer points."""
+        # Rounding also has the range sent again, in case a refresh crossed the zoom on its way, and undid it.
+        window = window and (math.floor(window[0]), math.ceil(window[1]))
+        if window != self._window:  # Each chart reports the same zoom.
+            self._window = window
+            self._draw()
+
+    def keep_readout(self, chart: Chart) -> None:
+        for other in self._charts.values():
+            if other is not chart:
+                other.clear_readout()
 
     def _draw(self) -> None:
         shown = self._legend.shown(self._runs)
@@ -53,7 +68,7 @@ class _Page:
         self._arrange_charts()
         every_series = [series for run in shown for series in run.history.values.values() if series.steps]
         first, last = self._window or axes.step_span([series.steps[end] for series in every_series for end in (0, -1)])
-        self._steps.update(start=first, end=last)
+        self.steps.update(start=first, end=last)
         for chart in self._charts.values():
             chart.draw(shown, self._window)
 
@@ -73,14 +88,8 @@ class _Page:
         left_out = f"{len(shown)} of {len(logged)}, " * (len(shown) < len(logged))
         self._curves_heading.text = f"<h2>Curves<small>{left_out}{hint}</small></h2>"
         if shown != list(self._charts):
-            self._charts = {q: self._charts.get(q) or Chart(q, self._steps, self._zoom) for q in shown}
+            self._charts = {q: self._charts.get(q) or Chart(q, self) for q in shown}
             self._grid.children = [chart.panel for chart in self._charts.values()]
-
-    def _zoom(self, window: Window | None) -> None:
-        """A closer look gets finer points. The charts share their steps, and each reports the same zoom."""
-        if window != self._window:
-            self._window = window
-            self._draw()
 
 
 def show(runs: Runs, document: Document) -> None:

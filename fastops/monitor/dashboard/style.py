@@ -21,6 +21,10 @@ MUTED, RULE = "#64748b", "#e8ecf2"
 TEMPLATE = f"""
 {{% block postamble %}}
 <meta name="viewport" content="width=device-width, initial-scale=1">
+<script>
+  // A finger on a chart must still scroll the page. Bokeh forbids that, in a shadow root that no style sheet reaches.
+  Bokeh.require("styles/canvas.css").default += ".bk-events {{ touch-action: pan-y pinch-zoom !important; }}"
+</script>
 <style>
   html, body {{ height: auto; background: #f4f6fa; }}
   body {{
@@ -42,16 +46,18 @@ GRID = {"display": "grid", "grid-template-columns": "repeat(auto-fill, minmax(mi
 
 CONTROLS = f"""
 :host {{ font: 12px {FONT}; color: var(--muted); }}
+.bk-input, .bk-btn {{ height: 30px; min-height: 0; border-color: var(--faint); border-radius: 8px; }}
 """
 
 LEGEND = f"""
 :host {{ font: 13px {FONT}; }}
 .bk-input-group.bk-inline {{ flex-wrap: wrap; gap: 6px; white-space: normal; }}
-.bk-input-group.bk-inline > label {{
+.bk-input-group.bk-inline > label:nth-child(n) {{
   display: flex; align-items: center; margin: 0; padding: 4px 10px 4px 8px; cursor: pointer; overflow-wrap: anywhere;
   border: 1px solid var(--rule); border-radius: 8px; background: white;
 }}
 input {{ flex: none; margin: 0; }}
+input[type="checkbox"] + span {{ top: 0; margin-left: 6px; }}
 label:has(input:not(:checked)) {{ color: var(--muted); }}
 """
 
@@ -65,19 +71,20 @@ h1 small, h2 small, h3 small {{ margin-left: 8px; font-size: 12px; }}
 small, .label, .note, .aside, th {{ color: var(--muted); font-size: 12px; font-weight: 400; }}
 .cards {{ display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 12px; }}
 .cards.many {{ grid-template-columns: repeat(auto-fill, minmax(min(300px, 100%), 1fr)); }}
-.wide {{ margin-top: 12px; }}
 .waiting {{ overflow-wrap: anywhere; }}
 .many .card {{ padding: 10px 12px; }}
 .many .figures {{ gap: 8px; margin-top: 6px; }}
 .many .figure, .many .name {{ font-size: 14px; }}
 .many .figure small, .many p {{ margin-top: 6px; font-size: 11px; }}
-.cards.wide {{ grid-template-columns: repeat(auto-fit, minmax(min(600px, 100%), 1fr)); }}
+.cards.wide {{ grid-template-columns: repeat(auto-fit, minmax(min(600px, 100%), 1fr)); margin-top: 12px; }}
 .card {{ padding: 14px 16px; border: 1px solid var(--rule); border-radius: 10px; background: white; }}
 .head {{ display: flex; align-items: center; }}
 .dot {{ display: inline-block; flex: none; width: 10px; height: 10px; margin-right: 8px; border-radius: 50%; }}
 .name {{ font-size: 15px; font-weight: 600; overflow-wrap: anywhere; }}
 .aside {{ margin-left: auto; padding-left: 12px; text-align: right; }}
-.state {{ flex: none; margin-left: 10px; padding: 2px 9px; border-radius: 10px; background: var(--rule); font-size: 11px; }}
+.state {{
+  flex: none; margin-left: 10px; padding: 2px 9px; border-radius: 10px; background: var(--rule); font-size: 11px;
+}}
 .running {{ background: #dcfce7; color: #166534; }}
 .finished {{ background: #dbeafe; color: #1e40af; }}
 .stalled, .unreadable {{ background: #fef3c7; color: #92400e; }}
@@ -101,11 +108,15 @@ th:first-child, .op {{ padding-left: 0; text-align: left; }}
   position: absolute; inset: calc(100% - 4px) -1px auto; z-index: 100; padding: 8px 12px; pointer-events: none;
   border: 1px solid var(--faint); border-radius: 8px; background: white; box-shadow: 0 6px 16px #0f172a26;
 }}
+.readout .head {{ margin-top: 2px; }}
 .readout .name {{ font-size: 12px; font-weight: 400; }}
 .value {{ margin-left: auto; padding-left: 10px; font-size: 12px; font-weight: 600; white-space: nowrap; }}
 @media (max-width: 700px) {{
   h2 small {{ display: block; margin: 2px 0 0; }}
   .card {{ padding: 12px; }}
+  .wide .head {{ flex-wrap: wrap; }}
+  .wide .name {{ flex: 1; }}
+  .wide .aside {{ width: 100%; padding-left: 18px; text-align: left; }}
   .figures {{ gap: 8px; }}
   .figure, .gauges .figure {{ font-size: 15px; }}
   .figure small, table, th {{ font-size: 11px; }}

@@ -3,7 +3,10 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bokeh.models import Button, CheckboxGroup, Div, InlineStyleSheet
+from bokeh.models import InlineStyleSheet
+from bokeh.models.widgets.buttons import Button
+from bokeh.models.widgets.groups import CheckboxGroup
+from bokeh.models.widgets.markups import Div
 
 from fastops.monitor.dashboard import markup, style
 from fastops.monitor.dashboard.runs import Run
@@ -30,7 +33,10 @@ class Legend:
         self._colors = InlineStyleSheet(css="")
         self.boxes = CheckboxGroup(inline=True, margin=0, stylesheets=[style.LEGEND, self._colors])
         self.boxes.on_change("active", self._toggle)
-        self.buttons = [button("show all", lambda: self._show_all(True)), button("none", lambda: self._show_all(False))]
+        self.buttons = [
+            button("show all", lambda: self._show_all(True)),
+            button("hide all", lambda: self._show_all(False)),
+        ]
 
     def shown(self, runs: Sequence[Run]) -> list[Run]:
         """Lists `runs`, and returns those that are not hidden."""
