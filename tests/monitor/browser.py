@@ -79,13 +79,17 @@ class Chart:
         return painted["left"] + painted["width"] * (step - first) / (last - first), painted["middle"]
 
     def zoom(self, first, last):
-        before = self.when()["lines"]
-        start, stop = self.place_of(first), self.place_of(last)
-        self.page.mouse.move(*start)
-        self.page.mouse.down()
-        self.page.mouse.move(*stop, steps=3)
-        self.page.mouse.up()
-        return self.when(lambda painted: painted["lines"] != before)
+        before, start, stop = self.when(), self.place_of(first), self.place_of(last)
+
+        def drag():
+            self.page.mouse.move(*start)
+            self.page.mouse.down()
+            self.page.mouse.move(*stop, steps=2)
+            self.page.mouse.up()
+
+        # On a busy machine, Bokeh may take a drag for a long press. Then it is made again.
+        self.when(lambda painted: painted["x"] != before["x"], drag)
+        return self.when(lambda painted: painted["lines"] != before["lines"])
 
     def readout(self):
         """The step, and the text beside each run's name."""

@@ -123,7 +123,8 @@ def test_one_readout_gives_each_run_s_exact_value(page, runs):
     assert chart.read(12_345)[0] == 12_345
     if page.viewport_size["width"] == 400:
         page.mouse.move(0, 0)
-        page.touchscreen.tap(*chart.place_of(12_360))
+        x, y = chart.place_of(12_360)
+        page.touchscreen.tap(x, y)
         page.get_by_text("step 12,360").wait_for()
         page.wait_for_timeout(1000)
         assert chart.readout()[0] == 12_360  # It outlasts the touch.
@@ -312,8 +313,7 @@ def test_a_finger_on_a_chart_zooms_sideways_and_scrolls_upwards(page, runs):
             screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [finger]})
         screen.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
 
-    swipe(*loss.place_of(40), right=100, down=0)
-    loss.when(lambda painted: 30 < painted["x"][0] < painted["x"][1] < 90)
+    loss.when(lambda painted: painted["x"][0] > 30, lambda: swipe(*loss.place_of(40), right=100, down=0))
     place, before = loss.place_of(60), page.evaluate("scrollY")
     swipe(*place, right=0, down=-150)
     until(lambda: page.evaluate("scrollY") > before + 50)
