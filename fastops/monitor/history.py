@@ -62,10 +62,10 @@ def _row(fields: Record) -> Row:
 
 
 class History:
-    """What one folder's log has said so far. `revision` changes whenever that does."""
+    """What one folder's log has said so far."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.revision = folder, 0
+        self.folder = folder
         self._forget()
 
     def _forget(self) -> None:
@@ -84,7 +84,6 @@ class History:
         self._head, self._offset, self._has_restarted, self._is_too_new = b"", 0, False, False
 
     def poll(self) -> None:
-        before = self._offset, self._head, self.problem
         try:
             self._read_new_lines()
         except FileNotFoundError:
@@ -92,7 +91,6 @@ class History:
         except OSError as error:
             self._forget()
             self.problem = f"{FILE_NAME} cannot be read: {error.strerror}"
-        self.revision += before != (self._offset, self._head, self.problem)
 
     def _read_new_lines(self) -> None:
         with (self.folder / FILE_NAME).open("rb") as file:

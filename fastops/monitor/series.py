@@ -1,5 +1,6 @@
 """One quantity of one run, by step."""
 
+import itertools
 import math
 from array import array
 from bisect import bisect_left, bisect_right
@@ -8,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 Window = tuple[float, float]
+
+_REVISIONS = itertools.count()
 
 
 class Curve(NamedTuple):
@@ -29,14 +32,17 @@ class Series:
 
     def __init__(self) -> None:
         self.steps, self.values = array("d"), array("d")
+        self.revision = next(_REVISIONS)  # Each change takes one that no series has had.
 
     def extend(self, steps: np.ndarray, values: np.ndarray) -> None:
+        self.revision = next(_REVISIONS)
         keep = bisect_right(self.steps, steps.min())
         steps, values = np.append(self.steps[keep:], steps), np.append(self.values[keep:], values)
         order = steps.argsort(kind="stable")
         self.steps[keep:], self.values[keep:] = array("d", steps[order].tobytes()), array("d", values[order].tobytes())
 
     def drop(self, first: float, last: float = math.inf) -> None:
+        self.revision = next(_REVISIONS)
         dropped = slice(bisect_left(self.steps, first), bisect_right(self.steps, last))
         del self.steps[dropped], self.values[dropped]
 

@@ -48,10 +48,9 @@ def test_a_replaced_or_deleted_log_is_forgotten(tmp_path):
     (tmp_path / "log.jsonl").write_bytes(LOG.replace(b'"rows","', b'"longer rows","').replace(b'"loss"', b'"other"'))
     history.poll()
     assert "loss" not in history.values and len(history.values["other"].steps) == 12
-    revision = history.revision
     (tmp_path / "log.jsonl").unlink()
     history.poll()
-    assert not history.values and history.revision > revision
+    assert not history.values
 
 
 @pytest.mark.parametrize(

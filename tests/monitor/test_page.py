@@ -181,6 +181,11 @@ def test_many_runs_have_a_colour_each_and_do_not_bury_the_curves(page, runs):
     boxes = page.locator(".bk-inline input").evaluate_all("all => all.map((box) => getComputedStyle(box).accentColor)")
     assert len(set(colors)) == 30 and boxes == [f"rgb{tuple(bytes.fromhex(color[1:]))}" for color in colors]
     assert page.get_by_role("heading", name="Curves").bounding_box()["y"] < 900
+    (last := page.locator(".card").last).scroll_into_view_if_needed()
+    place = last.bounding_box()["y"]
+    append(runs / "run-29", values(41, loss=1))
+    last.get_by_text("41", exact=True).wait_for()
+    assert last.bounding_box()["y"] == place  # A refresh does not scroll the cards back.
 
 
 def test_an_open_page_follows_a_restart_with_other_runs(page, tmp_path):

@@ -14,7 +14,7 @@ from fastops.monitor.dashboard import axes, markup, style
 from fastops.monitor.dashboard.quantities import Quantity
 from fastops.monitor.dashboard.runs import Run
 from fastops.monitor.dashboard.widgets import text_block
-from fastops.monitor.series import Curve, Window
+from fastops.monitor.series import Curve, Series, Window
 
 _MOST_POINTS = 500  # about one for each pixel
 _FEW_POINTS = 30
@@ -42,12 +42,13 @@ class Chart:
         self._quantity, self._page = quantity, page
         self._runs: Sequence[Run] = []
         self._window: Window | None = None
-        self._curves: dict[Run, tuple[int, Curve]] = {}  # with the revision of the history that each was made from
+        self._curves: dict[Run, tuple[int, Curve]] = {}  # with the revision of the series that each was made from
         self._is_log = self._was_tapped = False
         log_box = CheckboxGroup(labels=["log"], margin=0, stylesheets=[style.CONTROLS])  # A Checkbox has no <label>.
         log_box.on_change("active", self._change_scale)
         self._readout = HTML(html="")
-        self._heading = Row(children=[text_block(markup.chart_heading(quantity)), log_box], sizing_mode="stretch_width")
+        heading = text_block(markup.chart_heading(quantity))
+        self._heading = Row(children=[heading, log_box], sizing_mode="stretch_width")
         self.panel = Column(sizing_mode="stretch_width", styles={**style.PANEL}, stylesheets=[style.SHEET])
         self.panel.update(elements=[self._readout], css_classes=["chart"], name=markup.valid(quantity.title))
         self._build_plot()
@@ -55,13 +56,14 @@ class Chart:
 
     def draw(self, runs: Sequence[Run], window: Window | None) -> None:
         """`runs` are those that are shown, and `window` is the steps that the user has zoomed to."""
-        runs = [run for run in runs if self._quantity.series(run.history)]
+        logged = self._logged(runs)
+        runs = list(logged)
         reusable = self._curves if window == self._window else {}
         has_same_rows, self._runs, self._window = runs == list(self._curves), runs, window
-        stale = [run for run in runs if run not in reusable or reusable[run][0] != run.history.revision]
+        stale = [run for run in runs if run not in reusable or reusable[run][0] != logged[run].revision]
         if has_same_rows and not stale:
             return
-        self._curves = {run: self._curve(run) if run in stale else reusable[run] for run in runs}
+        self._curves = {run: self._curve(logged[run]) if run in stale else reusable[run] for run in runs}
         curves = [curve for _, curve in self._curves.values()]
         lines = [{**_line(curve), "color": run.color} for run, curve in zip(runs, curves, strict=True)]
         if has_same_rows and len(stale) < len(runs):  # Runs that have stopped are not sent again.
@@ -77,13 +79,12 @@ class Chart:
     def clear_readout(self) -> None:
         self._cursor.location, self._readout.html = None, ""
 
-    def _curve(self, run: Run) -> tuple[int, Curve]:
-        series, scale = self._quantity.series(run.history), self._quantity.scale
-        assert series
-        curve = series.thinned(_MOST_POINTS, self._window, only_positive=self._is_log)
-        return run.history.revision, curve._replace(
-            mean=curve.mean * scale, low=curve.low * scale, high=curve.high * scale
-        )
+    def _logged(self, runs: Sequence[Run]) -> dict[Run, Series]:
+        return {run: series for run in runs if (series := self._quantity.series(run.history))}
+
+    def _curve(self, series: Series) -> tuple[int, Curve]:
+        curve, scale = series.thinned(_MOST_POINTS, self._window, only_positive=self._is_log), self._quantity.scale
+        return series.revision, curve._replace(mean=curve.mean * scale, low=curve.low * scale, high=curve.high * scale)
 
     def _draw_markers(self, curves: Sequence[Curve]) -> None:
         dots: dict[str, list[Any]] = {"step": [], "value": [], "color": []}
@@ -127,7 +128,7 @@ class Chart:
 
     def _read_out(self, event: Any) -> None:
         """From the logs: a HoverTool knows only the thinned points, and shows a tooltip for each curve."""
-        logged = {run: series for run in self._runs if (series := self._quantity.series(run.history))}
+        logged = self._logged(self._runs)
         if not logged or event.x is None:
             return
         self._was_tapped = isinstance(event, Tap)

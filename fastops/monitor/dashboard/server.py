@@ -9,6 +9,8 @@ from pathlib import Path
 
 from bokeh.application import Application
 from bokeh.application.handlers.function import FunctionHandler
+from bokeh.core.validation import silence
+from bokeh.core.validation.warnings import EMPTY_LAYOUT
 from bokeh.server.tornado import BokehTornado
 from bokeh.server.util import create_hosts_allowlist
 from tornado.httpserver import HTTPServer
@@ -52,4 +54,5 @@ async def _run(runs: Runs, sockets: list[socket.socket], host: str, origins: Seq
 def serve(paths: Sequence[Path], host: str, port: int, origins: Sequence[str]) -> None:
     runs, sockets = Runs(paths), _listen(host, port)
     runs.poll()  # Long logs are read before the address is given, so that the page opens at once.
+    silence(EMPTY_LAYOUT)  # There are no charts until a run has started.
     asyncio.run(_run(runs, sockets, host, origins))
