@@ -10,7 +10,7 @@ from fastops.monitor.log_file import Record, RunError
 _TAG_PREFIXES = {"values": "", "gauges": "gauges/"}
 
 
-def _summary_writer_class() -> Any:
+def summary_writer_class() -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError as error:
@@ -19,8 +19,8 @@ def _summary_writer_class() -> Any:
 
 
 class EventFiles:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._open = folder.absolute(), _summary_writer_class()
+    def __init__(self, folder: Path, writer_class: Any) -> None:
+        self._folder, self._open = folder.absolute(), writer_class
         self._writer: Any = None
         self._has_stepped = self._has_failed = False
 

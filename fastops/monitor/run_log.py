@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from fastops.monitor import devices
-from fastops.monitor.event_files import EventFiles
+from fastops.monitor.event_files import EventFiles, summary_writer_class
 from fastops.monitor.gauges import Gauges
 from fastops.monitor.log_file import FORMAT, VERSION, LogFile, Record, json_number
 from fastops.monitor.outcome import HandledError, outcome
@@ -81,7 +81,6 @@ class RunLog:
             raise TypeError(complaint(_NAME, "tensorboard", repr(tensorboard), "True or False"))
         self._device, self._optimizer, self._profile_every = devices.resolve(device), optimizer, profile_every
         self._gauges = Gauges(self._device)
-        self._event_files = EventFiles(Path(folder)) if tensorboard else None
         self._pending: deque[_Pending] = deque()
         self._finished: deque[Record] = deque()
         self._profile: Profile | None = None
@@ -89,7 +88,9 @@ class RunLog:
         self._steps_seen = 0
         self._latest_step: int | None = None
         self._handled_error = HandledError()
+        writer_class = tensorboard and summary_writer_class()  # It may be missing, so it comes before any file.
         self._file = LogFile(Path(folder))
+        self._event_files = EventFiles(self._file.path.parent, writer_class) if tensorboard else None
         start = {
             "format": FORMAT,
             "version": VERSION,

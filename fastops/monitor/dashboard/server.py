@@ -6,11 +6,13 @@ import socket
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from bokeh.application import Application
 from bokeh.application.handlers.function import FunctionHandler
 from bokeh.core.validation import silence
 from bokeh.core.validation.warnings import EMPTY_LAYOUT
+from bokeh.resources import Resources
 from bokeh.server.tornado import BokehTornado
 from bokeh.server.util import create_hosts_allowlist
 from tornado.httpserver import HTTPServer
@@ -20,6 +22,12 @@ from tornado.netutil import bind_sockets
 from fastops.monitor.dashboard.page import show
 from fastops.monitor.dashboard.runs import Runs
 from fastops.monitor.log_file import RunError
+
+
+class _Application(BokehTornado):
+    def resources(self, *arguments: Any, **options: Any) -> Resources:
+        """Bokeh would also send MathJax, WebGL and its tables, which only slow the page's opening."""
+        return super().resources(*arguments, **options).clone(components=["bokeh", "bokeh-widgets"])
 
 
 def _listen(host: str, port: int) -> list[socket.socket]:
@@ -42,7 +50,7 @@ async def _run(runs: Runs, sockets: list[socket.socket], host: str, origins: Seq
     except ValueError as error:
         raise RunError(f"--origin takes HOST:PORT ({error})") from None
     page = Application(FunctionHandler(partial(show, runs)))
-    application = BokehTornado({"/": page}, extra_websocket_origins=allowed)
+    application = _Application({"/": page}, extra_websocket_origins=allowed)
     application.initialize(IOLoop.current())
     HTTPServer(application).add_sockets(sockets)
     application.start()
