@@ -101,17 +101,18 @@ class ConvBatchNorm2d(nn.Sequential):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: int,
-        stride: int = 1,
-        padding: int | None = None,
-        dilation: int = 1,
+        kernel_size: int | tuple[int, int],
+        stride: int | tuple[int, int] = 1,
+        padding: int | tuple[int, int] | None = None,
+        dilation: int | tuple[int, int] = 1,
         groups: int = 1,
         *,
         activation: str | None = "relu",
     ) -> None:
         check_choice("nn.ConvBatchNorm2d", "activation", activation, (None, *ACTIVATIONS))
-        padding = (kernel_size - 1) // 2 * dilation if padding is None else padding
-        conv = Conv2d(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias=False)
+        conv = Conv2d(in_channels, out_channels, kernel_size, stride, padding or 0, dilation, groups, bias=False)
+        if padding is None:
+            conv.padding = tuple([(k - 1) // 2 * d for k, d in zip(conv.kernel_size, conv.dilation, strict=True)])
         super().__init__(conv, BatchNorm2d(out_channels))
         self.activation = activation
 

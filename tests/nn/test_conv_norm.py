@@ -26,6 +26,12 @@ def test_equals_the_layers_in_turn(backend, options, training):
     torch.testing.assert_close(results(block.train(training), x), results(twin.train(training), x))
 
 
+@pytest.mark.parametrize(("kernel_size", "dilation"), [((3, 3), 1), ((1, 5), 2), (3, (2, 1)), ([5, 3], [1, 2])])
+def test_the_default_padding_keeps_the_size_for_pairs_too(kernel_size, dilation):
+    block = nn.ConvBatchNorm2d(2, 4, kernel_size, dilation=dilation)
+    assert block(torch.randn(2, 2, 6, 7)).shape == (2, 4, 6, 7)
+
+
 @pytest.mark.parametrize("with_gradients", [True, False])
 def test_takes_its_statistics_from_the_convolution(kernels, monkeypatch, with_gradients):
     def with_shifted_means(*arguments, original=convolve.op):
