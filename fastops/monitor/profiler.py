@@ -90,7 +90,8 @@ class Profile:
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """For Perfetto or chrome://tracing. A name that ends in .gz is compressed."""
-        Path(path).write_bytes(gzip.compress(self._trace) if Path(path).suffix == ".gz" else self._trace)
+        file = Path(os.path.expanduser(path))
+        file.write_bytes(gzip.compress(self._trace) if file.suffix == ".gz" else self._trace)
 
     def _wait_for_device(self) -> None:
         if self._is_gpu:

@@ -25,7 +25,7 @@ from fastops.monitor.gauges import Gauges
 from fastops.monitor.log_file import FORMAT, VERSION, LogFile, Record, json_number
 from fastops.monitor.outcome import HandledError, outcome
 from fastops.monitor.profiler import Profile, is_profiling
-from fastops.ops.core.checks import complaint
+from fastops.ops.core.checks import complaint, is_integer
 
 Value = Tensor | float
 
@@ -75,7 +75,7 @@ class RunLog:
         device: devices.DeviceLike = None,
         tensorboard: bool = False,
     ) -> None:
-        if profile_every is not None and not (isinstance(profile_every, int) and profile_every > 0):
+        if profile_every is not None and not (is_integer(profile_every) and profile_every > 0):
             raise ValueError(complaint(_NAME, "profile_every", profile_every, "None or a positive integer"))
         if not isinstance(tensorboard, bool):
             raise TypeError(complaint(_NAME, "tensorboard", repr(tensorboard), "True or False"))
@@ -94,7 +94,7 @@ class RunLog:
         start = {
             "format": FORMAT,
             "version": VERSION,
-            "name": Path(folder).resolve().name if name is None else str(name),
+            "name": self._file.path.parent.resolve().name if name is None else str(name),
             "unit": str(unit),
             "gpu": devices.name_of(self._device) if self._device.type == "cuda" else None,
             "gauge_problem": self._gauges.problem,

@@ -2,6 +2,8 @@
 
 import argparse
 import itertools
+import math
+import numbers
 import os
 import signal
 import sys
@@ -17,14 +19,16 @@ from torch.utils.data import DistributedSampler
 
 from fastops import checkpoint
 from fastops.checkpoint import generators
-from fastops.checkpoint.parts import Stateful, checked_parts, gpus_of
+from fastops.checkpoint.parts import Stateful, check_savable, checked_parts, gpus_of
 from fastops.monitor.log_file import RunError
 from fastops.monitor.ranks import Ranks
 from fastops.monitor.run_log import RunLog, Value
+from fastops.ops.core.checks import complaint
 
 Batch = TypeVar("Batch")
 
-_CHECKPOINT = "checkpoint.npz"
+_NAME, _CHECKPOINT = "monitor.TrainingRun", "checkpoint.npz"
+_TAKEN_NAMES = {"step", "ranks", "restore_random"}  # The run's own keywords for `save` and `load`.
 
 
 class _RandomStates:
@@ -68,7 +72,7 @@ class TrainingRun:
         folder: str | os.PathLike[str] | None,
         *,
         resume: bool = False,
-        save_seconds: float = 600.0,
+        save_seconds: float | None = 600.0,
         unit: str = "samples",
         profile_every: int | None = 1000,
         tensorboard: bool | Stateful = False,
@@ -76,20 +80,27 @@ class TrainingRun:
     ) -> None:
         if resume and folder is None:
             raise RunError("resuming needs the run's folder (--run-dir)")
+        if not (save_seconds is None or isinstance(save_seconds, numbers.Real)):
+            raise TypeError(complaint(_NAME, "save_seconds", repr(save_seconds), "a number or None"))
+        if folder is not None and (taken := _TAKEN_NAMES & parts.keys()):
+            raise TypeError(f"fastops.{_NAME}: a part cannot be named {min(taken)}")
         if not isinstance(tensorboard, bool):  # A part may have this name too.
             parts["tensorboard"], tensorboard = tensorboard, False
         self.step = 0  # how many are finished
         self._folder = None if folder is None else Path(folder)
-        self._parts, self._save_seconds = checked_parts(parts), save_seconds
+        self._parts, self._save_seconds = checked_parts(parts), math.inf if save_seconds is None else save_seconds
         self._ranks = Ranks(alone=folder is None)
         self._random = _RandomStates(self._ranks, gpus_of(self._parts.values()))
         self._log: RunLog | None = None
         self._log_options: dict[str, Any] = {"unit": unit, "profile_every": profile_every, "tensorboard": tensorboard}
         self._signal, self._is_entered, self._process = 0, False, os.getpid()
+        self._batch_thread: int | None = None  # set from when `batches` gives one until its step is finished
+        self._is_save_waiting = False
         if self._folder:
             self._refuse_sharding()
             self._start_or_resume(self._folder / _CHECKPOINT, resume)
-        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self._first_step = self._saved_step = self.step
+        self._saved_at = time.monotonic()
 
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,6 +109,7 @@ class TrainingRun:
         parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in --run-dir")
 
     def __enter__(self) -> "TrainingRun":
+        self._check_savable()
         with ExitStack() as stack:
             if self._folder and self._ranks.own == 0:
                 optimizer = next((p for p in self._parts.values() if isinstance(p, torch.optim.Optimizer)), None)
@@ -117,13 +129,21 @@ class TrainingRun:
                 self._save_or_stop(is_due=True)
 
     def finish_step(self, *, items: Value | None = None, **values: Value) -> None:
-        """Call it last in each step, with what `RunLog.step` takes. After Ctrl-C it raises KeyboardInterrupt."""
+        """Call it last in each step, with what `RunLog.step` takes. After Ctrl-C it raises KeyboardInterrupt.
+
+        In a loop over `batches`, that and any save wait for the end of the loop's body.
+        """
         if not self._is_entered:
-            raise RuntimeError("fastops.monitor.TrainingRun: take steps inside its `with` block")
+            raise RuntimeError(f"fastops.{_NAME}: take steps inside its `with` block")
         self.step += 1
         if self._log:
             self._log.step(self.step, items=items, **values)
-        self._save_or_stop(is_due=time.monotonic() - self._saved_at >= self._save_seconds)
+        if self.step == self._first_step + 1:  # Optimizers and lazy modules have their state only now.
+            self._check_savable()
+        # What follows in the body, such as validation or a scheduler's step, would not be repeated on resuming.
+        self._is_save_waiting, self._batch_thread = self._batch_thread == threading.get_ident(), None
+        if not self._is_save_waiting:
+            self._save_if_due()
 
     def record(self, **values: Value) -> None:
         """As `RunLog.record`, at the current step."""
@@ -146,7 +166,15 @@ class TrainingRun:
                 generators.restore(now, gpus)
             else:
                 self._random.at_epoch_start, remaining = now, iter(loader)
-            yield from remaining
+            for batch in remaining:
+                self._batch_thread = threading.get_ident()
+                yield batch
+                if self._is_save_waiting and self._is_entered:
+                    self._save_if_due()
+
+    def _check_savable(self) -> None:
+        if self._folder:
+            check_savable(self._folder / _CHECKPOINT, self._parts, has_trained=self.step > self._first_step)
 
     def _refuse_sharding(self) -> None:
         for name, part in self._parts.items():
@@ -156,7 +184,7 @@ class TrainingRun:
     def _start_or_resume(self, path: Path, resume: bool) -> None:
         if resume:
             self.step = checkpoint.load(path, restore_random=False, **self._parts, ranks=self._random)
-        elif os.path.exists(path):
+        elif os.path.exists(os.path.expanduser(path)):
             raise RunError(f"{path} holds an earlier run: resume it (--resume), or choose another folder")
 
     def _note_signal(self, number: int, frame: object) -> None:
@@ -169,6 +197,10 @@ class TrainingRun:
         self._signal = number
         if self._ranks.own == 0:  # print could find its stream locked by the code that was interrupted.
             os.write(2, b"\nSaving at the end of this step. Another Ctrl-C stops without saving.\n")
+
+    def _save_if_due(self) -> None:
+        self._is_save_waiting = False
+        self._save_or_stop(is_due=time.monotonic() - self._saved_at >= self._save_seconds)
 
     def _save_or_stop(self, is_due: bool) -> None:
         if not self._folder:

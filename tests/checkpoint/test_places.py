@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fastops.checkpoint import load, save
-from fastops.monitor import RunLog
+from fastops.monitor import Profile, RunLog
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +31,14 @@ def test_a_tilde_is_the_home_folder(home, kind):
         pass
     assert load(home / "runs" / "a.npz") == load(kind("~/runs/a.npz")) == 4
     assert (home / "runs" / "log.jsonl").exists() and os.listdir() == ["home"]
+
+
+def test_a_trace_goes_there_too(home):
+    home.mkdir()
+    with Profile("cpu") as profile:
+        pass
+    profile.export_chrome_trace("~/trace.json")
+    assert (home / "trace.json").stat().st_size > 0
 
 
 def test_a_name_that_only_starts_with_a_tilde_stays():
