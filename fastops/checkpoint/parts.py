@@ -50,17 +50,42 @@ def gpus_of(parts: Iterable[Stateful]) -> list[torch.device]:
     return list(dict.fromkeys(p.device for module in modules for p in module.parameters() if p.is_cuda))
 
 
+def check_savable(path: Path, parts: dict[str, Stateful], *, has_trained: bool) -> None:
+    """Raises what `save` would, and copies nothing. Before any training, a part need not have its state yet."""
+    for name, part in parts.items():
+        try:
+            state = part.state_dict()
+        except Exception:
+            if has_trained:
+                raise
+            continue
+        if not has_trained and isinstance(state, dict):
+            state = {key: value for key, value in state.items() if not torch.nn.parameter.is_lazy(value)}
+        _encoded(tree.Encoder(), state, name, path)
+
+
+def _encoded(encoder: tree.Encoder, state: Any, name: str, path: str | os.PathLike[str]) -> Any:
+    try:
+        return encoder.encode(state, name)
+    except TypeError as error:
+        raise CheckpointError(f"cannot save {path}: {error}") from None
+
+
 def save(path: str | os.PathLike[str], /, *, step: int, **parts: Stateful | None) -> None:
     """Writes `step`, the random state, and each part that is not None. A save that fails leaves `path` as it was."""
     given, encoder = checked_parts(parts), tree.Encoder()
     manifest: dict[str, Any] = {"step": operator.index(step), "parts": {}}
-    try:
-        for name, part in given.items():
-            manifest["parts"][name] = {**matching.describe(part), "state": encoder.encode(part.state_dict(), name)}
-    except TypeError as error:
-        raise CheckpointError(f"cannot save {path}: {error}") from None
+    for name, part in given.items():
+        state = _encoded(encoder, part.state_dict(), name, path)
+        manifest["parts"][name] = {**matching.describe(part), "state": state}
     manifest["random"] = encoder.encode(generators.capture(gpus_of(given.values())), "random")
-    archive.write(Path(path), manifest, encoder.arrays)
+    archive.write(Path(os.path.expanduser(path)), manifest, encoder.arrays)
+
+
+def _located(path: str | os.PathLike[str]) -> Path:
+    """Release 0.1.0 saved "~/run.npz" in a folder named "~". That file counts until there is one at home."""
+    expanded = os.path.expanduser(path)
+    return Path(path if os.path.exists(path) and not os.path.exists(expanded) else expanded)
 
 
 def _matching_state(reader: archive.Reader, name: str, part: Stateful) -> Any:
@@ -89,7 +114,7 @@ def _snapshot(part: Stateful) -> Any:
 def load(path: str | os.PathLike[str], /, *, restore_random: bool = True, **parts: Stateful | None) -> int:
     """Loads the given parts in place, on their own devices, and returns the step. If it raises, nothing has changed."""
     given = checked_parts(parts)
-    with archive.reading(Path(path)) as reader:
+    with archive.reading(_located(path)) as reader:
         step = operator.index(reader.manifest["step"])
         states = {name: _matching_state(reader, name, part) for name, part in given.items()}
         random_state = reader.decode(reader.manifest["random"])

@@ -9,6 +9,7 @@ import dataclasses
 import numbers
 import operator
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -19,10 +20,12 @@ import torch
 from torch import Tensor
 
 from fastops.monitor import devices
+from fastops.monitor.event_files import EventFiles, summary_writer_class
 from fastops.monitor.gauges import Gauges
 from fastops.monitor.log_file import FORMAT, VERSION, LogFile, Record, json_number
+from fastops.monitor.outcome import HandledError, outcome
 from fastops.monitor.profiler import Profile
-from fastops.ops.core.checks import complaint
+from fastops.ops.core.checks import complaint, is_integer
 from fastops.ops.core.torch_internals import is_profiling
 
 Value = Tensor | float
@@ -59,7 +62,7 @@ class RunLog:
     """Appends to `folder`/log.jsonl, which `fastops dashboard` shows.
 
     `optimizer` gives the learning rate, and `unit` names what `step` counts in `items`. With `profile_every`, the
-    eleventh step is profiled, and one in that many from then on.
+    eleventh step is profiled, and one in that many from then on. With `tensorboard`, the folder gets event files too.
     """
 
     def __init__(
@@ -71,9 +74,12 @@ class RunLog:
         unit: str = "samples",
         profile_every: int | None = None,
         device: devices.DeviceLike = None,
+        tensorboard: bool = False,
     ) -> None:
-        if profile_every is not None and not (isinstance(profile_every, int) and profile_every > 0):
+        if profile_every is not None and not (is_integer(profile_every) and profile_every > 0):
             raise ValueError(complaint(_NAME, "profile_every", profile_every, "None or a positive integer"))
+        if not isinstance(tensorboard, bool):
+            raise TypeError(complaint(_NAME, "tensorboard", repr(tensorboard), "True or False"))
         self._device, self._optimizer, self._profile_every = devices.resolve(device), optimizer, profile_every
         self._gauges = Gauges(self._device)
         self._pending: deque[_Pending] = deque()
@@ -82,11 +88,14 @@ class RunLog:
         self._previous_end: Moment | None = None
         self._steps_seen = 0
         self._latest_step: int | None = None
+        self._handled_error = HandledError()
+        writer_class = tensorboard and summary_writer_class()  # It may be missing, so it comes before any file.
         self._file = LogFile(Path(folder))
+        self._event_files = EventFiles(self._file.path.parent, writer_class) if tensorboard else None
         start = {
             "format": FORMAT,
             "version": VERSION,
-            "name": Path(folder).resolve().name if name is None else str(name),
+            "name": self._file.path.parent.resolve().name if name is None else str(name),
             "unit": str(unit),
             "gpu": devices.name_of(self._device) if self._device.type == "cuda" else None,
             "gauge_problem": self._gauges.problem,
@@ -95,7 +104,7 @@ class RunLog:
         self._closing = threading.Event()
         self._writer = threading.Thread(target=self._write_until_closed, name="fastops run log", daemon=True)
         self._writer.start()
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
 
     def step(self, step: int, /, *, items: Value | None = None, **values: Value) -> None:
         """Call it once after each training step. The time between two calls gives the step time and the throughput."""
@@ -114,10 +123,22 @@ class RunLog:
         self._previous_end = None
 
     def close(self) -> None:
-        """Waits for the values that are still on the GPU, and writes them."""
+        """Waits for the values that are still on the GPU, and writes them, and how the run ended."""
+        self._close(None)
+
+    def __enter__(self) -> "RunLog":
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._close(exception[1] if exception else None)
+
+    def _close_at_exit(self) -> None:
+        self._close(getattr(sys, "last_value", None))  # the exception that nobody caught
+
+    def _close(self, error: BaseException | None) -> None:
         if self._closing.is_set():
             return
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         self._closing.set()
         self._writer.join()
         try:
@@ -125,15 +146,10 @@ class RunLog:
                 self._profile.__exit__()
             self._collect(wait=True)
         finally:
-            self._write_finished()
-            self._file.append([self._record("end")])
+            self._write_finished(self._record("end", **outcome(error or self._handled_error.new())))
             self._file.close()
-
-    def __enter__(self) -> "RunLog":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+            if self._event_files:
+                self._event_files.close()
 
     @staticmethod
     def _record(kind: str, **fields: Any) -> Record:
@@ -159,6 +175,8 @@ class RunLog:
             interval = None if self._previous_end is None else (self._previous_end, end)
             self._previous_end = end
         record = self._record("values", step=operator.index(step))
+        if not ends_step:
+            record["occasional"] = True
         self._pending.append(_Pending(record, copies, list(events.values()), interval, items))
         self._collect(wait=False)
 
@@ -173,7 +191,8 @@ class RunLog:
                 if items is not None:
                     values.setdefault("throughput", round(float(items) / seconds, 3))
             self._finished.append({**record, "values": {name: json_number(value) for name, value in values.items()}})
-            self._latest_step = record["step"]
+            if self._latest_step is None or "occasional" not in record or record["step"] > self._latest_step:
+                self._latest_step = record["step"]
 
     def _is_profile_due(self) -> bool:
         steps = self._steps_seen - _STEPS_BEFORE_PROFILE
@@ -192,9 +211,12 @@ class RunLog:
         while not self._closing.wait(_WRITE_SECONDS):
             self._write_finished()
 
-    def _write_finished(self) -> None:
+    def _write_finished(self, *last: Record) -> None:
         step = self._latest_step  # Read first, so that its gauges follow its own record.
         records = [self._finished.popleft() for _ in range(len(self._finished))]
         if step is not None:
             records.append(self._record("gauges", step=step, values=self._gauges.read()))
-        self._file.append(records)
+        # Something is always written, so that a reader can tell a slow start from a dead process.
+        self._file.append([*records, *last] or [self._record("heartbeat")])
+        if self._event_files:
+            self._event_files.append(records)
