@@ -76,6 +76,7 @@ struct BackwardParams : Params {
 
   // Workspaces, by padded query.
   void *row_lse, *row_delta;
+  void* split_lse;     // pairs, for the queries whose lse is too large to be one number
   float* grad_q_sums;  // null if dQ has a kernel of its own: chunks of 64 queries by 64 columns
   uint32_t* flags;     // for each chunk, zero until something is stored in it; without them, the sums are zeroed
   bool deterministic;
@@ -84,6 +85,11 @@ struct BackwardParams : Params {
     return (int64_t{s.batch} * heads + head) * sequences.padded_queries() + s.first_padded_query;
   }
 };
+
+// Backward takes delta = sum(dO * O) from the output. Where one key has nearly all the weight, dO V^T - delta cancels,
+// and leaves the output's error. Tensor cores truncate each sum, so that error grows with the keys, and here overtakes
+// float16's rounding. Delta is then corrected by a pass over the scores.
+constexpr bool drifts(DType dtype, int keys) { return dtype == DType::f16 && keys > 32768; }
 
 // What the caller gives for the arrays of Sequences.
 struct SequenceInputs {

@@ -10,6 +10,12 @@ void with_unit(const Params& p, Visit&& visit) {
                  [&](auto type) { p.is_modified() ? visit(type, std::true_type{}) : visit(type, std::false_type{}); });
 }
 
+void find_row_terms(const Gpu& gpu, const BackwardParams& p) {
+  prepare_backward(gpu, p);
+  if (drifts(p.dtype, p.sequences.keys))
+    (p.is_modified() ? launch_delta_sm80<f16, true> : launch_delta_sm80<f16, false>)(gpu, p);
+}
+
 }  // namespace
 
 void forward_sm90(const Gpu& gpu, const Params& p) {
@@ -21,13 +27,13 @@ void forward_sm80(const Gpu& gpu, const Params& p) {
 }
 
 void backward_sm90(const Gpu& gpu, const BackwardParams& p) {
-  prepare_backward(gpu, p);
+  find_row_terms(gpu, p);
   with_unit(p, [&]<typename T>(T, auto modified) { launch_backward_sm90<T, modified.value>(gpu, p); });
   finish_query_gradient(gpu, p);
 }
 
 void backward_sm80(const Gpu& gpu, const BackwardParams& p) {
-  prepare_backward(gpu, p);
+  find_row_terms(gpu, p);
   with_unit(p, [&]<typename T>(T, auto modified) { launch_backward_sm80<T, modified.value>(gpu, p); });
   if (p.grad_q_sums) finish_query_gradient(gpu, p);
 }

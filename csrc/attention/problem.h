@@ -59,6 +59,8 @@ class Attention {
   HeadsShape out_shape;
 
  private:
+  static constexpr int64_t kSmallSums = 1 << 22;  // floats, which nobody misses
+
   void launch_backward(bool needs_bias, bool deterministic);
 
   Dense dense(const Tensor& tensor) const {
@@ -154,7 +156,7 @@ inline Tensor Attention::forward(const HeadsView& out) {
   prepare(call.gpu(), p, inputs);
   if (decodes) {
     const int splits = decoding_splits(call.gpu(), p);
-    decode(call.gpu(), p, splits, workspace<float>(query_rows() * splits * (p.out.size + 1)));
+    decode(call.gpu(), p, splits, workspace<float>(query_rows() * splits * (p.out.size + 2)));
   } else {
     (path == Path::sm90 ? forward_sm90 : path == Path::sm80 ? forward_sm80 : forward_simt)(call.gpu(), p);
   }
@@ -185,16 +187,28 @@ inline void Attention::launch_backward(bool needs_bias, bool deterministic) {
   // The sm90 kernel forms all three. A gradient that is not wanted has no head size.
   const bool needs_all = p.grad_q.size && p.grad_k.size;
   if (!needs_all) path = smaller(path, Path::sm80);
-  const int64_t rows = p.sequences.batch * p.sequences.padded_queries() * p.heads;
+  const auto pad_queries = [&](int padding) {
+    p.sequences.padding = padding;
+    return p.sequences.batch * p.sequences.padded_queries() * p.heads;
+  };
   if (path == Path::simt) {
+    const int64_t rows = pad_queries(kTightPadding);
     p.row_delta = call.workspace(rows, accumulator_of(p.dtype)).data;
+    p.split_lse = call.workspace(2 * rows, accumulator_of(p.dtype)).data;
     return backward_simt(call.gpu(), p);
   }
+  // The sums of dQ come in whole tiles, so those of many short sequences would be nearly all padding.
+  const int64_t whole_rows = pad_queries(kQueryPadding);
+  const int64_t key_rows = int64_t{p.sequences.batch} * p.kv_heads * p.sequences.keys;
+  const bool sums_fit =
+      whole_rows <= 4 * larger(query_rows(), key_rows) || whole_rows * sm90_head_size(p) <= kSmallSums;
+  if (!sums_fit) path = Path::sm80;
   // The sm80 path has a kernel for dQ alone, which is slower, but repeats exactly and gives the bias's gradient.
-  const bool sums_grad_q = path == Path::sm90 || (needs_all && !needs_bias && !deterministic);
+  const bool sums_grad_q = path == Path::sm90 || (sums_fit && needs_all && !needs_bias && !deterministic);
+  const int64_t rows = sums_grad_q ? whole_rows : pad_queries(kTightPadding);
   const int64_t sums = sums_grad_q ? rows * sm90_head_size(p) : 0;
-  float* floats = workspace<float>(sums + 2 * rows);
-  p.row_lse = floats + sums, p.row_delta = floats + sums + rows;
+  float* floats = workspace<float>(sums + 4 * rows);
+  p.row_lse = floats + sums, p.row_delta = floats + sums + rows, p.split_lse = floats + sums + 2 * rows;
   if (sums_grad_q) p.grad_q_sums = floats;
   if (path == Path::sm80) return backward_sm80(call.gpu(), p);
   // The widest heads hand over their chunks too often to wait for flags, so their sums are zeroed instead.

@@ -4,13 +4,14 @@
 // A warp owns four rows, and takes the other side's rows 32 at a time. For the dot products a lane takes one of those
 // rows; for the weighted sums it takes columns. Bound by the L1 cache, through which all operands come.
 #include "attention/dropout.cuh"
+#include "attention/row_sum.cuh"
 #include "common/memory.cuh"
 #include "common/reduce.cuh"
 #include "common/runtime/launch.cuh"
 
 namespace fastops::attention {
 
-constexpr int kRows = 4, kWarpsPerBlock = 4;
+constexpr int kRows = kTightPadding, kWarpsPerBlock = 4;
 
 template <typename T>
 using PerRow = Vec<Accumulator<T>, kRows>;
@@ -86,10 +87,10 @@ struct Score {
 
   FASTOPS_DEVICE Score(const Params& p, const Sequence& s, int head, int query, int key, A dot) {
     if (query >= s.mask.queries || !s.mask.allows(query, key)) return;
-    logit = dot * A(p.exact.scale);
+    logit = fma(dot, A(p.exact.scale), A(0));  // Rounded here, whatever follows.
     if (p.exact.cap > 0) {
       const A ratio = tanh(dot * A(p.exact.scale_over_cap));
-      logit = A(p.exact.cap) * ratio, derivative = 1 - ratio * ratio;
+      logit = fma(A(p.exact.cap), ratio, A(0)), derivative = 1 - ratio * ratio;
     }
     if (p.bias.data) {
       const int64_t place = p.bias.offset(s.batch, head, query, key);
@@ -103,7 +104,9 @@ struct Score {
     if (p.seed) survival = Dropout(p, s, head).keeps(query, key) ? A(p.exact.keep) : 0;
   }
 
-  FASTOPS_DEVICE A probability(A lse) const { return logit == -kInfinity<A> ? 0 : fast_exp(logit - lse); }
+  FASTOPS_DEVICE A probability(SplitLse<A> lse) const {
+    return logit == -kInfinity<A> ? 0 : fast_exp(lse.subtracted_from(logit));
+  }
 };
 
 template <Side kSide>
@@ -143,7 +146,7 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
     for (int r = 0; r < kRows; ++r) {
       const Score<T> score(p, tile, tile.head, tile.first + r, key, weights[r]);
       const A peak = fmax(largest[r], reduce_lanes<Max>(score.logit));
-      const A weight = score.probability(finite_or_zero(peak));
+      const A weight = fast_exp(score.logit - finite_or_zero(peak));
       decay[r] = fast_exp(largest[r] - finite_or_zero(peak));
       total[r] = total[r] * decay[r] + weight;
       weights[r] = weight * score.survival;
@@ -159,7 +162,21 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
   if (threadIdx.x == 0) store(lse, largest + total.map([](A t) { return log(t); }), tile.mask.queries - tile.first);
 }
 
-// Also leaves each query's delta for the key kernel. If neither grad_q nor grad_bias is wanted, that is all it does.
+template <typename T, typename A>
+FASTOPS_DEVICE SplitLse<A> split_lse(const Params& p, const Tile& tile, int row, A lse, const HeadRows<T>& q,
+                                     const HeadRows<T>& k) {
+  if (!is_distant<T>(lse)) return {0, lse};
+  RowSum<A> sum{-kInfinity<A>, 0};
+  each_key_block(tile, [&](int start) FASTOPS_INLINE {
+    const int key = start + threadIdx.x;
+    const A logit = Score<T>(p, tile, tile.head, tile.first + row, key, q.dots(tile.first, k[key])[row]).logit;
+    const A peak = fmax(sum.peak, reduce_lanes<Max>(logit));
+    sum = {peak, sum.total_from(finite_or_zero(peak)) + fast_exp(logit - finite_or_zero(peak))};
+  });
+  return {sum.peak, log(reduce_lanes<Sum>(sum.total))};
+}
+
+// Also leaves each query's terms for the key kernel. If neither grad_q nor grad_bias is wanted, that is all it does.
 template <typename T>
 __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
     simt_query_gradient_kernel(const __grid_constant__ BackwardParams p, const Tiling tiling) {
@@ -186,17 +203,39 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
     const Values grad_lse = per_query(p.grad_lse);
     delta -= Values::from([&](int r) { return lse[r] == -kInfinity<A> ? 0 : grad_lse[r]; });
   }
-  if (threadIdx.x == 0)
-    store(static_cast<A*>(p.row_delta) + p.padded_offset(tile, tile.head) + tile.first, delta, kRows);
+  SplitLse<A> split[kRows];
+  each_index<kRows>([&](int r) FASTOPS_INLINE { split[r] = split_lse(p, tile, r, lse[r], q, k); });
+
+  // Calls visit(row, score, the gradient of its logit) for this lane's key, and returns what that does.
+  const auto differentiate = [&](int key, auto&& visit) FASTOPS_INLINE {
+    const Values dots = q.dots(tile.first, k[key]), grads = grad_out.dots(tile.first, v[key]);
+    return Values::from([&](int r) FASTOPS_INLINE {
+      const Score<T> score(p, tile, tile.head, tile.first + r, key, dots[r]);
+      return visit(r, score, score.probability(split[r]) * (grads[r] * score.survival - delta[r]));
+    });
+  };
+  if (std::is_same_v<T, f16> &&
+      drifts(p.dtype, tile.mask.key_end(tile.first, kRows) - tile.mask.key_begin(tile.first))) {
+    Values sums = {};
+    each_key_block(tile, [&](int start) FASTOPS_INLINE {
+      sums += differentiate(start + threadIdx.x, [](int, const Score<T>&, A grad_logit) { return grad_logit; });
+    });
+    delta = Values::from([&](int r) {
+      const int query = smaller(tile.first + r, tile.mask.queries - 1);
+      return corrected_delta(p, tile, query, delta[r], reduce_lanes<Sum>(sums[r]));
+    });
+  }
+  if (threadIdx.x == 0) {
+    const int64_t padded = p.padded_offset(tile, tile.head) + tile.first;
+    store(static_cast<A*>(p.row_delta) + padded, delta, kRows);
+    each_index<kRows>([&](int r) { static_cast<SplitLse<A>*>(p.split_lse)[padded + r] = split[r]; });
+  }
   if (!p.grad_q.data && !p.grad_bias.data) return;
 
   RowTotals<T> grad_q;
   each_key_block(tile, [&](int start) FASTOPS_INLINE {
     const int key = start + threadIdx.x;
-    const Values dots = q.dots(tile.first, k[key]), grads = grad_out.dots(tile.first, v[key]);
-    const Values weights = Values::from([&](int r) FASTOPS_INLINE {
-      const Score<T> score(p, tile, tile.head, tile.first + r, key, dots[r]);
-      const A grad_logit = score.probability(lse[r]) * (grads[r] * score.survival - delta[r]);
+    const Values weights = differentiate(key, [&](int r, const Score<T>& score, A grad_logit) FASTOPS_INLINE {
       if (p.grad_bias.data && score.logit != -kInfinity<A>)
         atomicAdd(static_cast<A*>(p.grad_bias.data) + p.grad_bias.offset(tile.batch, tile.head, tile.first + r, key),
                   grad_logit);
@@ -222,7 +261,7 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
   RowTotals<T> grad_k, grad_v;
   for (int head = tile.head * p.group; head < (tile.head + 1) * p.group; ++head) {
     const Rows q = Rows::of_queries(p.q, tile, head), grad_out = Rows::of_queries(p.grad_out, tile, head);
-    const A* lse = static_cast<const A*>(p.lse) + p.lse_offset(tile, head);
+    const auto* lse = static_cast<const SplitLse<A>*>(p.split_lse) + p.padded_offset(tile, head);
     const A* delta = static_cast<const A*>(p.row_delta) + p.padded_offset(tile, head);
     for (int start = mask.query_begin(tile.first); start < query_end; start += kWarpSize) {
       const int query = smaller(start + static_cast<int>(threadIdx.x), mask.queries - 1);

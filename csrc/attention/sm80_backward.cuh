@@ -25,14 +25,15 @@ struct BackwardShared {
   std::conditional_t<kSide == Side::keys, ScoreGradients<T, kOwned, kStreamed>, char> grad_scores;
   Tile tile;
 
-  // Starts loading those of kCount queries.
+  // Starts loading those of kCount queries. Past the sequence's end they are zeros, like Q and dO.
   template <int kCount>
   FASTOPS_DEVICE void fetch_terms(int place, const BackwardParams& p, int head, int query) {
     if (threadIdx.x >= kCount / 2) return;
     const int part = threadIdx.x / 2 * 4;
     const float* source =
         static_cast<const float*>(threadIdx.x % 2 ? p.row_delta : p.row_lse) + p.padded_offset(tile, head);
-    ptx::copy_async(ptx::shared_address((threadIdx.x % 2 ? delta : lse) + place + part), source + query + part, 16);
+    ptx::copy_async(ptx::shared_address((threadIdx.x % 2 ? delta : lse) + place + part), source + query + part,
+                    query + part < tile.mask.queries ? 16 : 0);
   }
 };
 
@@ -51,15 +52,48 @@ using KeyShared = BackwardShared<Side::keys, T, kHead, kModified || kHead >= 128
 // Turns Q K^T into P, and dO V^T into dS. With a bias, that becomes its gradient.
 template <bool kModified, bool kTransposed, int N, typename Lse, typename Delta>
 FASTOPS_DEVICE void differentiate(const Strip<kTransposed>& strip, float (&scores)[N], float (&grads)[N], float* bias,
-                                  const Params& p, Lse&& lse, Delta&& delta) {
+                                  const BackwardParams& p, const SplitLse<float>* split, Lse&& lse, Delta&& delta) {
   if constexpr (kModified) {
-    strip.differentiate(scores, grads, bias, p, lse, delta);
+    strip.differentiate(scores, grads, bias, p, split, lse, delta);
   } else {
+    if (split) strip.subtract_split_lse(scores, split);
     each_index<N>([&](int i) {
-      scores[i] = ptx::exp2_approx(scores[i] * p.factors.scale_log2 - lse(i));
+      scores[i] = ptx::exp2_approx(fmaf(scores[i], p.factors.scale_log2, -lse(i)));
       grads[i] = scores[i] * (grads[i] - delta(i));
     });
   }
+}
+
+// For a block that owns queries. Calls visit(strip, dS, the gradient of the logits, K) for each block of keys that the
+// warp sees. The third is there only if kModified.
+template <typename T, bool kModified, typename Shared, typename Visit>
+FASTOPS_DEVICE void stream_score_gradients(Shared& shared, const BackwardParams& p, Visit&& visit) {
+  constexpr int kStrips = Shared::kStrips, kKeys = Shared::kStreamed;
+  const Tile& tile = shared.tile;
+  const int warp_row = warp_index() * Shared::kWarpRows, first = tile.first + warp_row;
+
+  fetch_queries(shared.owned[0], p.q, tile, tile.head, tile.first);
+  fetch_queries(shared.owned[1], p.grad_out, tile, tile.head, tile.first);
+  shared.template fetch_terms<Shared::kOwned>(0, p, tile.head, tile.first);
+  stream_keys<Shared::kOwned>(
+      shared.streamed, p, tile, first, [&](int key, const auto& k, const auto& v) FASTOPS_INLINE {
+        const auto strip = [&](int s) { return Strip<false>{tile, tile.head, first + 16 * s, key}; };
+        float bias[kKeys / 2] = {};
+        if (kModified && p.bias.data && !strip(0).template load_bias<T>(bias, p.bias)) return;
+
+        Strips<kStrips, kKeys> scores, grads;
+        scores.add_dots(shared.owned[0], warp_row, k);
+        if (!tile.mask.allows_all(first, Shared::kWarpRows, key, kKeys))
+          each_index<kStrips>([&](int s) FASTOPS_INLINE { strip(s).hide(scores.values[s]); });
+        grads.add_dots(shared.owned[1], warp_row, v);
+        each_index<kStrips>([&](int s) FASTOPS_INLINE {
+          const auto row = [&](int i) { return warp_row + 16 * s + accumulator_row(i); };
+          differentiate<kModified>(
+              strip(s), scores.values[s], grads.values[s], bias, p, split_lse_if(shared.lse[0], p, tile, tile.head),
+              [&](int i) { return shared.lse[row(i)]; }, [&](int i) { return shared.delta[row(i)]; });
+        });
+        visit(strip(0), grads, bias, k);
+      });
 }
 
 template <typename T, int kHead, bool kModified>
@@ -67,44 +101,44 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     sm80_query_gradient_kernel(const __grid_constant__ BackwardParams p, const __grid_constant__ Tiling tiling) {
   if constexpr (ptx::kHasSm80 && is_half<T>) {
     using Shared = QueryShared<T, kHead, kModified>;
-    constexpr int kStrips = Shared::kStrips, kKeys = Shared::kStreamed;
     auto& shared = *dynamic_shared<Shared>();
     if (!find_tile<Side::queries, Shared::kOwned>(p, tiling, blockIdx.x, shared.tile)) return;
-    const Tile& tile = shared.tile;
-    const int warp_row = warp_index() * Shared::kWarpRows, first = tile.first + warp_row;
-
-    fetch_queries(shared.owned[0], p.q, tile, tile.head, tile.first);
-    fetch_queries(shared.owned[1], p.grad_out, tile, tile.head, tile.first);
-    shared.template fetch_terms<Shared::kOwned>(0, p, tile.head, tile.first);
-    Strips<kStrips, kHead> grad_q;
-    stream_keys<Shared::kOwned>(
-        shared.streamed, p, tile, first, [&](int key, const auto& k, const auto& v) FASTOPS_INLINE {
-          const auto strip = [&](int s) { return Strip<false>{tile, tile.head, first + 16 * s, key}; };
-          float bias[kKeys / 2] = {};
-          if (kModified && p.bias.data && !strip(0).template load_bias<T>(bias, p.bias)) return;
-
-          Strips<kStrips, kKeys> scores, grads;
-          scores.add_dots(shared.owned[0], warp_row, k);
-          if (!tile.mask.allows_all(first, Shared::kWarpRows, key, kKeys))
-            each_index<kStrips>([&](int s) FASTOPS_INLINE { strip(s).hide(scores.values[s]); });
-          grads.add_dots(shared.owned[1], warp_row, v);
-          each_index<kStrips>([&](int s) FASTOPS_INLINE {
-            const auto row = [&](int i) { return warp_row + 16 * s + accumulator_row(i); };
-            differentiate<kModified>(
-                strip(s), scores.values[s], grads.values[s], bias, p, [&](int i) { return shared.lse[row(i)]; },
-                [&](int i) { return shared.delta[row(i)]; });
-          });
-          if (kModified && p.grad_bias.data) {
-            each_index<kKeys / 2>([&](int i) {
-              if (strip(0).exists(i))
-                atomicAdd(static_cast<float*>(p.grad_bias.data) + strip(0).offset_in(p.grad_bias, i), bias[i]);
-            });
-          }
+    Strips<Shared::kStrips, kHead> grad_q;
+    stream_score_gradients<T, kModified>(
+        shared, p, [&](const auto& strip, const auto& grads, const auto& grad_logits, const auto& k) FASTOPS_INLINE {
+          if (kModified && p.grad_bias.data) strip.add_to(p.grad_bias, grad_logits);
           if (!kModified || p.grad_q.data) grad_q.add_weighted_rows(grads, k);
         });
     if (!p.grad_q.data) return;
+    const Tile& tile = shared.tile;
+    const int first = tile.first + warp_index() * Shared::kWarpRows;
     grad_q.template write<T>(p.grad_q, tile, tile.first_query + first, tile.mask.queries - first,
                              [&](int) { return Vec<float, 2>::filled(p.factors.scale); });
+  }
+}
+
+// Corrects delta in the tiles that see too many keys to trust it.
+template <typename T, int kHead, bool kModified>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    sm80_delta_kernel(const __grid_constant__ BackwardParams p, const __grid_constant__ Tiling tiling) {
+  if constexpr (ptx::kHasSm80 && is_half<T>) {
+    using Shared = QueryShared<T, kHead, kModified>;
+    auto& shared = *dynamic_shared<Shared>();
+    if (!find_tile<Side::queries, Shared::kOwned>(p, tiling, blockIdx.x, shared.tile)) return;
+    const Tile& tile = shared.tile;
+    if (!drifts(p.dtype, tile.mask.key_end(tile.first, Shared::kOwned) - tile.mask.key_begin(tile.first))) return;
+    Vec<float, 2> sums[Shared::kStrips] = {};
+    stream_score_gradients<T, kModified>(
+        shared, p, [&](const auto&, const auto& grads, const auto& grad_logits, const auto&) FASTOPS_INLINE {
+          grads.each([&](int s, int i) { sums[s][half_of(i)] += kModified ? grad_logits[i] : grads.values[s][i]; });
+        });
+    float* delta = static_cast<float*>(p.row_delta) + p.padded_offset(tile, tile.head);
+    each_index<2 * Shared::kStrips>([&](int i) {
+      const float sum = reduce_lanes<Sum>(sums[i / 2][i % 2], 4);
+      const int query = tile.first + warp_index() * Shared::kWarpRows + 16 * (i / 2) + accumulator_row(2 * i);
+      if (threadIdx.x % 4 == 0 && query < tile.mask.queries)
+        delta[query] = corrected_delta(p, tile, query, delta[query], sum);
+    });
   }
 }
 
@@ -164,6 +198,7 @@ FASTOPS_DEVICE void sum_key_gradients(Shared& shared, const BackwardParams& p) {
       each_index<kStrips>([&](int s) FASTOPS_INLINE {
         differentiate<kModified>(
             strip(s), scores.values[s], grads.values[s], bias, p,
+            split_lse_if(shared.lse[kQueries * buffer], p, tile, head),
             [&](int i) { return of_column(shared.lse + kQueries * buffer, i); },
             [&](int i) { return of_column(shared.delta + kQueries * buffer, i); });
       });
@@ -204,6 +239,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       sum_key_gradients<T, kHead, kModified, false, true>(shared, p);
     }
   }
+}
+
+template <typename T, bool kModified>
+void launch_delta_sm80(const Gpu& gpu, const BackwardParams& p) {
+  with_head_size<64>(p, [&]<int kHead>(Constant<kHead>) {
+    using Shared = QueryShared<T, kHead, kModified>;
+    launch_over_tiles<Shared>(sm80_delta_kernel<T, kHead, kModified>, gpu, p, Side::queries, Shared::kOwned);
+  });
 }
 
 template <typename T, bool kModified>

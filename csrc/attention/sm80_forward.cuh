@@ -45,10 +45,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
           scores.add_dots(shared.q, warp_row, k);
           if (!tile.mask.allows_all(first, 16 * kStrips, key, kKeys))
             each_index<kStrips>([&](int s) FASTOPS_INLINE { strip(s).hide(scores.values[s]); });
-          if constexpr (kModified) {
-            to_logits(scores.values[0], p);
-            each_index<kKeys / 2>([&](int i) { scores.values[0][i] += bias[i]; });
-          }
+          if constexpr (kModified) to_logits(scores.values[0], p, bias);
           Vec<float, 2> decay[kStrips];
           each_index<kStrips>([&](int s) FASTOPS_INLINE { decay[s] = softmax[s].step(scores.values[s], p); });
           each_index<kStrips>([&](int s) FASTOPS_INLINE { rescale(out.values[s], decay[s]); });

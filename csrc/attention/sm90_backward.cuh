@@ -55,7 +55,8 @@ struct Sm90Backward {
   };
   struct Step {
     int head, query;
-    bool needs_mask;
+    bool needs_mask;  // Also set with `split`, so that a usual step tests nothing else.
+    const SplitLse<float>* split;
   };
   struct Shared {
     Panels<T, kKeys, kHead> k[kKeyStages], v[kKeyStages];
@@ -96,12 +97,13 @@ struct Sm90Backward {
 
       work.each_step(p.group, [&](int head, int query) FASTOPS_INLINE {
         constexpr int kTermBytes = sizeof(shared.lse[0]);
-        const Step step{head, query, !tile.mask.allows_all(query, kQueries, tile.first, kKeys)};
+        const int64_t padded = p.padded_offset(tile, head) + query;
+        const auto* split = split_lse_if(static_cast<float*>(p.row_lse)[padded], p, tile, head);
+        const Step step{head, query, !tile.mask.allows_all(query, kQueries, tile.first, kKeys) || split, split};
         shared.queries.await_free(queries);
         shared.steps[queries.stage] = step;
         ptx::Mbarrier& full = shared.queries.expect(queries, sizeof(shared.q[0]) + 2 * kTermBytes);
         shared.q[queries.stage].load(maps.q, tile.batch, tile.first_query + query, head, full);
-        const int64_t padded = p.padded_offset(tile, head) + query;
         ptx::bulk_load(shared.lse[queries.stage], static_cast<float*>(p.row_lse) + padded, kTermBytes, full);
         ptx::bulk_load(shared.delta[queries.stage], static_cast<float*>(p.row_delta) + padded, kTermBytes, full);
         shared.grad_out[grads.stage].load(maps.grad_out, tile.batch, tile.first_query + query, head,
@@ -206,14 +208,17 @@ struct Sm90Backward {
       const auto strip = [&](int col) { return Strip<true>{tile, note.head, note.query + col, tile.first + key_row}; };
       const float *lse = shared.lse[queries.stage], *delta = shared.delta[queries.stage];
       const auto exponentiate = [&](int i) {
-        scores[i] = ptx::exp2_approx(scores[i] * p.factors.scale_log2 - of_column(lse, i));
+        scores[i] = ptx::exp2_approx(fmaf(scores[i], p.factors.scale_log2, -of_column(lse, i)));
       };
       // The products of the first half start while the second is worked on. A few exponentials fill the wait for dP.
       constexpr int kParts = 2, kPart = kQueries / 2 / kParts, kAhead = kModified ? 0 : kQueries / 8;
 
       if (kStagesResults && !follows) reclaim_staging();
       await_product<1>(scores);
-      if (needs_mask) strip(0).hide(scores);
+      if (needs_mask) {
+        strip(0).hide(scores);
+        if (!kModified && note.split) strip(0).subtract_split_lse(scores, note.split);
+      }
       if constexpr (kAhead > 0) {
         each_index<kAhead>(exponentiate);
         ptx::pin(part_of<kAhead>(scores, 0));
@@ -227,7 +232,7 @@ struct Sm90Backward {
         if constexpr (kModified) {
           strip(2 * kFirst)
               .differentiate(
-                  part_of<kPart>(scores, part), part_of<kPart>(grad_scores, part), nullptr, p,
+                  part_of<kPart>(scores, part), part_of<kPart>(grad_scores, part), nullptr, p, note.split,
                   [&](int i) { return of_column(lse, kFirst + i); },
                   [&](int i) { return of_column(delta, kFirst + i); });
         } else {
