@@ -56,6 +56,7 @@ struct Params {
   Factors<double> exact;
   Factors<float> factors;
   Dense bias;
+  Buffer sinks;         // for each head, a logit that joins every row and has no value
   const int64_t* seed;  // null without dropout
   uint32_t drop_below;  // out of 2^16
   uint32_t* next_item;  // workspace: the counter from which persistent blocks draw their tiles
@@ -116,6 +117,9 @@ void backward_sm90(const Gpu& gpu, const BackwardParams& p);
 // Fills the workspaces that the tensor-core backward kernels start from.
 void prepare_backward(const Gpu& gpu, const BackwardParams& p);
 void finish_query_gradient(const Gpu& gpu, const BackwardParams& p);
+
+// Writes each query's part of the gradient of its head's sink, as [batch, queries, heads].
+void sink_gradient_terms(const Gpu& gpu, const BackwardParams& p, void* terms);
 
 // Forward for a few queries: the keys are split among blocks, and `partials` has room for each one's out and lse.
 int decoding_splits(const Gpu& gpu, const Params& p);

@@ -7,11 +7,11 @@ namespace {
 #define FASTOPS_OPTION_PARAMETERS                                                                                    \
   MaybeTensor bias, MaybeTensor key_mask, MaybeTensor key_lengths, MaybeTensor query_starts, MaybeTensor key_starts, \
       MaybeTensor seed, int64_t before, int64_t after, bool from_top, bool heads_first, bool deterministic,          \
-      double scale, double softcap, double dropout, bool transposed
+      double scale, double softcap, double dropout, bool transposed, MaybeTensor sinks
 #define FASTOPS_OPTIONS                                                                                         \
   Options {                                                                                                     \
     bias, key_mask, key_lengths, query_starts, key_starts, seed, before, after, from_top, deterministic, scale, \
-        softcap, dropout                                                                                        \
+        softcap, dropout, sinks                                                                                 \
   }
 
 // `shape` is [batch, length, heads, head size].
@@ -77,6 +77,28 @@ std::tuple<Tensor, MaybeTensor> packed_backward(Tensor grad_out, MaybeTensor gra
           attention.backward({call, grad_out, head_size}, grad_lse, {call, out, head_size}, lse, needs_bias, options)};
 }
 
+Tensor sink_terms(Tensor grad_out, MaybeTensor grad_lse, Tensor out, Tensor lse, Tensor sinks) {
+  Call call("attention_sink_terms", out);
+  const DType dtype = dtype_of(out), wide = accumulator_of(dtype);
+  const HeadsShape shape = HeadsView(call, out).sizes;
+  const auto [batch, queries, heads, size] = shape;
+  call.require(larger(larger(batch, queries), larger(heads, size)) < kUnlimited, "sizes below 2^29");
+  const auto rows_of = [&](const Tensor& tensor) {
+    const HeadsView view(call, tensor);
+    call.require(dtype_of(tensor) == dtype && view.sizes == shape, "matching shapes and one dtype");
+    return (view.has_contiguous_rows() ? view : view.copy(call)).heads();
+  };
+  BackwardParams p{};
+  p.dtype = dtype, p.sequences.batch = batch, p.sequences.queries = queries, p.heads = heads;
+  p.out = rows_of(out), p.grad_out = rows_of(grad_out);
+  p.lse = call.contiguous(lse, batch * queries * heads, wide).data;
+  p.grad_lse = call.contiguous(grad_lse, batch * queries * heads, wide).data;
+  p.sinks = call.side_operand(sinks, heads, wide);
+  Tensor terms = call.empty({batch, queries, heads}, wide);
+  sink_gradient_terms(call.gpu(), p, call.buffer(terms).data);
+  return terms;
+}
+
 void append_to_cache_(Tensor k_cache, Tensor v_cache, Tensor lengths, Tensor k, Tensor v) {
   Call call("append_to_cache_", k_cache);
   call.require(k_cache.dim() == 4 && k.dim() == 4 && k_cache.size(1) < kUnlimited, "4-D tensors");
@@ -104,6 +126,7 @@ FASTOPS_KERNELS(library) {
   library.impl("flash_attention_backward", TORCH_BOX(&backward));
   library.impl("packed_flash_attention_forward", TORCH_BOX(&packed_forward));
   library.impl("packed_flash_attention_backward", TORCH_BOX(&packed_backward));
+  library.impl("attention_sink_terms", TORCH_BOX(&sink_terms));
   library.impl("append_to_cache_", TORCH_BOX(&append_to_cache_));
 }
 

@@ -37,10 +37,13 @@ struct DecodeWork : Sequence {
   }
 
   FASTOPS_DEVICE int query_of(int row) const { return (first_row + row) % mask.queries; }
+  FASTOPS_DEVICE int head_of(const Params& p, int row) const {
+    return kv_head * p.group + (first_row + row) / mask.queries;
+  }
 
   template <typename T>
   FASTOPS_DEVICE T* row_in(const Heads& tensor, const Params& p, int row) const {
-    return tensor.at<T>(batch, query_of(row), kv_head * p.group + (first_row + row) / mask.queries);
+    return tensor.at<T>(batch, query_of(row), head_of(p, row));
   }
 };
 
@@ -136,11 +139,13 @@ __global__ void __launch_bounds__(DecodeShared<T, kHead>::kWarps* kWarpSize, 2)
       const float peak = PerWarp::from([&](int warp) { return warps[warp].result.sums[row].peak; }).max();
       const auto weights =
           PerWarp::from([&](int warp) { return warps[warp].result.sums[row].total_from(finite_or_zero(peak)); });
-      const RowSum<float> all{peak, weights.sum()};
+      RowSum<float> all{peak, weights.sum()};
+      const bool has_sink = p.sinks && work.split == 0;
+      const float decay = has_sink ? all.add_sink(sink_of<float>(p, work.head_of(p, row))) : 1;
       Vec<float, 4> sum = {};
       each_index<Shared::kWarps>(
           [&](int warp) { sum += load_aligned<4>(&warps[warp].result.out[row][col]).unpack() * weights[warp]; });
-      sum = sum * (all.total == 0 ? 0 : 1 / all.total);
+      sum = sum * (all.total == 0 ? 0 : decay / all.total);
 
       const int64_t place =
           (p.lse_offset(work, work.kv_head * p.group) + work.first_row + row) * partials.splits + work.split;

@@ -52,10 +52,11 @@ struct OnlineSoftmax {
     float* lse = static_cast<float*>(p.lse) + p.lse_offset(tile, tile.head) + first;
     const int rows = tile.mask.queries - first;
     return Vec<float, 2>::from([&](int half) {
-      const RowSum<float> sum = row_sum(p, half);
+      RowSum<float> sum = row_sum(p, half);
+      const float decay = p.sinks ? sum.add_sink(sink_of<float>(p, tile.head)) : 1;
       if (const int row = accumulator_row(2 * half); threadIdx.x % 4 == 0 && row < rows)
         lse[row] = sum.peak + __log2f(sum.total) * kLn2;
-      return factor_for(p, sum);
+      return decay * factor_for(p, sum);
     });
   }
 

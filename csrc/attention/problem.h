@@ -13,6 +13,7 @@ struct Options {
   int64_t before, after;
   bool from_top, deterministic;
   double scale, softcap, dropout;
+  const MaybeTensor& sinks;
 };
 
 class Attention {
@@ -120,6 +121,7 @@ class Attention {
     p.seed = call.contiguous(options.seed, 1, DType::i64).as<int64_t>();
     p.drop_below = std::lround(options.dropout * 65536);
     if (options.bias) p.bias = dense(*options.bias);
+    p.sinks = call.side_operand(options.sinks, p.heads, accumulator_of(p.dtype));
   }
 
   bool is_addressable(const HeadsView& view) const {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/attention.h"
-#include "common/math.cuh"
+#include "common/memory.cuh"
 
 namespace fastops::attention {
 
@@ -15,7 +15,19 @@ struct alignas(2 * sizeof(A)) RowSum {
   FASTOPS_DEVICE A total_from(A other) const { return total * fast_exp(peak - other); }
 
   FASTOPS_DEVICE A lse() const { return peak + log(total); }
+
+  // Adds a logit that has no value. Returns the factor that brings the row's weights to the new peak.
+  FASTOPS_DEVICE A add_sink(A sink) {
+    const A joined = fmax(peak, sink), decay = fast_exp(peak - finite_or_zero(joined));
+    *this = {joined, total * decay + fast_exp(sink - finite_or_zero(joined))};
+    return decay;
+  }
 };
+
+template <typename A>
+FASTOPS_DEVICE A sink_of(const Params& p, int head) {
+  return p.sinks ? read<A>(p.sinks, head) : -kInfinity<A>;
+}
 
 // Backward rebuilds probabilities as exp(logit - lse). Beyond this size, the rounding of lse would show in them, so the
 // row's peak is sought again, and they are exp(logit - peak - rest).
@@ -47,13 +59,14 @@ FASTOPS_DEVICE const SplitLse<float>* split_lse_if(float lse, const BackwardPara
   return static_cast<const SplitLse<float>*>(p.split_lse) + p.padded_offset(s, head);
 }
 
-// `sum` is that of the gradients of a row's logits, as `delta` gave them. With the right delta, it is the gradient of
-// lse.
+// `sum` is that of the gradients of the keys' logits, as `delta` gave them. With the right delta, they and the sink's
+// add up to the gradient of lse.
 template <typename A>
 FASTOPS_DEVICE A corrected_delta(const BackwardParams& p, const Tile& tile, int query, A delta, A sum) {
   const int64_t place = p.lse_offset(tile, tile.head) + query;
   const A lse = static_cast<const A*>(p.lse)[place];
   if (lse == -kInfinity<A>) return delta;
+  sum -= fast_exp(sink_of<A>(p, tile.head) - lse) * delta;
   return delta + (sum - (p.grad_lse ? static_cast<const A*>(p.grad_lse)[place] : 0));
 }
 

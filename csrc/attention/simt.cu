@@ -156,10 +156,16 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
     out.add(weights, v, start);
   });
 
-  total = total.map([](A share) { return reduce_lanes<Sum>(share); });
-  out.write(Rows::of_queries(p.out, tile, tile.head), tile.first, total.map([](A t) { return t == 0 ? 0 : 1 / t; }));
-  A* lse = static_cast<A*>(p.lse) + p.lse_offset(tile, tile.head) + tile.first;
-  if (threadIdx.x == 0) store(lse, largest + total.map([](A t) { return log(t); }), tile.mask.queries - tile.first);
+  Values lse;
+  const Values factors = Values::from([&](int r) {
+    RowSum<A> sum{largest[r], reduce_lanes<Sum>(total[r])};
+    const A decay = p.sinks ? sum.add_sink(sink_of<A>(p, tile.head)) : 1;
+    lse[r] = sum.lse();
+    return sum.total == 0 ? 0 : decay / sum.total;
+  });
+  out.write(Rows::of_queries(p.out, tile, tile.head), tile.first, factors);
+  if (threadIdx.x == 0)
+    store(static_cast<A*>(p.lse) + p.lse_offset(tile, tile.head) + tile.first, lse, tile.mask.queries - tile.first);
 }
 
 template <typename T, typename A>
@@ -173,7 +179,9 @@ FASTOPS_DEVICE SplitLse<A> split_lse(const Params& p, const Tile& tile, int row,
     const A peak = fmax(sum.peak, reduce_lanes<Max>(logit));
     sum = {peak, sum.total_from(finite_or_zero(peak)) + fast_exp(logit - finite_or_zero(peak))};
   });
-  return {sum.peak, log(reduce_lanes<Sum>(sum.total))};
+  sum.total = reduce_lanes<Sum>(sum.total);
+  sum.add_sink(sink_of<A>(p, tile.head));
+  return {sum.peak, log(sum.total)};
 }
 
 // Also leaves each query's terms for the key kernel. If neither grad_q nor grad_bias is wanted, that is all it does.

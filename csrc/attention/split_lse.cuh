@@ -33,7 +33,8 @@ FASTOPS_DEVICE void score_block(float (&scores)[8], const Params& p, const Tile&
 template <typename T>
 FASTOPS_DEVICE void find_split_lse(const BackwardParams& p, const Tile& tile, int query) {
   const float unit = p.is_modified() ? 1 : p.factors.scale;
-  RowSum<float> sums[2] = {{-kInfinity<float>, 0}, {-kInfinity<float>, 0}};
+  const RowSum<float> of_sink{sink_of<float>(p, tile.head) / unit, 0.25f};  // Four lanes share a row.
+  RowSum<float> sums[2] = {of_sink, of_sink};
   for (int key = tile.mask.key_begin(query); key < tile.mask.key_end(query, 16); key += 16) {
     const Strip<false> strip{tile, tile.head, query, key};
     float scores[8] = {}, bias[8] = {};

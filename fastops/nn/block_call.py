@@ -44,7 +44,7 @@ def call_as_one(block: Any, x: Tensor, update: Tensor | None, given: dict[str, A
     if not _are_usual(parameters, x, dtype) or attention.head_size > scores.MAX_HEAD_SIZE:
         say_once(block, ONE_BY_ONE, "its parameters have unusual shapes or dtypes")
         return None
-    if mlp.activation not in ACTIVATIONS or not 0 <= block.dropout <= 1 or "return_lse" in given:
+    if mlp.activation not in ACTIVATIONS or not 0 <= block.dropout <= 1 or "return_lse" in given or "sinks" in given:
         return None
 
     rope, checked = _rope(attention, x, dtype, given.get("positions")), _scores(attention, x, dtype, given)

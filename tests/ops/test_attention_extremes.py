@@ -42,7 +42,9 @@ def test_faint_keys_keep_their_weight(kernels, path, queries):
 
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 200.0, "return_lse": True}], ids=str)
-def test_gradients_beside_one_strong_key(kernels, path, options):
+@pytest.mark.parametrize("sink", [None, 15])
+def test_gradients_beside_one_strong_key(kernels, path, options, sink):
+    options = options | {"sinks": sink and torch.full((1,), sink, dtype=torch.float16, device=kernels.device)}
     inputs = one_strong_key(3, 33000, 32, 17.5, 0, kernels.device)
     assert_matches_reference(partial(F.flash_attention, **options), partial(attention_reference, **options), inputs)
 

@@ -62,7 +62,10 @@ def draw_problem(rng, lengths, most_heads, dtype):
         options["attn_mask"] = (torch.rand(*dense, keys) < 0.8) & padding(rng, 1, keys)
     elif extra == "bias":
         tensors.append(torch.randn(*dense, keys).to(rng.choice([dtype, torch.promote_types(dtype, torch.float32)])))
-    return tensors, options, rng.choice([0, 0, 0, 0.25])
+    dropout_p = rng.choice([0, 0, 0, 0.25])
+    if rng.random() < 0.25:
+        options["sinks"] = (3 * torch.randn(kv_heads * group)).to(dtype)
+    return tensors, options, dropout_p
 
 
 def seeded(seed, *args, **options):

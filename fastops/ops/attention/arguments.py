@@ -66,6 +66,17 @@ def as_bias(op: str, attn_mask: Tensor, q: Tensor, dtype: torch.dtype, shape: Se
     return attn_mask.view(sizes)
 
 
+def as_sinks(op: str, sinks: Tensor | None, q: Tensor, heads: int) -> Tensor | None:
+    """In a dtype that the kernels read."""
+    if sinks is None:
+        return None
+    if not isinstance(sinks, Tensor):
+        raise TypeError(complaint(op, "sinks", f"of type {type(sinks).__name__}", "a tensor"))
+    check_floats(op, q=q, sinks=sinks)
+    check_shape(op, "sinks", sinks, (heads,))
+    return sinks if accumulator(sinks.dtype) == accumulator(q.dtype) else to_dtype(sinks, accumulator(q.dtype))
+
+
 def seed_for(op: str, dropout_p: float, device: torch.device) -> Tensor | None:
     if not 0 <= dropout_p <= 1:
         raise ValueError(complaint(op, "dropout_p", dropout_p, "a probability"))

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fastops.ops.attention.arguments import Window, flash_options, operands
+from fastops.ops.attention.arguments import Window, as_sinks, flash_options, operands
 from fastops.ops.attention.operators import flash_attention_op
 from fastops.ops.attention.options import Options
 from fastops.ops.core.checks import complaint, shape_error
 from fastops.ops.core.copy import merge_dims
-from fastops.ops.core.layer import NoParameters
+from fastops.ops.core.layer import NoParameters, Parameters
 from fastops.ops.layers import attention as layer
 
 
@@ -38,6 +38,7 @@ def flash_attention(
     scale: float | None = None,
     window: Window = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     attn_mask: Tensor | None = None,
     key_mask: Tensor | None = None,
@@ -55,6 +56,7 @@ def flash_attention(
     Args:
         window: how many keys a query sees, its own included, on each side; or (before, after), its own excluded.
         softcap: scaled scores become `softcap * tanh(scores / softcap)`.
+        sinks: [heads], a logit that joins every softmax of its head, as it is, and has no value.
         attn_mask: broadcasts to [batch, heads, queries, keys]. True lets a query see a key, and a float is added.
         key_mask: [batch, keys], and False for padding.
         key_lengths: [batch], how many keys each row has, as in a cache. The rest are never read.
@@ -90,12 +92,12 @@ def flash_attention(
         deterministic=deterministic,
     )
     inputs = (q, k, v) if cu_seqlens is None else (as_one_row(q), as_one_row(k), as_one_row(v))
-    out, lse = flash_attention_op(*inputs, *options)
+    out, lse = flash_attention_op(*inputs, *options, as_sinks(op, sinks, q, heads))
     return _results(out, lse, q, return_lse)
 
 
 def packed_flash_attention(
-    qkv: Tensor, *, kv_heads: int | None = None, return_lse: bool = False, **options: Any
+    qkv: Tensor, *, kv_heads: int | None = None, sinks: Tensor | None = None, return_lse: bool = False, **options: Any
 ) -> Any:
     """`flash_attention`, with its options, on one tensor that holds the query, key and value heads in turn.
 
@@ -114,5 +116,9 @@ def packed_flash_attention(
     checked = flash_options(op, qkv, qkv.dtype, (batch, total - 2 * kv_heads, length, length), size, **options)
     rows = qkv if checked.query_starts is None else as_one_row(qkv)
     settings = layer.Options(kv_heads, size, Options(None, *checked[1:]))
-    out, lse = layer.packed_flash_attention(rows, checked.bias, NoParameters(), settings)
+    if sinks is None:
+        out, lse = layer.packed_flash_attention(rows, checked.bias, NoParameters(), settings)
+    else:
+        weights = Parameters(as_sinks(op, sinks, qkv, total - 2 * kv_heads))
+        out, lse = layer.packed_flash_attention_with_sinks(rows, checked.bias, weights, settings)
     return _results(out, lse, qkv, return_lse)

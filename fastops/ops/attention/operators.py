@@ -1,5 +1,6 @@
 """The attention kernels, for separate and for packed q, k and v, and the gradient of the first."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,15 +8,15 @@ import torch
 from torch import Tensor
 
 from fastops.ops.attention.cost import backward_flops, forward_flops, skips_keys
-from fastops.ops.attention.options import SCHEMA, TENSOR_COUNT, Options
+from fastops.ops.attention.options import EXTRAS_SCHEMA, SCHEMA, TENSOR_COUNT, Options, options_in, sinks_in
 from fastops.ops.attention.plain import Attention
 from fastops.ops.core.cost import Cost
-from fastops.ops.core.dtypes import MaybeTensor, accumulator
+from fastops.ops.core.dtypes import MaybeTensor, accumulator, widen
 from fastops.ops.core.registry import kernel
 from fastops.ops.rows.reduce import sum_to
 
-_INPUTS = f"Tensor q, Tensor k, Tensor v, {SCHEMA}"
-_PACKED_INPUTS = f"Tensor qkv, SymInt kv_heads, SymInt head_size, {SCHEMA}"
+_INPUTS = f"Tensor q, Tensor k, Tensor v, {SCHEMA}, {EXTRAS_SCHEMA}"
+_PACKED_INPUTS = f"Tensor qkv, SymInt kv_heads, SymInt head_size, {SCHEMA}, {EXTRAS_SCHEMA}"
 _RESULTS = "Tensor grad, Tensor? grad_lse, Tensor out, Tensor lse"
 
 
@@ -28,21 +29,21 @@ def _empty_heads(like: Tensor, size: int, o: Options) -> Tensor:
     return like.new_empty_strided((batch, *rows, size), (torch.sym_max(rows[1], 1) * outer, size, outer, 1))
 
 
-def _in_order(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor, Options]:
-    o = Options(*options)
-    return o.in_order(q), o.in_order(k), o.in_order(v), o
+def _in_order(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor, Options, MaybeTensor]:
+    o = options_in(options)
+    return o.in_order(q), o.in_order(k), o.in_order(v), o, sinks_in(options)
 
 
 @kernel("attention", f"({_INPUTS}) -> (Tensor out, Tensor lse)")
 def flash_attention_op(*inputs: Any) -> tuple[Tensor, Tensor]:
-    q, k, v, o = _in_order(*inputs)
-    plain = Attention(q, k, v, o)
+    q, k, v, o, sinks = _in_order(*inputs)
+    plain = Attention(q, k, v, o, sinks)
     return o.in_order(plain.out()), plain.lse
 
 
 @flash_attention_op.outputs
 def _(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    o = Options(*options)
+    o = options_in(options)
     batch, queries, heads, _ = o.in_order(q).shape
     return _empty_heads(q, v.shape[3], o), q.new_empty((batch, heads, queries), dtype=accumulator(q.dtype))
 
@@ -58,14 +59,14 @@ def _bias_sums_shape(q: Tensor, k: Tensor, o: Options) -> Sequence[int]:
     " -> (Tensor? grad_q, Tensor? grad_k, Tensor? grad_v, Tensor? bias_sums)",
 )
 def flash_attention_backward(grad: Tensor, grad_lse: MaybeTensor, *rest: Any) -> tuple[MaybeTensor, ...]:
-    needs_bias, (q, k, v, o) = rest[4], _in_order(*rest[5:])
-    *grads, grad_logits = Attention(q, k, v, o).gradients(o.in_order(grad), grad_lse)
+    needs_bias, (q, k, v, o, sinks) = rest[4], _in_order(*rest[5:])
+    *grads, grad_logits = Attention(q, k, v, o, sinks).gradients(o.in_order(grad), grad_lse)
     return *map(o.in_order, grads), grad_logits.sum_to_size(_bias_sums_shape(q, k, o)) if needs_bias else None
 
 
 @flash_attention_backward.outputs
 def _(*arguments: Any) -> tuple[MaybeTensor, ...]:
-    (needs_q, needs_kv, needs_bias, q, k, v), o = arguments[4:10], Options(*arguments[10:])
+    (needs_q, needs_kv, needs_bias, q, k, v), o = arguments[4:10], options_in(arguments[10:])
     needs = (needs_q, needs_kv, needs_kv)
     grads = [_empty_heads(x, x.shape[3], o) if need else None for x, need in zip((q, k, v), needs, strict=True)]
     sums_shape = _bias_sums_shape(o.in_order(q), o.in_order(k), o)
@@ -114,6 +115,20 @@ def _(*arguments: Any) -> tuple[Tensor, MaybeTensor]:
     return qkv.new_empty(qkv.shape), flash_attention_backward.allocate(*unpacked)[3]
 
 
+@kernel("attention", f"({_RESULTS}, Tensor sinks) -> Tensor")
+def attention_sink_terms(grad: Tensor, grad_lse: MaybeTensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """Each query's part of the gradient of its head's sink, as [batch, queries, heads]."""
+    delta = (widen(grad) * widen(out)).sum(-1)
+    if grad_lse is not None:
+        delta = delta - grad_lse.mT
+    return -(sinks - lse.mT.masked_fill(lse.mT == -math.inf, math.inf)).exp() * delta
+
+
+@attention_sink_terms.outputs
+def _(grad: Tensor, grad_lse: MaybeTensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    return lse.new_empty(out.shape[:3])
+
+
 def _cost(flops: Any, first: int, unpack: Any = lambda *inputs: inputs) -> Cost:
     """For a kernel whose inputs start at argument `first`."""
     return Cost(
@@ -136,18 +151,28 @@ def bias_gradient(sums: MaybeTensor, bias: MaybeTensor) -> MaybeTensor:
     return None if sums is None or bias is None else sum_to(sums, bias.shape, bias.dtype)
 
 
+def sinks_gradient(grad: Tensor, grad_lse: MaybeTensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    return sum_to(attention_sink_terms(grad, grad_lse, out, lse, sinks), sinks.shape, sinks.dtype)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[: 3 + TENSOR_COUNT])
-    ctx.settings = inputs[3 + TENSOR_COUNT :]
+    options = options_in(inputs[3:])
+    ctx.save_for_backward(*output, *inputs[:3], sinks_in(inputs[3:]), *options[:TENSOR_COUNT])
+    ctx.settings = options[TENSOR_COUNT:]
 
 
 @flash_attention_op.gradient(_save, outputs=2)
 def _(ctx: Any, grad: MaybeTensor, grad_lse: MaybeTensor) -> tuple[MaybeTensor, ...]:
     needs_q, needs_k, needs_v, needs_bias = ctx.needs_input_grad[:4]
-    out, lse, q, k, v, *tensors = ctx.saved_tensors
-    options = for_backward(Options(*tensors, *ctx.settings))
+    out, lse, q, k, v, sinks, *tensors = ctx.saved_tensors
+    o = for_backward(Options(*tensors, *ctx.settings))
     grad = torch.zeros_like(out) if grad is None else grad  # Only lse was used.
-    *grads, bias_sums = flash_attention_backward(
-        grad, grad_lse, out, lse, needs_q, needs_k or needs_v, needs_bias, q, k, v, *options
-    )
-    return *grads, bias_gradient(bias_sums, options.bias)
+    grads: list[MaybeTensor] = [None] * (3 + len(o))
+    if needs_q or needs_k or needs_v or needs_bias:
+        *grads[:3], bias_sums = flash_attention_backward(
+            grad, grad_lse, out, lse, needs_q, needs_k or needs_v, needs_bias, q, k, v, *o, sinks
+        )
+        grads[3] = bias_gradient(bias_sums, o.bias)
+    if sinks is not None and ctx.needs_input_grad[len(grads)]:
+        grads.append(sinks_gradient(o.in_order(grad), grad_lse, o.in_order(out), lse, sinks))
+    return tuple(grads)

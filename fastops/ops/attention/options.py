@@ -1,6 +1,7 @@
 """What the attention ops take besides q, k and v."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +14,9 @@ SCHEMA = (
     " float scale, float softcap, float dropout, bool transposed"
 )
 TENSOR_COUNT = 6
+# These follow SCHEMA in the kernels' schemas. They are no part of Options, which lies in the middle of the layers'
+# schemas, where saved programs leave no room.
+EXTRAS_SCHEMA = "Tensor? sinks=None"
 
 
 class Options(NamedTuple):
@@ -37,3 +41,16 @@ class Options(NamedTuple):
     def in_order(self, x: Tensor) -> Tensor:
         """As [batch, length, heads, size], or back again."""
         return x.transpose(1, 2) if self.transposed else x
+
+
+_OPTION_COUNT = len(Options._fields)
+
+
+def options_in(arguments: Sequence[Any]) -> Options:
+    """From a kernel's arguments after q, k and v."""
+    return Options(*arguments[:_OPTION_COUNT])
+
+
+def sinks_in(arguments: Sequence[Any]) -> Tensor | None:
+    """The dispatcher leaves out the last arguments if they have their defaults."""
+    return arguments[_OPTION_COUNT] if len(arguments) > _OPTION_COUNT else None

@@ -64,7 +64,7 @@ def _survivors(shape: torch.Size, seed: Tensor, o: Options) -> Tensor:
 class Attention:
     """Works on [batch, heads, length, size], with keys and values repeated for each head of their group."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, o: Options) -> None:
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, o: Options, sinks: Tensor | None) -> None:
         self.kv_heads, self.scale = k.shape[2], o.scale
         if o.key_lengths is not None:  # What lies past a length may be NaN.
             k, v = (x.where(_within_lengths(k.shape[1], o.key_lengths)[..., None, None], 0) for x in (k, v))
@@ -79,15 +79,17 @@ class Attention:
         if o.bias is not None and o.bias.is_floating_point():
             logits = logits + o.bias
         logits = logits.masked_fill(~_visible(q.shape[1], k.shape[1], o, q.device), -math.inf)
+        if sinks is not None:
+            logits = torch.cat([logits, sinks.to(logits.dtype)[:, None, None].expand(*logits.shape[:-1], 1)], -1)
         # A row that sees no key would be NaN, and so would its derivatives, even where a mask comes after.
         is_blind = (logits == -math.inf).all(-1, keepdim=True)
         logits = logits.masked_fill(is_blind, 0)
         self.lse = logits.logsumexp(-1).masked_fill(is_blind[..., 0], -math.inf)
-        self.probabilities = logits.softmax(-1).masked_fill(is_blind, 0)
+        self.probabilities = logits.softmax(-1).masked_fill(is_blind, 0)[..., : k.shape[1]]
 
         self.survival: Tensor | float = 1.0
         if o.seed is not None:
-            self.survival = _survivors(logits.shape, o.seed, o).to(logits) * (
+            self.survival = _survivors(self.probabilities.shape, o.seed, o).to(logits) * (
                 1 / (1 - o.dropout) if o.dropout < 1 else 0
             )
 

@@ -11,9 +11,10 @@ from fastops.ops.attention.operators import (
     for_backward,
     packed_flash_attention_backward,
     packed_flash_attention_forward,
+    sinks_gradient,
 )
 from fastops.ops.core.dtypes import MaybeTensor
-from fastops.ops.core.layer import Layer, NoParameters, Wanted
+from fastops.ops.core.layer import FROZEN, Layer, NoParameters, Parameters, Wanted
 
 
 class Options(NamedTuple):
@@ -26,6 +27,7 @@ class Saved(NamedTuple):
     input: Tensor
     out: Tensor
     lse: Tensor
+    sinks: MaybeTensor
     masks: tuple[MaybeTensor, ...] | None  # the tensors among the options, if there are any
     settings: list[Any]
 
@@ -33,38 +35,55 @@ class Saved(NamedTuple):
 class Gradients(NamedTuple):
     input: MaybeTensor
     bias: MaybeTensor
-    weights: NoParameters = NoParameters()
+    weights: Parameters | NoParameters = NoParameters()
 
 
 _NO_MASKS = (None,) * kernel.TENSOR_COUNT
 
 
+def forward_with_sinks(
+    qkv: Tensor, bias: MaybeTensor, weights: Parameters, options: Options, wanted: Wanted | None
+) -> tuple[tuple[Tensor, ...], Any]:
+    """The weight is the sinks. A bias that needs no gradient may be left in the options."""
+    (kv_heads, head_size, scores), sinks = options, weights.weight
+    if bias is not None:
+        scores = scores._replace(bias=bias)
+    out, lse = packed_flash_attention_forward(qkv, kv_heads, head_size, *scores, sinks)
+    needs_sinks = sinks is not None and sinks.requires_grad
+    if wanted is None or not (any(wanted) or needs_sinks):
+        return (out, lse), None
+    masks: Any = scores[: kernel.TENSOR_COUNT]
+    masks = masks if any([mask is not None for mask in masks]) else None
+    settings = [any(wanted), wanted.addend is not None, needs_sinks, kv_heads, head_size, scores[kernel.TENSOR_COUNT :]]
+    return (out, lse), Saved(qkv, out, lse, sinks, masks, settings)
+
+
 def forward(
     qkv: Tensor, bias: MaybeTensor, unused: NoParameters, options: Options, wanted: Wanted | None
 ) -> tuple[tuple[Tensor, ...], Any]:
-    """A bias that needs no gradient may be left in the options."""
-    kv_heads, head_size, scores = options
-    if bias is not None:
-        scores = scores._replace(bias=bias)
-    out, lse = packed_flash_attention_forward(qkv, kv_heads, head_size, *scores)
-    if wanted is None or not any(wanted):
-        return (out, lse), None
-    masks: Any = scores[: kernel.TENSOR_COUNT]
-    settings = [wanted.addend is not None, kv_heads, head_size, scores[kernel.TENSOR_COUNT :]]
-    return (out, lse), Saved(qkv, out, lse, masks if any([mask is not None for mask in masks]) else None, settings)
+    return forward_with_sinks(qkv, bias, FROZEN, options, wanted)
 
 
 def backward(saved: Saved, grad: MaybeTensor, grad_lse: MaybeTensor = None) -> Gradients:
     if grad is None and grad_lse is None:
         return Gradients(None, None)
-    qkv, out, lse, masks, (needs_bias, kv_heads, head_size, constants) = saved
+    qkv, out, lse, sinks, masks, (needs_scores, needs_bias, needs_sinks, kv_heads, head_size, constants) = saved
     options: Any = (*(masks or _NO_MASKS), *constants)
     scores = for_backward(kernel.Options(*options))
     grad = torch.zeros_like(out) if grad is None else grad  # Only lse was used.
-    grad_qkv, bias_sums = packed_flash_attention_backward(
-        grad, grad_lse, out, lse, needs_bias, qkv, kv_heads, head_size, *scores
-    )
-    return Gradients(grad_qkv, bias_gradient(bias_sums, scores.bias))
+    grad_qkv = bias_sums = None
+    if needs_scores:
+        grad_qkv, bias_sums = packed_flash_attention_backward(
+            grad, grad_lse, out, lse, needs_bias, qkv, kv_heads, head_size, *scores, sinks
+        )
+    grad_bias = bias_gradient(bias_sums, scores.bias)
+    if sinks is None:
+        return Gradients(grad_qkv, grad_bias)
+    grad_sinks = sinks_gradient(grad, grad_lse, out, lse, sinks) if needs_sinks else None
+    return Gradients(grad_qkv, grad_bias, Parameters(grad_sinks))
 
 
 packed_flash_attention = Layer("packed_flash_attention", forward, backward, retrace=None)
+packed_flash_attention_with_sinks = Layer(
+    "packed_flash_attention_with_sinks", forward_with_sinks, backward, retrace=None
+)
