@@ -104,8 +104,15 @@ void prepare(const Gpu& gpu, const Params& p, const SequenceInputs& inputs);
 
 void clear(const Gpu& gpu, void* data, int64_t bytes);
 
+// Kernels pad keys and values to one power of two, except that keys of 192 go with values of 128, as in MLA.
+constexpr int value_size_for(int head_size) { return head_size == 192 ? 128 : head_size; }
+
+constexpr bool has_narrow_values(const Params& p) { return p.q.size > 128 && p.q.size <= 192 && p.v.size <= 128; }
+
 // The head size of the sm90 kernel that serves a call, and of the sums of dQ.
-constexpr int sm90_head_size(const Params& p) { return larger(next_power_of_two(p.head_size()), 64); }
+constexpr int sm90_head_size(const Params& p) {
+  return has_narrow_values(p) ? 192 : larger(next_power_of_two(p.head_size()), 64);
+}
 
 void forward_simt(const Gpu& gpu, const Params& p);
 void forward_sm80(const Gpu& gpu, const Params& p);

@@ -202,7 +202,7 @@ void decode(const Gpu& gpu, const Params& p, int splits, float* workspace) {
   const int64_t rows = int64_t{p.sequences.batch} * p.heads * p.sequences.queries;
   const Partials partials{reinterpret_cast<RowSum<float>*>(workspace + rows * splits * p.out.size), workspace, splits};
   with_half_type(p.dtype, [&]<typename T>(T) {
-    with_head_size<64>(p, [&]<int kHead>(Constant<kHead>) {
+    with_padded_head_size<64>(p, [&]<int kHead>(Constant<kHead>) {
       launch(decode_kernel<T, kHead>, gpu,
              {.blocks = int64_t{p.sequences.batch} * p.kv_heads * strips_of(p) * splits,
               .threads = DecodeShared<T, kHead>::kWarps * kWarpSize,

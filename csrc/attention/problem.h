@@ -214,7 +214,7 @@ inline void Attention::launch_backward(bool needs_bias, bool deterministic) {
   if (sums_grad_q) p.grad_q_sums = floats;
   if (path == Path::sm80) return backward_sm80(call.gpu(), p);
   // The widest heads hand over their chunks too often to wait for flags, so their sums are zeroed instead.
-  const bool has_flags = deterministic || sm90_head_size(p) < kMaxHeadSize;
+  const bool has_flags = deterministic || sm90_head_size(p) <= 128;
   p.next_item = workspace<uint32_t>(1 + (has_flags ? sums / kChunkSize : 0));
   if (has_flags) p.flags = p.next_item + 1;
   p.deterministic = deterministic;

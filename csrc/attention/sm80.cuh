@@ -8,14 +8,28 @@ namespace fastops::attention {
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize, kBlocksPerMultiprocessor = 2;
 
-// Calls visit(Constant<padded head size>{}).
+// Calls visit(Constant<the head size, padded to a power of two>{}).
 template <int kSmallest, typename Visit>
-void with_head_size(const Params& p, Visit&& visit) {
+void with_padded_head_size(const Params& p, Visit&& visit) {
   if constexpr (kSmallest < kMaxHeadSize) {
-    if (p.head_size() > kSmallest) return with_head_size<2 * kSmallest>(p, visit);
+    if (p.head_size() > kSmallest) return with_padded_head_size<2 * kSmallest>(p, visit);
   }
   visit(Constant<kSmallest>{});
 }
+
+// The same, for kernels that also take keys of 192.
+template <int kSmallest, typename Visit>
+void with_head_size(const Params& p, Visit&& visit) {
+  has_narrow_values(p) ? visit(Constant<192>{}) : with_padded_head_size<kSmallest>(p, visit);
+}
+
+// The same rows of Q and dO, or of K and V.
+template <typename T, int kRowCount, int kHead>
+struct TilePair {
+  static constexpr int kRows = kRowCount;
+  SharedTile<T, kRows, next_power_of_two(kHead)> qk;
+  SharedTile<T, kRows, value_size_for(kHead)> vo;
+};
 
 // Finds the block's tile. In shared memory, it takes no registers.
 template <Side kSide, int kRows>
@@ -54,10 +68,10 @@ struct Strips {
     }
   }
 
-  // this += (rows of `left` from `row` on) * right^T
-  template <typename T, int kLeftRows, int kDepth>
-  FASTOPS_DEVICE void add_dots(const SharedTile<T, kLeftRows, kDepth>& left, int row,
-                               const SharedTile<T, kCols, kDepth>& right) {
+  // this += (rows of `left` from `row` on) * right^T, over their first kDepth columns
+  template <int kDepth, typename T, int kLeftRows, int kPitch>
+  FASTOPS_DEVICE void add_dots(const SharedTile<T, kLeftRows, kPitch>& left, int row,
+                               const SharedTile<T, kCols, kPitch>& right) {
     FASTOPS_UNROLL
     for (int k = 0; k < kDepth; k += 16) {
       uint32_t a[kStrips][4];
@@ -77,9 +91,9 @@ struct Strips {
   }
 
   // this += weights * right. Accumulators, once rounded, are already laid out as the A operand.
-  template <typename T, int kDepth>
+  template <typename T, int kDepth, int kPitch>
   FASTOPS_DEVICE void add_weighted_rows(const Strips<kStrips, kDepth>& weights,
-                                        const SharedTile<T, kDepth, kCols>& right) {
+                                        const SharedTile<T, kDepth, kPitch>& right) {
     FASTOPS_UNROLL
     for (int k = 0; k < kDepth; k += 16) {
       uint32_t a[kStrips][4];
@@ -136,14 +150,14 @@ FASTOPS_DEVICE void fetch_keys(SharedTile<T, kRows, kCols>& into, const Heads& t
 // Double-buffers the blocks of K and V that a tile of queries sees, and calls visit(key, k, v) for each that the warp's
 // own queries see. Copies that the caller has started complete with the first block.
 template <int kQueries, typename T, int kKeys, int kHead, typename Visit>
-FASTOPS_DEVICE void stream_keys(SharedTile<T, kKeys, kHead> (&buffers)[2][2], const Params& p, const Tile& tile,
+FASTOPS_DEVICE void stream_keys(TilePair<T, kKeys, kHead> (&buffers)[2], const Params& p, const Tile& tile,
                                 int warp_first, Visit&& visit) {
   const Mask& mask = tile.mask;
   const int end = mask.key_end(tile.first, kQueries), kv_head = tile.head / p.group;
   const auto fetch = [&](int buffer, int key) FASTOPS_INLINE {
     if (key = mask.next_block(key, kKeys, end); key < end) {
-      fetch_keys(buffers[buffer][0], p.k, tile, kv_head, key);
-      fetch_keys(buffers[buffer][1], p.v, tile, kv_head, key);
+      fetch_keys(buffers[buffer].qk, p.k, tile, kv_head, key);
+      fetch_keys(buffers[buffer].vo, p.v, tile, kv_head, key);
     }
     ptx::commit_copies();
     return key;
@@ -154,7 +168,7 @@ FASTOPS_DEVICE void stream_keys(SharedTile<T, kKeys, kHead> (&buffers)[2][2], co
     __syncthreads();
     next = fetch(buffer ^ 1, key + kKeys);
     if (!mask.band_misses(warp_first, kQueries / kWarps, key, kKeys))
-      visit(key, buffers[buffer][0], buffers[buffer][1]);
+      visit(key, buffers[buffer].qk, buffers[buffer].vo);
   }
   ptx::await_copies<0>();
 }

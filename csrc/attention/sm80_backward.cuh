@@ -14,12 +14,18 @@
 namespace fastops::attention {
 
 // A block keeps two tiles of its own rows, and double-buffers two tiles of the other side's.
-template <Side kSide, typename T, int kHead, int kStripsOfWarp, int kStreamedRows>
+template <Side kSide, typename T, int kHead, bool kModified>
 struct BackwardShared {
-  static constexpr int kStrips = kStripsOfWarp, kWarpRows = 16 * kStrips, kOwned = kWarps * kWarpRows,
-                       kStreamed = kStreamedRows;
-  SharedTile<T, kOwned, kHead> owned[2];
-  SharedTile<T, kStreamed, kHead> streamed[2][2];
+  // The sizes fill the registers without spilling.
+  static constexpr int streamed_rows() {
+    if (kSide == Side::keys) return kHead > 128 ? 16 : kHead == 32 ? 64 : 32;
+    return kHead == 256 ? 16 : kHead >= 128 || kModified ? 32 : 64;
+  }
+  static constexpr int kStrips = kModified || kHead > (kSide == Side::keys ? 64 : 128) ? 1 : 2;
+  static constexpr int kWarpRows = 16 * kStrips, kOwned = kWarps * kWarpRows, kStreamed = streamed_rows();
+
+  TilePair<T, kOwned, kHead> owned;
+  TilePair<T, kStreamed, kHead> streamed[2];
   static constexpr int kTerms = kSide == Side::queries ? kOwned : 2 * kStreamed;
   alignas(16) float lse[kTerms], delta[kTerms];
   std::conditional_t<kSide == Side::keys, ScoreGradients<T, kOwned, kStreamed>, char> grad_scores;
@@ -37,17 +43,10 @@ struct BackwardShared {
   }
 };
 
-// The sizes fill the registers without spilling.
 template <typename T, int kHead, bool kModified>
-using QueryShared = BackwardShared<Side::queries, T, kHead, kModified || kHead == 256 ? 1 : 2,
-                                   kHead == 256                ? 16
-                                   : kHead == 128 || kModified ? 32
-                                                               : 64>;
+using QueryShared = BackwardShared<Side::queries, T, kHead, kModified>;
 template <typename T, int kHead, bool kModified>
-using KeyShared = BackwardShared<Side::keys, T, kHead, kModified || kHead >= 128 ? 1 : 2,
-                                 kHead == 256  ? 16
-                                 : kHead == 32 ? 64
-                                               : 32>;
+using KeyShared = BackwardShared<Side::keys, T, kHead, kModified>;
 
 // Turns Q K^T into P, and dO V^T into dS. With a bias, that becomes its gradient.
 template <bool kModified, bool kTransposed, int N, typename Lse, typename Delta>
@@ -66,14 +65,14 @@ FASTOPS_DEVICE void differentiate(const Strip<kTransposed>& strip, float (&score
 
 // For a block that owns queries. Calls visit(strip, dS, the gradient of the logits, K) for each block of keys that the
 // warp sees. The third is there only if kModified.
-template <typename T, bool kModified, typename Shared, typename Visit>
+template <typename T, int kHead, bool kModified, typename Shared, typename Visit>
 FASTOPS_DEVICE void stream_score_gradients(Shared& shared, const BackwardParams& p, Visit&& visit) {
   constexpr int kStrips = Shared::kStrips, kKeys = Shared::kStreamed;
   const Tile& tile = shared.tile;
   const int warp_row = warp_index() * Shared::kWarpRows, first = tile.first + warp_row;
 
-  fetch_queries(shared.owned[0], p.q, tile, tile.head, tile.first);
-  fetch_queries(shared.owned[1], p.grad_out, tile, tile.head, tile.first);
+  fetch_queries(shared.owned.qk, p.q, tile, tile.head, tile.first);
+  fetch_queries(shared.owned.vo, p.grad_out, tile, tile.head, tile.first);
   shared.template fetch_terms<Shared::kOwned>(0, p, tile.head, tile.first);
   stream_keys<Shared::kOwned>(
       shared.streamed, p, tile, first, [&](int key, const auto& k, const auto& v) FASTOPS_INLINE {
@@ -82,10 +81,10 @@ FASTOPS_DEVICE void stream_score_gradients(Shared& shared, const BackwardParams&
         if (kModified && p.bias.data && !strip(0).template load_bias<T>(bias, p.bias)) return;
 
         Strips<kStrips, kKeys> scores, grads;
-        scores.add_dots(shared.owned[0], warp_row, k);
+        scores.template add_dots<kHead>(shared.owned.qk, warp_row, k);
         if (!tile.mask.allows_all(first, Shared::kWarpRows, key, kKeys))
           each_index<kStrips>([&](int s) FASTOPS_INLINE { strip(s).hide(scores.values[s]); });
-        grads.add_dots(shared.owned[1], warp_row, v);
+        grads.template add_dots<value_size_for(kHead)>(shared.owned.vo, warp_row, v);
         each_index<kStrips>([&](int s) FASTOPS_INLINE {
           const auto row = [&](int i) { return warp_row + 16 * s + accumulator_row(i); };
           differentiate<kModified>(
@@ -104,7 +103,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     auto& shared = *dynamic_shared<Shared>();
     if (!find_tile<Side::queries, Shared::kOwned>(p, tiling, blockIdx.x, shared.tile)) return;
     Strips<Shared::kStrips, kHead> grad_q;
-    stream_score_gradients<T, kModified>(
+    stream_score_gradients<T, kHead, kModified>(
         shared, p, [&](const auto& strip, const auto& grads, const auto& grad_logits, const auto& k) FASTOPS_INLINE {
           if (kModified && p.grad_bias.data) strip.add_to(p.grad_bias, grad_logits);
           if (!kModified || p.grad_q.data) grad_q.add_weighted_rows(grads, k);
@@ -128,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     const Tile& tile = shared.tile;
     if (!drifts(p.dtype, tile.mask.key_end(tile.first, Shared::kOwned) - tile.mask.key_begin(tile.first))) return;
     Vec<float, 2> sums[Shared::kStrips] = {};
-    stream_score_gradients<T, kModified>(
+    stream_score_gradients<T, kHead, kModified>(
         shared, p, [&](const auto&, const auto& grads, const auto& grad_logits, const auto&) FASTOPS_INLINE {
           grads.each([&](int s, int i) { sums[s][half_of(i)] += kModified ? grad_logits[i] : grads.values[s][i]; });
         });
@@ -154,14 +153,14 @@ FASTOPS_DEVICE void sum_key_gradients(Shared& shared, const BackwardParams& p) {
 
   int next_head = tile.head * p.group, next_query = query_begin();
   const auto fetch = [&](int buffer) FASTOPS_INLINE {
-    fetch_queries(shared.streamed[buffer][0], p.q, tile, next_head, next_query);
-    fetch_queries(shared.streamed[buffer][1], p.grad_out, tile, next_head, next_query);
+    fetch_queries(shared.streamed[buffer].qk, p.q, tile, next_head, next_query);
+    fetch_queries(shared.streamed[buffer].vo, p.grad_out, tile, next_head, next_query);
     shared.template fetch_terms<kQueries>(kQueries * buffer, p, next_head, next_query);
     ptx::commit_copies();
   };
   if (next_query < query_end) {
-    fetch_keys(shared.owned[0], p.k, tile, tile.head, tile.first);
-    if (kForK) fetch_keys(shared.owned[1], p.v, tile, tile.head, tile.first);
+    fetch_keys(shared.owned.qk, p.k, tile, tile.head, tile.first);
+    if (kForK) fetch_keys(shared.owned.vo, p.v, tile, tile.head, tile.first);
     fetch(0);
   }
 
@@ -171,9 +170,10 @@ FASTOPS_DEVICE void sum_key_gradients(Shared& shared, const BackwardParams& p) {
   if constexpr (kHolds) {
     ptx::await_copies<0>();
     __syncthreads();
-    each_index<kHead / 16>([&](int k) { shared.owned[1].load_a(held[k][0], warp_row, 16 * k); });
+    each_index<kHead / 16>([&](int k) { shared.owned.vo.load_a(held[k][0], warp_row, 16 * k); });
   }
-  Strips<kStrips, kHead> grad_k, grad_v;
+  Strips<kStrips, kHead> grad_k;
+  Strips<kStrips, value_size_for(kHead)> grad_v;
   for (int buffer = 0; next_query < query_end; buffer ^= 1) {
     const int head = next_head, query = next_query;
     next_query += kQueries;
@@ -186,15 +186,16 @@ FASTOPS_DEVICE void sum_key_gradients(Shared& shared, const BackwardParams& p) {
     const bool sees_any = !mask.band_misses(query, kQueries, first, Shared::kWarpRows) &&
                           !(kModified && p.bias.data && !strip(0).template load_bias<T>(bias, p.bias));
     if (sees_any) {
-      const auto &q = shared.streamed[buffer][0], &grad_out = shared.streamed[buffer][1];
+      const auto& q = shared.streamed[buffer].qk;
+      const auto& grad_out = shared.streamed[buffer].vo;
       Strips<kStrips, kQueries> scores, grads;
-      scores.add_dots(shared.owned[0], warp_row, q);
+      scores.template add_dots<kHead>(shared.owned.qk, warp_row, q);
       if (!mask.allows_all(query, kQueries, first, Shared::kWarpRows))
         each_index<kStrips>([&](int s) FASTOPS_INLINE { strip(s).hide(scores.values[s]); });
       if constexpr (kHolds)
         grads.add_dots(held, grad_out);
       else if constexpr (kForK)
-        grads.add_dots(shared.owned[1], warp_row, grad_out);
+        grads.template add_dots<value_size_for(kHead)>(shared.owned.vo, warp_row, grad_out);
       each_index<kStrips>([&](int s) FASTOPS_INLINE {
         differentiate<kModified>(
             strip(s), scores.values[s], grads.values[s], bias, p,
@@ -209,7 +210,8 @@ FASTOPS_DEVICE void sum_key_gradients(Shared& shared, const BackwardParams& p) {
       shared.grad_scores.put(Strips<kStrips, kQueries>{}, warp_row);
     }
     if (kForK && p.grad_q_sums && __syncthreads_or(sees_any))
-      shared.grad_scores.add_to_sums(p.grad_q_sums, p.padded_offset(tile, head) + query, shared.owned[0]);
+      shared.grad_scores.template add_to_sums<kHead>(p.grad_q_sums, p.padded_offset(tile, head) + query,
+                                                     shared.owned.qk);
   }
 
   const auto write = [&](const auto& sums, const Heads& tensor, float factor) FASTOPS_INLINE {

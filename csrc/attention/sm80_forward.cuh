@@ -14,10 +14,10 @@ namespace fastops::attention {
 // The sizes fill the registers without spilling.
 template <typename T, int kHead, bool kModified>
 struct ForwardShared {
-  static constexpr int kStrips = kModified || kHead == 256 ? 1 : 2, kQueries = kWarps * 16 * kStrips;
-  static constexpr int kKeys = kHead == 256 || (kHead == 128 && !kModified) ? 32 : 64;
-  SharedTile<T, kQueries, kHead> q;
-  SharedTile<T, kKeys, kHead> keys[2][2];
+  static constexpr int kStrips = kModified || kHead > 128 ? 1 : 2, kQueries = kWarps * 16 * kStrips;
+  static constexpr int kKeys = kHead > 128 || (kHead == 128 && !kModified) ? 32 : 64;
+  SharedTile<T, kQueries, next_power_of_two(kHead)> q;
+  TilePair<T, kKeys, kHead> keys[2];
   Tile tile;
 };
 
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     const int warp_row = warp_index() * 16 * kStrips, first = tile.first + warp_row;
 
     fetch_queries(shared.q, p.q, tile, tile.head, tile.first);
-    Strips<kStrips, kHead> out;
+    Strips<kStrips, value_size_for(kHead)> out;
     OnlineSoftmax<T, kModified> softmax[kStrips];
     stream_keys<Shared::kQueries>(
         shared.keys, p, tile, first, [&](int key, const auto& k, const auto& v) FASTOPS_INLINE {
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
           if (kModified && p.bias.data && !strip(0).template load_bias<T>(bias, p.bias)) return;
 
           Strips<kStrips, kKeys> scores;
-          scores.add_dots(shared.q, warp_row, k);
+          scores.template add_dots<kHead>(shared.q, warp_row, k);
           if (!tile.mask.allows_all(first, 16 * kStrips, key, kKeys))
             each_index<kStrips>([&](int s) FASTOPS_INLINE { strip(s).hide(scores.values[s]); });
           if constexpr (kModified) to_logits(scores.values[0], p, bias);

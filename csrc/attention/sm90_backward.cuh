@@ -21,19 +21,22 @@ struct BackwardMaps {
 //   head size   queries x keys   scores     dK, dV        dQ
 //   64          128 x 128        by keys    by keys       by queries
 //   128         64 x 128         by keys    by keys       by columns
+//   192, 128    64 x 64          both all   by columns    by columns, in two rounds
 //   256         64 x 64          both all   by columns    by columns, in two rounds
+// At 192, both form the middle 64 columns of dK and dQ, so that they run the same code. The second drops its copy.
 template <typename T, int kHead, bool kModified>
 struct Sm90Backward {
-  static constexpr bool kWide = kHead == 256;
-  static constexpr int kQueries = kHead == 64 ? 128 : 64, kKeys = kWide ? 64 : 128, kCols = kWide ? 128 : kHead;
+  static constexpr bool kWide = kHead > 128, kOverlaps = kHead == 192;
+  static constexpr int kValue = value_size_for(kHead), kQueries = kHead == 64 ? 128 : 64, kKeys = kWide ? 64 : 128;
+  static constexpr int kKeyCols = kWide ? 128 : kHead, kValueCols = kWide ? kValue / 2 : kValue;  // of a consumer
   // A step's dQ is formed at the start of the next, so that handing it over hides under that step's products. The
   // warpgroups take turns to start those, which keeps them out of step.
   static constexpr bool kDefersChunk = !kWide, kTakesTurns = !kWide && !kModified;
   // Between tiles, a warp's rows of dS are free, and have room for dK and dV at this size alone.
   static constexpr bool kStagesResults = kHead == 64;
   static constexpr int kRounds = kWide ? 2 : 1;
-  static constexpr int kKeyStages = kHead == 64 ? 2 : 1, kQueryStages = kHead == 128 ? 3 : 2,
-                       kGradStages = kWide ? 1 : kQueryStages;
+  static constexpr int kKeyStages = kHead == 64 || kHead == 192 ? 2 : 1, kQueryStages = kHead == 128 ? 3 : 2,
+                       kGradStages = kHead == 256 ? 1 : kQueryStages;
   static constexpr int kConsumerWarps = 8, kThreads = 3 * kWarpgroupSize;
   static constexpr int kWorks = 4;  // more than the producer can run ahead
 
@@ -59,8 +62,10 @@ struct Sm90Backward {
     const SplitLse<float>* split;
   };
   struct Shared {
-    Panels<T, kKeys, kHead> k[kKeyStages], v[kKeyStages];
-    Panels<T, kQueries, kHead> q[kQueryStages], grad_out[kGradStages];
+    Panels<T, kKeys, kHead> k[kKeyStages];
+    Panels<T, kKeys, kValue> v[kKeyStages];
+    Panels<T, kQueries, kHead> q[kQueryStages];
+    Panels<T, kQueries, kValue> grad_out[kGradStages];
     Panels<T, kKeys, kQueries> grad_scores[2];
     float grad_q[2][kChunkSize];
     float lse[kQueryStages][kQueries], delta[kQueryStages][kQueries];
@@ -73,7 +78,8 @@ struct Sm90Backward {
   };
 
   // The chunk of dQ, among those of a step, that a consumer forms in a round.
-  static constexpr int chunk_of(int consumer, int round) { return consumer * kRounds + round; }
+  static constexpr int chunk_of(int consumer, int round) { return consumer * (kOverlaps ? 1 : kRounds) + round; }
+  static constexpr bool drops_first(int consumer) { return kOverlaps && consumer == 1; }
 
   static FASTOPS_DEVICE void produce(Shared& shared, const BackwardParams& p, const Tiling& tiling,
                                      const BackwardMaps& maps) {
@@ -89,7 +95,8 @@ struct Sm90Backward {
         work.query_begin = tile.mask.query_begin(tile.first) / kQueries * kQueries;
         work.query_blocks = ceil_div(larger(tile.mask.query_end(tile.first, kKeys) - work.query_begin, 0), kQueries);
       }
-      ptx::Mbarrier& full = shared.keys.acquire(keys, work.query_blocks ? 2 * sizeof(shared.k[0]) : 0);
+      ptx::Mbarrier& full =
+          shared.keys.acquire(keys, work.query_blocks ? sizeof(shared.k[0]) + sizeof(shared.v[0]) : 0);
       if (work.is_last) return;
       if (work.query_blocks == 0) continue;
       shared.k[keys.stage].load(maps.k, tile.batch, tile.first_key + tile.first, tile.head, full);
@@ -130,7 +137,7 @@ struct Sm90Backward {
       shared.keys.release(key_stage);
       const ChunkWriter writer(p, work.tile, kKeys, work.query_blocks > 0);
       work.each_step(p.group, [&](int head, int query) FASTOPS_INLINE {
-        for (int round = 0; round < kRounds; ++round, parity ^= 1) {
+        for (int round = drops_first(consumer); round < kRounds; ++round, parity ^= 1) {
           const int64_t chunk =
               (p.padded_offset(work.tile, head) + query) / 64 * (kHead / 64) + chunk_of(consumer, round);
           const bool is_first = writer.await_turn(chunk, query, shared.chunk_full[consumer], parity);
@@ -147,8 +154,8 @@ struct Sm90Backward {
     Shared& shared;
     const BackwardParams& p;
     const int warp, index = warp / 4;
-    const int key_block = kWide ? 0 : index, key_row = 64 * key_block + 16 * (warp % 4),
-              col_block = kWide ? 2 * index : 0;
+    const int key_block = kWide ? 0 : index, key_row = 64 * key_block + 16 * (warp % 4);
+    const int key_panel = kWide ? chunk_of(index, 0) : 0, value_panel = kWide ? index * kValueCols / 64 : 0;
     RingCursor<kQueryStages> queries;
     RingCursor<kGradStages> grads;
     int parity = 0;  // of the step
@@ -179,16 +186,19 @@ struct Sm90Backward {
       if constexpr (kWide) {
         start_chunk(grad_q, key_stage, 1);
         await_product<1>(first_round);
-        if (follows) hand_over(first_round, 0);
+        if (follows && !drops_first(index)) hand_over(first_round, 0);
       }
     }
 
-    FASTOPS_DEVICE void hand_over_last(const float (&grad_q)[32]) { hand_over(grad_q, kWide ? 1 : parity ^ 1); }
+    FASTOPS_DEVICE void hand_over_last(const float (&grad_q)[32]) {
+      hand_over(grad_q, kWide && !drops_first(index) ? 1 : parity ^ 1);
+    }
 
     // Leaves the step's last chunk of dQ running, and hands over that of the step before, if it `follows` one.
-    FASTOPS_DEVICE void step(float (&grad_k)[kCols / 2], float (&grad_v)[kCols / 2], const Tile& tile, int key_stage,
-                             bool follows) {
-      const auto &q = shared.q[queries.stage], &grad_out = shared.grad_out[grads.stage];
+    FASTOPS_DEVICE void step(float (&grad_k)[kKeyCols / 2], float (&grad_v)[kValueCols / 2], const Tile& tile,
+                             int key_stage, bool follows) {
+      const auto& q = shared.q[queries.stage];
+      const auto& grad_out = shared.grad_out[grads.stage];
       float scores[kQueries / 2], grad_scores[kQueries / 2];
       float grad_q[32];
       if (kTakesTurns) ptx::wait_at_barrier(2 + index, 2 * kWarpgroupSize);
@@ -200,7 +210,7 @@ struct Sm90Backward {
         if (follows) hand_over_last(grad_q);
       }
       shared.grads.await(grads);
-      start_product<T, kHead>(grad_scores, shared.v[key_stage].along_rows(key_block), grad_out.along_rows());
+      start_product<T, kValue>(grad_scores, shared.v[key_stage].along_rows(key_block), grad_out.along_rows());
       if (kTakesTurns) ptx::pass_barrier(3 - index, 2 * kWarpgroupSize);
 
       const Step& note = shared.steps[queries.stage];
@@ -252,8 +262,8 @@ struct Sm90Backward {
         }
         ptx::pin(weights[part]), ptx::pin(grad_weights[part]);
         ptx::wgmma_begin();
-        add_weighted_rows<T>(grad_v, weights[part], grad_out.down_columns(col_block), kFirst / 8);
-        add_weighted_rows<T>(grad_k, grad_weights[part], q.down_columns(col_block), kFirst / 8);
+        add_weighted_rows<T>(grad_v, weights[part], grad_out.down_columns(value_panel), kFirst / 8);
+        add_weighted_rows<T>(grad_k, grad_weights[part], q.down_columns(key_panel), kFirst / 8);
         ptx::wgmma_commit();
       });
       ptx::publish_shared_writes();
@@ -263,9 +273,10 @@ struct Sm90Backward {
       if (!kDefersChunk) start_last_chunk(grad_q, key_stage, true), await_product<0>(grad_q), hand_over_last(grad_q);
     }
 
-    FASTOPS_DEVICE void write_result(int panel, const TensorMap& map, const Heads& tensor, const Tile& tile,
-                                     const float (&sums)[kCols / 2], float factor) {
-      const int first = tile.first + key_row, col = 64 * col_block;
+    template <int N>
+    FASTOPS_DEVICE void write_result(int panel, const TensorMap& map, const Heads& tensor, const Tile& tile, int col,
+                                     const float (&sums)[N], float factor) {
+      const int first = tile.first + key_row;
       const StripPlace at{tile.batch, tile.first_key + first, tile.head, tile.stored_keys - first};
       if constexpr (kStagesResults) {
         auto* staging = reinterpret_cast<StagedStrip<T>*>(shared.grad_scores[parity].panels[panel].at(key_row, 0));
@@ -280,7 +291,7 @@ struct Sm90Backward {
       if (kTakesTurns && index == 1) ptx::pass_barrier(2, 2 * kWarpgroupSize);
       each_work(shared, [&](const Work& work, int key_stage) FASTOPS_INLINE {
         const Tile& tile = work.tile;
-        float grad_k[kCols / 2] = {}, grad_v[kCols / 2] = {};
+        float grad_k[kKeyCols / 2] = {}, grad_v[kValueCols / 2] = {};
         // The shuffle keeps the cursors in uniform registers.
         if (const int steps = __shfl_sync(kAllLanes, work.query_blocks * p.group, 0)) {
           ptx::pin(grad_k), ptx::pin(grad_v);
@@ -299,8 +310,11 @@ struct Sm90Backward {
         shared.keys.release(key_stage);
 
         if (kStagesResults) reclaim_staging();
-        write_result(0, maps.grad_k, p.grad_k, tile, grad_k, p.factors.scale);
-        write_result(1, maps.grad_v, p.grad_v, tile, grad_v, kModified ? p.factors.keep : 1);
+        if (drops_first(index))
+          write_result(0, maps.grad_k, p.grad_k, tile, 128, part_of<32>(grad_k, kOverlaps), p.factors.scale);
+        else
+          write_result(0, maps.grad_k, p.grad_k, tile, 64 * key_panel, grad_k, p.factors.scale);
+        write_result(1, maps.grad_v, p.grad_v, tile, 64 * value_panel, grad_v, kModified ? p.factors.keep : 1);
       });
       if (kStagesResults) reclaim_staging();
     }
@@ -352,8 +366,12 @@ void launch_backward_sm90(const Gpu& gpu, const BackwardParams& p) {
                             map_of(gpu, p, p.grad_v, Side::keys, 16)};
     launch(sm90_backward_kernel<T, kHead, kModified>, gpu, persistent_shape<Kernel>(gpu, tiling), p, tiling, maps);
   };
-  const int head_size = sm90_head_size(p);
-  head_size == 64 ? run(Constant<64>{}) : head_size == 128 ? run(Constant<128>{}) : run(Constant<256>{});
+  switch (sm90_head_size(p)) {
+    case 64: return run(Constant<64>{});
+    case 128: return run(Constant<128>{});
+    case 192: return run(Constant<192>{});
+    default: return run(Constant<256>{});
+  }
 }
 
 }  // namespace fastops::attention

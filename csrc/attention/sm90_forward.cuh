@@ -21,14 +21,15 @@ struct ForwardMaps {
 
 template <typename T, int kHead, int kConsumers, bool kModified>
 struct Sm90Forward {
+  static constexpr int kValue = value_size_for(kHead);
   static constexpr int kQueries = 64 * kConsumers, kKeys = kModified && kHead > 64 ? 64 : kHead == 256 ? 80 : 128;
-  static constexpr int kStages = kHead == 64 ? 3 : 2, kQueryBuffers = kHead == 256 ? 1 : kStages;
+  static constexpr int kStages = kHead == 64 ? 3 : 2, kQueryBuffers = kHead > 128 ? 1 : kStages;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
   static constexpr int kTiles = 8;  // more than the producer can run ahead
 
   // The widest heads leave no shared memory for this, and three consumers are quicker without.
-  static constexpr bool kStagesOutput = kHead < 256 && kConsumers == 2;
+  static constexpr bool kStagesOutput = kHead <= 128 && kConsumers == 2;
 
   // What the producer tells the consumers about the keys in a stage.
   struct alignas(8) Step {
@@ -37,7 +38,8 @@ struct Sm90Forward {
   };
   struct Shared {
     Panels<T, kQueries, kHead> q[kQueryBuffers];
-    Panels<T, kKeys, kHead> k[kStages], v[kStages];
+    Panels<T, kKeys, kHead> k[kStages];
+    Panels<T, kKeys, kValue> v[kStages];
     StagedStrip<T> out[kStagesOutput ? 4 * kConsumers * kHead / kPanelCols : 1];
     Ring<kStages> keys, values;
     Step steps[kStages];
@@ -46,13 +48,12 @@ struct Sm90Forward {
   using Cursor = RingCursor<kStages>;
 
   static FASTOPS_DEVICE void produce(Shared& shared, const Params& p, const Tiling& tiling, const ForwardMaps& maps) {
-    constexpr int kBlockBytes = sizeof(shared.k[0]);
     Cursor cursor;
     struct Place {
       int batch, row, head;
     } before{-1};
     const auto send_values = [&]() FASTOPS_INLINE {
-      ptx::Mbarrier& full = shared.values.acquire(cursor, before.batch < 0 ? 0 : kBlockBytes);
+      ptx::Mbarrier& full = shared.values.acquire(cursor, before.batch < 0 ? 0 : sizeof(shared.v[0]));
       if (before.batch >= 0) shared.v[cursor.stage].load(maps.v, before.batch, before.row, before.head, full);
     };
     const auto draw = [&](unsigned count) FASTOPS_INLINE {
@@ -73,7 +74,7 @@ struct Sm90Forward {
         const Place place{tile.batch, tile.first_key + key, kv_head};
         shared.keys.await_free(cursor);
         shared.steps[cursor.stage] = step;
-        ptx::Mbarrier& full = shared.keys.expect(cursor, kBlockBytes + (opens ? sizeof(shared.q[0]) : 0));
+        ptx::Mbarrier& full = shared.keys.expect(cursor, sizeof(shared.k[0]) + (opens ? sizeof(shared.q[0]) : 0));
         shared.k[cursor.stage].load(maps.k, place.batch, place.row, place.head, full);
         // With a buffer for each stage, a free stage implies a free buffer.
         const auto send_queries = [&] {
@@ -92,7 +93,7 @@ struct Sm90Forward {
   }
 
   static FASTOPS_DEVICE void write_output(Shared& shared, const Params& p, const ForwardMaps& maps, const Tile& tile,
-                                          int warp, const float (&out)[kHead / 2], Vec<float, 2> factors) {
+                                          int warp, const float (&out)[kValue / 2], Vec<float, 2> factors) {
     const int first = tile.first + 16 * warp;
     const StripPlace at{tile.batch, tile.first_query + first, tile.head, tile.mask.queries - first};
     if constexpr (kStagesOutput) {
@@ -108,7 +109,7 @@ struct Sm90Forward {
     const auto pass_turn = [&] { ptx::pass_barrier(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
     if (consumer == kConsumers - 1) pass_turn();
 
-    float out[kHead / 2] = {};
+    float out[kValue / 2] = {};
     uint32_t weights[kKeys / 4] = {};
     OnlineSoftmax<T, kModified> softmax;
     Cursor cursor;
@@ -155,7 +156,7 @@ struct Sm90Forward {
       if (opens) {
         if (count > 0) write_output(shared, p, maps, closed, warp, out, factors);
         if (step.is_idle) return reclaim_staging();
-        each_index<kHead / 2>([&](int i) { out[i] = 0; });
+        each_index<kValue / 2>([&](int i) { out[i] = 0; });
       } else {
         rescale(out, factors);
       }
@@ -203,6 +204,7 @@ void launch_forward_sm90(const Gpu& gpu, const Params& p) {
            maps);
   };
   if (sm90_head_size(p) == 256) return run(Constant<256>{}, Constant<2>{});
+  if (sm90_head_size(p) == 192) return run(Constant<192>{}, Constant<2>{});
   if (sm90_head_size(p) == 128) return run(Constant<128>{}, Constant<2>{});
   if constexpr (!kModified) {
     // A third warpgroup hides more of the exponentials, but its tiles waste more at the end and on the diagonal.
