@@ -9,8 +9,19 @@
 
 namespace fastops::attention {
 
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
+// The longest rows that the tensor-core kernels take. Warps share those that are wide, in slices.
+constexpr int kMaxRowBytes = 1024, kSliceBytes = 256;
+constexpr bool is_wide(int row_bytes) { return row_bytes > kMaxRowBytes / 2; }
 constexpr int kChunkSize = 64 * 64;
+
+// A float whose products may be rounded to TF32.
+struct Tf32 {
+  float value;
+};
+
+template <typename T>
+using Stored = std::conditional_t<is_half<T>, T, float>;
 
 // [batch, length, heads, size], with the last dimension contiguous.
 struct Heads {
@@ -49,6 +60,7 @@ struct Factors {
 
 struct Params {
   DType dtype;
+  bool allow_tf32;
   Heads q, k, v, out;
   void* lse;  // [batch, heads, queries]: the log-sum-exp of each row of scores
   int heads, kv_heads, group;
@@ -62,12 +74,24 @@ struct Params {
   uint32_t* next_item;  // workspace: the counter from which persistent blocks draw their tiles
 
   constexpr int head_size() const { return larger(q.size, v.size); }
+  constexpr int row_bytes() const { return head_size() * size_of(dtype); }
+  // Floats and wide heads have only the most general kernels, since their products outweigh all else.
+  constexpr bool is_heavy() const { return dtype == DType::f32 || is_wide(row_bytes()); }
   // Whether scores need more than a positive scale. Such calls get kernels of their own, and the rest pay nothing.
-  constexpr bool is_modified() const { return factors.cap > 0 || bias.data || seed || !(factors.scale > 0); }
+  constexpr bool is_modified() const {
+    return factors.cap > 0 || bias.data || seed || !(factors.scale > 0) || is_heavy();
+  }
   constexpr int64_t lse_offset(const Sequence& s, int head) const {
     return (int64_t{s.batch} * heads + head) * sequences.queries + s.first_query;
   }
 };
+
+// Calls visit(T{}) with the type in which the tensor cores take the operands.
+template <typename Visit>
+void with_operand_type(const Params& p, Visit&& visit) {
+  if (p.dtype != DType::f32) return with_half_type(p.dtype, visit);
+  p.allow_tf32 ? visit(Tf32{}) : visit(float{});
+}
 
 // A gradient that is not wanted is null.
 struct BackwardParams : Params {

@@ -7,11 +7,11 @@ namespace {
 #define FASTOPS_OPTION_PARAMETERS                                                                                    \
   MaybeTensor bias, MaybeTensor key_mask, MaybeTensor key_lengths, MaybeTensor query_starts, MaybeTensor key_starts, \
       MaybeTensor seed, int64_t before, int64_t after, bool from_top, bool heads_first, bool deterministic,          \
-      double scale, double softcap, double dropout, bool transposed, MaybeTensor sinks
+      double scale, double softcap, double dropout, bool transposed, MaybeTensor sinks, bool allow_tf32
 #define FASTOPS_OPTIONS                                                                                         \
   Options {                                                                                                     \
     bias, key_mask, key_lengths, query_starts, key_starts, seed, before, after, from_top, deterministic, scale, \
-        softcap, dropout, sinks                                                                                 \
+        softcap, dropout, sinks, allow_tf32                                                                     \
   }
 
 // `shape` is [batch, length, heads, head size].

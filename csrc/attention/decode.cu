@@ -102,7 +102,7 @@ FASTOPS_DEVICE void attend_to_share(typename DecodeShared<T, kHead>::OfWarp& min
     scores.add_dots(q, mine.ring[stage][0]);
     if (!mask.allows_all(0, mask.queries, key, kKeys))
       hide_keys(scores.values[0], mask, {work.query_of(accumulator_row(0)), work.query_of(accumulator_row(2))}, key);
-    to_logits(scores.values[0], p);
+    to_logits<T>(scores.values[0], p);
     rescale(out.values[0], softmax.step(scores.values[0], p));
     out.add_weighted_rows(scores, mine.ring[stage][1]);
     __syncwarp();
@@ -202,7 +202,7 @@ void decode(const Gpu& gpu, const Params& p, int splits, float* workspace) {
   const int64_t rows = int64_t{p.sequences.batch} * p.heads * p.sequences.queries;
   const Partials partials{reinterpret_cast<RowSum<float>*>(workspace + rows * splits * p.out.size), workspace, splits};
   with_half_type(p.dtype, [&]<typename T>(T) {
-    with_padded_head_size<64>(p, [&]<int kHead>(Constant<kHead>) {
+    with_padded_head_size<64, 256>(p, [&]<int kHead>(Constant<kHead>) {
       launch(decode_kernel<T, kHead>, gpu,
              {.blocks = int64_t{p.sequences.batch} * p.kv_heads * strips_of(p) * splits,
               .threads = DecodeShared<T, kHead>::kWarps * kWarpSize,

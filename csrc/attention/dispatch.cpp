@@ -5,9 +5,15 @@ namespace fastops::attention {
 namespace {
 
 template <typename Visit>
-void with_unit(const Params& p, Visit&& visit) {
+void with_half_unit(const Params& p, Visit&& visit) {
   with_half_type(p.dtype,
                  [&](auto type) { p.is_modified() ? visit(type, std::true_type{}) : visit(type, std::false_type{}); });
+}
+
+template <typename Visit>
+void with_unit(const Params& p, Visit&& visit) {
+  if (p.dtype != DType::f32) return with_half_unit(p, visit);
+  p.allow_tf32 ? visit(Tf32{}, std::true_type{}) : visit(float{}, std::true_type{});
 }
 
 void find_row_terms(const Gpu& gpu, const BackwardParams& p) {
@@ -19,7 +25,7 @@ void find_row_terms(const Gpu& gpu, const BackwardParams& p) {
 }  // namespace
 
 void forward_sm90(const Gpu& gpu, const Params& p) {
-  with_unit(p, [&]<typename T>(T, auto modified) { launch_forward_sm90<T, modified.value>(gpu, p); });
+  with_half_unit(p, [&]<typename T>(T, auto modified) { launch_forward_sm90<T, modified.value>(gpu, p); });
 }
 
 void forward_sm80(const Gpu& gpu, const Params& p) {
@@ -28,7 +34,7 @@ void forward_sm80(const Gpu& gpu, const Params& p) {
 
 void backward_sm90(const Gpu& gpu, const BackwardParams& p) {
   find_row_terms(gpu, p);
-  with_unit(p, [&]<typename T>(T, auto modified) { launch_backward_sm90<T, modified.value>(gpu, p); });
+  with_half_unit(p, [&]<typename T>(T, auto modified) { launch_backward_sm90<T, modified.value>(gpu, p); });
   finish_query_gradient(gpu, p);
 }
 

@@ -12,6 +12,14 @@ namespace fastops::attention {
 constexpr int kLanesPerQuery = 8, kQueriesPerPass = 32, kPasses = kQueryPadding / kQueriesPerPass;
 constexpr int kBlockThreads = kLanesPerQuery * kQueriesPerPass;
 
+// dO as dO V^T takes it, so that delta cancels what it should.
+template <typename T, int N>
+FASTOPS_DEVICE Vec<float, N> as_operand(Vec<float, N> values) {
+  if constexpr (ptx::kHasSm80 && std::is_same_v<T, Tf32>)
+    values = values.map([](float value) { return __uint_as_float(ptx::round_to_tf32(__float_as_uint(value))); });
+  return values;
+}
+
 // A warp takes 16 queries, and seeks their peaks only if one of them needs it.
 template <typename T>
 FASTOPS_DEVICE void split_block(const BackwardParams& p, const Tiling& tiling, uint32_t item) {
@@ -30,7 +38,7 @@ FASTOPS_DEVICE void split_block(const BackwardParams& p, const Tiling& tiling, u
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kBlockThreads, 4)
+__global__ void __launch_bounds__(kBlockThreads, is_half<T> ? 4 : 2)
     prepare_backward_kernel(const __grid_constant__ BackwardParams p, const Tiling tiling, int sum_cols) {
   ptx::await_previous_kernel();
   if (p.next_item && blockIdx.x + threadIdx.x == 0) *p.next_item = 0;
@@ -54,19 +62,22 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   const int64_t place = p.lse_offset(tile, tile.head) + tile.first + query;
   const float lse = lane < kPasses && query < rows ? static_cast<const float*>(p.lse)[place] : -kInfinity<float>;
 
-  const T* out = p.out.at<T>(tile.batch, tile.first_query + tile.first + row, tile.head);
-  const T* grad_out = p.grad_out.at<T>(tile.batch, tile.first_query + tile.first + row, tile.head);
+  using Element = Stored<T>;
+  constexpr int kWidth = kVectorWidth<Element>;
+  const Element* out = p.out.at<Element>(tile.batch, tile.first_query + tile.first + row, tile.head);
+  const Element* grad_out = p.grad_out.at<Element>(tile.batch, tile.first_query + tile.first + row, tile.head);
   float dots[kPasses] = {};
-  for (int col = 8 * lane; col < p.out.size; col += 8 * kLanesPerQuery) {
-    Packed<T, 8> left[kPasses] = {}, right[kPasses] = {};
+  for (int col = kWidth * lane; col < p.out.size; col += kWidth * kLanesPerQuery) {
+    Packed<Element, kWidth> left[kPasses] = {}, right[kPasses] = {};
     FASTOPS_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       if (row + pass * kQueriesPerPass >= rows) continue;
-      left[pass] = load_aligned<8>(out + pass * kQueriesPerPass * p.out.row_stride + col);
-      right[pass] = load_aligned<8>(grad_out + pass * kQueriesPerPass * p.grad_out.row_stride + col);
+      left[pass] = load_aligned<kWidth>(out + pass * kQueriesPerPass * p.out.row_stride + col);
+      right[pass] = load_aligned<kWidth>(grad_out + pass * kQueriesPerPass * p.grad_out.row_stride + col);
     }
     FASTOPS_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) dots[pass] += (left[pass].unpack() * right[pass].unpack()).sum();
+    for (int pass = 0; pass < kPasses; ++pass)
+      dots[pass] += (left[pass].unpack() * as_operand<T>(right[pass].unpack())).sum();
   }
 
   float delta = 0;
@@ -88,7 +99,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
 
 void prepare_backward(const Gpu& gpu, const BackwardParams& p) {
   const Tiling tiling(p.sequences, Side::queries, kQueryPadding, p.heads, 4 * gpu.multiprocessors);
-  with_half_type(p.dtype, [&]<typename T>(T) {
+  with_operand_type(p, [&]<typename T>(T) {
     launch(prepare_backward_kernel<T>, gpu, {.blocks = tiling.items, .threads = kBlockThreads, .starts_early = true}, p,
            tiling, sm90_head_size(p));
   });

@@ -14,6 +14,7 @@ struct Options {
   bool from_top, deterministic;
   double scale, softcap, dropout;
   const MaybeTensor& sinks;
+  bool allow_tf32;
 };
 
 class Attention {
@@ -23,17 +24,20 @@ class Attention {
     const auto [batch, queries, heads, size] = q.sizes;
     const int64_t keys = k.sizes[1], kv_heads = k.sizes[2], value_size = v.sizes[3];
     call.require(kv_heads > 0 && heads % kv_heads == 0, "query heads in whole groups");
-    call.require(smaller(size, value_size) > 0 && larger(size, value_size) <= kMaxHeadSize, "head sizes up to 256");
+    call.require(smaller(size, value_size) > 0 && larger(size, value_size) <= kMaxHeadSize, "head sizes up to 512");
     call.require(larger(larger(batch, queries), keys) < kUnlimited, "a batch and lengths below 2^29");
-    p.dtype = dtype_of(q.tensor);
+    p.dtype = dtype_of(q.tensor), p.allow_tf32 = options.allow_tf32;
     p.heads = heads, p.kv_heads = kv_heads, p.group = heads / kv_heads;
     p.sequences.batch = batch, p.sequences.queries = queries, p.sequences.keys = keys;
     describe_sequences(options);
     describe_scores(options);
 
+    const bool fits_tensor_cores = p.dtype != DType::f64 && size % vector_width() == 0 &&
+                                   value_size % vector_width() == 0 &&
+                                   larger(size, value_size) * size_of(p.dtype) <= kMaxRowBytes;
     // TMA cannot describe an empty tensor, and does not stop at a length, past which a cache may hold anything.
-    const bool fits_tensor_cores = size_of(p.dtype) == 2 && size % 8 == 0 && value_size % 8 == 0;
-    const bool fits_sm90 = !options.bias && !options.key_lengths && !q.is_empty() && !k.is_empty();
+    const bool fits_sm90 =
+        size_of(p.dtype) == 2 && !options.bias && !options.key_lengths && !q.is_empty() && !k.is_empty();
     path = smaller(best_path(call.gpu()), !fits_tensor_cores ? Path::simt : fits_sm90 ? Path::sm90 : Path::sm80);
 
     out_shape = {batch, queries, heads, value_size};
@@ -83,6 +87,7 @@ class Attention {
     return call.workspace(count, sizeof(T) == 4 ? DType::i32 : DType::i64).template as<T>();
   }
 
+  int vector_width() const { return 16 / size_of(p.dtype); }
   int64_t query_rows() const { return int64_t{p.sequences.batch} * p.heads * p.sequences.queries; }
 
   void describe_sequences(const Options& options) {
@@ -129,7 +134,7 @@ class Attention {
     bool addressable = view.has_contiguous_rows() && reinterpret_cast<uintptr_t>(view.data) % 16 == 0;
     for (int dim = 0; dim < 3; ++dim) {
       const int64_t stride = view.strides[dim];
-      addressable &= view.sizes[dim] == 1 || (stride % 8 == 0 && (stride > 0 || path != Path::sm90));
+      addressable &= view.sizes[dim] == 1 || (stride % vector_width() == 0 && (stride > 0 || path != Path::sm90));
     }
     return addressable;
   }
@@ -141,7 +146,7 @@ class Attention {
 // A tile of the other kernels would be nearly empty, and too few of them would read the keys.
 inline bool suits_decoding(const Params& p) {
   const Sequences& s = p.sequences;
-  return s.queries <= 16 && s.keys > 128 && !s.packed && !p.bias.data && !p.seed;
+  return s.queries <= 16 && s.keys > 128 && !s.packed && !p.bias.data && !p.seed && !p.is_heavy();
 }
 
 inline Tensor Attention::forward(const HeadsView& out) {
@@ -204,9 +209,10 @@ inline void Attention::launch_backward(bool needs_bias, bool deterministic) {
   const int64_t key_rows = int64_t{p.sequences.batch} * p.kv_heads * p.sequences.keys;
   const bool sums_fit =
       whole_rows <= 4 * larger(query_rows(), key_rows) || whole_rows * sm90_head_size(p) <= kSmallSums;
-  if (!sums_fit) path = Path::sm80;
+  const bool may_sum = sums_fit && !p.is_heavy();
+  if (!may_sum) path = Path::sm80;
   // The sm80 path has a kernel for dQ alone, which is slower, but repeats exactly and gives the bias's gradient.
-  const bool sums_grad_q = path == Path::sm90 || (sums_fit && needs_all && !needs_bias && !deterministic);
+  const bool sums_grad_q = path == Path::sm90 || (may_sum && needs_all && !needs_bias && !deterministic);
   const int64_t rows = sums_grad_q ? whole_rows : pad_queries(kTightPadding);
   const int64_t sums = sums_grad_q ? rows * sm90_head_size(p) : 0;
   float* floats = workspace<float>(sums + 4 * rows);

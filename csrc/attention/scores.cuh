@@ -45,12 +45,12 @@ FASTOPS_DEVICE void hide_keys(float (&scores)[N], const Mask& mask, Vec<int, 2> 
 
 // Turns dot products into cap(scale * dot) + bias(i). Hidden ones stay -inf. Under a cap it calls capped(i, derivative
 // by the scaled dot). The multiply-adds are explicit, so that every kernel rounds a logit alike.
-template <int N, typename Bias, typename Capped>
+template <typename T, int N, typename Bias, typename Capped>
 FASTOPS_DEVICE void to_logits(float (&scores)[N], const Params& p, Bias&& bias, Capped&& capped) {
   const Factors<float>& f = p.factors;
   if (f.cap > 0) {
     each_index<N>([&](int i) {
-      const float ratio = ptx::tanh_approx(scores[i] * f.scale_over_cap);
+      const float x = scores[i] * f.scale_over_cap, ratio = std::is_same_v<T, float> ? tanhf(x) : ptx::tanh_approx(x);
       if (scores[i] != -kInfinity<float>) scores[i] = fmaf(f.cap, ratio, bias(i));
       capped(i, 1 - ratio * ratio);
     });
@@ -63,9 +63,9 @@ FASTOPS_DEVICE void to_logits(float (&scores)[N], const Params& p, Bias&& bias, 
   }
 }
 
-template <int N>
+template <typename T, int N>
 FASTOPS_DEVICE void to_logits(float (&scores)[N], const Params& p, const float* bias = nullptr) {
-  to_logits(scores, p, [&](int i) { return bias ? bias[i] : 0; }, [](int, float) {});
+  to_logits<T>(scores, p, [&](int i) { return bias ? bias[i] : 0; }, [](int, float) {});
 }
 
 // The place of a strip, whose rows are queries or, transposed, keys. Both numbers are multiples of 16.
@@ -110,10 +110,10 @@ struct Strip {
     };
     if (dense.element_bytes == 1)
       load_as(uint8_t{}, [](uint8_t seen) { return seen ? 0 : -kInfinity<float>; });
-    else if (dense.element_bytes == 2)
-      load_as(T{}, [](T value) { return widen(value); });
-    else
+    else if (dense.element_bytes == 4)
       load_as(float{}, [](float value) { return value; });
+    else if constexpr (is_half<T>)
+      load_as(T{}, [](T value) { return widen(value); });
     bool any = false;
     each_index<N>([&](int i) { any |= bias[i] != -kInfinity<float>; });
     return __any_sync(kAllLanes, any);
@@ -166,7 +166,7 @@ struct Strip {
 
   // Backward with every modifier. Q K^T becomes the probabilities that dropout keeps, and dO V^T becomes dS. With
   // `bias`, its gradient is left there. lse(i) and delta(i) are those of the query at index i.
-  template <int N, typename Lse, typename Delta>
+  template <typename T, int N, typename Lse, typename Delta>
   FASTOPS_DEVICE void differentiate(float (&scores)[N], float (&grads)[N], float* bias, const BackwardParams& p,
                                     const SplitLse<float>* split, Lse&& lse, Delta&& delta) const {
     each_index<N / 8>([&](int block) FASTOPS_INLINE {
@@ -174,7 +174,7 @@ struct Strip {
       const uint32_t kept = p.seed ? survivors(Dropout(p, sequence, head), first) : 0xff;
       float (&logits)[8] = part_of<8>(scores, block);
       auto derivatives = Vec<float, 8>::filled(1);
-      to_logits(
+      to_logits<T>(
           logits, p, [&](int j) { return bias ? bias[first + j] : 0; },
           [&](int j, float derivative) { derivatives[j] = derivative; });
       if (split) subtract_split_lse(logits, split, first);

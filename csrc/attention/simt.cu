@@ -1,5 +1,5 @@
-// Attention without tensor cores: float32, float64, odd head sizes, older GPUs. The mathematics and the split of
-// backward are those of the sm80 path.
+// Attention without tensor cores: float64, odd head sizes, the widest floats, older GPUs. The mathematics and the split
+// of backward are those of the sm80 path.
 //
 // A warp owns four rows, and takes the other side's rows 32 at a time. For the dot products a lane takes one of those
 // rows; for the weighted sums it takes columns. Bound by the L1 cache, through which all operands come.
@@ -12,6 +12,11 @@
 namespace fastops::attention {
 
 constexpr int kRows = kTightPadding, kWarpsPerBlock = 4;
+// The registers hold this many columns of a result. Wider heads take several blocks, each of which forms the scores.
+constexpr int kColsPerBlock = 256;
+
+constexpr int blocks_per_tile(const Params& p) { return ceil_div(p.head_size(), kColsPerBlock); }
+FASTOPS_DEVICE int first_col(const Params& p) { return blockIdx.x % blocks_per_tile(p) * kColsPerBlock; }
 
 template <typename T>
 using PerRow = Vec<Accumulator<T>, kRows>;
@@ -31,6 +36,8 @@ struct HeadRows {
     return {tensor.at<T>(s.batch, s.first_key, head), tensor.row_stride, rows, tensor.size};
   }
 
+  FASTOPS_DEVICE HeadRows from_column(int col) const { return {data + col, stride, rows, cols - col}; }
+
   FASTOPS_DEVICE T* operator[](int row) const { return data + smaller(row, rows - 1) * stride; }
 
   // The dot products of four rows from `first` on with `other`.
@@ -47,12 +54,12 @@ struct HeadRows {
 // Four rows of a result, their columns dealt out to the lanes.
 template <typename T>
 struct RowTotals {
-  PerRow<T> columns[kMaxHeadSize / kWarpSize] = {};
+  PerRow<T> columns[kColsPerBlock / kWarpSize] = {};
 
   template <typename Visit>
   static FASTOPS_DEVICE void each_column(int cols, Visit&& visit) {
     FASTOPS_UNROLL
-    for (int i = 0; i < kMaxHeadSize / kWarpSize; ++i) {
+    for (int i = 0; i < kColsPerBlock / kWarpSize; ++i) {
       if (const int col = i * kWarpSize + threadIdx.x; col < cols) visit(i, col);
     }
   }
@@ -111,7 +118,7 @@ struct Score {
 
 template <Side kSide>
 FASTOPS_DEVICE bool find_rows(const Params& p, const Tiling& tiling, Tile& tile) {
-  const uint32_t item = blockIdx.x * kWarpsPerBlock + threadIdx.y;
+  const uint32_t item = blockIdx.x / blocks_per_tile(p) * kWarpsPerBlock + threadIdx.y;
   return item < tiling.items && tiling.locate<kSide, kRows>(p.sequences, item, tile);
 }
 
@@ -135,7 +142,7 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
   const auto of_keys = [&](const Heads& tensor) {
     return Rows::of_keys(tensor, tile, tile.head / p.group, tile.mask.keys);
   };
-  const Rows q = Rows::of_queries(p.q, tile, tile.head), k = of_keys(p.k), v = of_keys(p.v);
+  const Rows q = Rows::of_queries(p.q, tile, tile.head), k = of_keys(p.k), v = of_keys(p.v).from_column(first_col(p));
 
   RowTotals<T> out;
   Values largest = Values::filled(-kInfinity<A>), total = {};
@@ -163,8 +170,8 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
     lse[r] = sum.lse();
     return sum.total == 0 ? 0 : decay / sum.total;
   });
-  out.write(Rows::of_queries(p.out, tile, tile.head), tile.first, factors);
-  if (threadIdx.x == 0)
+  out.write(Rows::of_queries(p.out, tile, tile.head).from_column(first_col(p)), tile.first, factors);
+  if (threadIdx.x == 0 && first_col(p) == 0)
     store(static_cast<A*>(p.lse) + p.lse_offset(tile, tile.head) + tile.first, lse, tile.mask.queries - tile.first);
 }
 
@@ -233,7 +240,8 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
       return corrected_delta(p, tile, query, delta[r], reduce_lanes<Sum>(sums[r]));
     });
   }
-  if (threadIdx.x == 0) {
+  const int col = first_col(p);
+  if (threadIdx.x == 0 && col == 0) {
     const int64_t padded = p.padded_offset(tile, tile.head) + tile.first;
     store(static_cast<A*>(p.row_delta) + padded, delta, kRows);
     each_index<kRows>([&](int r) { static_cast<SplitLse<A>*>(p.split_lse)[padded + r] = split[r]; });
@@ -244,14 +252,14 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
   each_key_block(tile, [&](int start) FASTOPS_INLINE {
     const int key = start + threadIdx.x;
     const Values weights = differentiate(key, [&](int r, const Score<T>& score, A grad_logit) FASTOPS_INLINE {
-      if (p.grad_bias.data && score.logit != -kInfinity<A>)
+      if (p.grad_bias.data && col == 0 && score.logit != -kInfinity<A>)
         atomicAdd(static_cast<A*>(p.grad_bias.data) + p.grad_bias.offset(tile.batch, tile.head, tile.first + r, key),
                   grad_logit);
       return grad_logit * score.derivative;
     });
-    if (p.grad_q.data) grad_q.add(weights, k, start);
+    if (p.grad_q.data) grad_q.add(weights, k.from_column(col), start);
   });
-  if (p.grad_q.data) grad_q.write(of_queries(p.grad_q), tile.first, Values::filled(p.exact.scale));
+  if (p.grad_q.data) grad_q.write(of_queries(p.grad_q).from_column(col), tile.first, Values::filled(p.exact.scale));
 }
 
 template <typename T>
@@ -266,6 +274,7 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
   const Rows k = Rows::of_keys(p.k, tile, tile.head, mask.keys), v = Rows::of_keys(p.v, tile, tile.head, mask.keys);
   const int query_end = mask.keeps_any(tile.first, kRows) ? mask.query_end(tile.first, kRows) : 0;
 
+  const int col = first_col(p);
   RowTotals<T> grad_k, grad_v;
   for (int head = tile.head * p.group; head < (tile.head + 1) * p.group; ++head) {
     const Rows q = Rows::of_queries(p.q, tile, head), grad_out = Rows::of_queries(p.grad_out, tile, head);
@@ -281,12 +290,14 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
         grads[r] = probability * (grads[r] * score.survival - delta[query]) * score.derivative;
         weights[r] = probability * score.survival;
       }
-      grad_v.add(weights, grad_out, start);
-      grad_k.add(grads, q, start);
+      grad_v.add(weights, grad_out.from_column(col), start);
+      grad_k.add(grads, q.from_column(col), start);
     }
   }
-  grad_k.write(Rows::of_keys(p.grad_k, tile, tile.head, tile.stored_keys), tile.first, Values::filled(p.exact.scale));
-  grad_v.write(Rows::of_keys(p.grad_v, tile, tile.head, tile.stored_keys), tile.first, Values::filled(1));
+  grad_k.write(Rows::of_keys(p.grad_k, tile, tile.head, tile.stored_keys).from_column(col), tile.first,
+               Values::filled(p.exact.scale));
+  grad_v.write(Rows::of_keys(p.grad_v, tile, tile.head, tile.stored_keys).from_column(col), tile.first,
+               Values::filled(1));
 }
 
 template <typename Kernel, typename KernelParams>
@@ -294,8 +305,10 @@ void launch_over_rows(Kernel* kernel, const Gpu& gpu, const KernelParams& p, Sid
   // With no sections, a block's warps take neighbouring rows of one head, and share its operands in L1.
   const Tiling tiling(p.sequences, side, kRows, side == Side::keys ? p.kv_heads : p.heads, 0);
   launch(kernel, gpu,
-         {.blocks = ceil_div(tiling.items, kWarpsPerBlock), .threads = kWarpSize, .thread_rows = kWarpsPerBlock}, p,
-         tiling);
+         {.blocks = int64_t{blocks_per_tile(p)} * ceil_div(tiling.items, kWarpsPerBlock),
+          .threads = kWarpSize,
+          .thread_rows = kWarpsPerBlock},
+         p, tiling);
 }
 
 void forward_simt(const Gpu& gpu, const Params& p) {

@@ -241,7 +241,7 @@ struct Sm90Backward {
         constexpr int kFirst = part * kPart;
         if constexpr (kModified) {
           strip(2 * kFirst)
-              .differentiate(
+              .template differentiate<T>(
                   part_of<kPart>(scores, part), part_of<kPart>(grad_scores, part), nullptr, p, note.split,
                   [&](int i) { return of_column(lse, kFirst + i); },
                   [&](int i) { return of_column(delta, kFirst + i); });

@@ -21,9 +21,13 @@ struct ForwardMaps {
 
 template <typename T, int kHead, int kConsumers, bool kModified>
 struct Sm90Forward {
-  static constexpr int kValue = value_size_for(kHead);
-  static constexpr int kQueries = 64 * kConsumers, kKeys = kModified && kHead > 64 ? 64 : kHead == 256 ? 80 : 128;
-  static constexpr int kStages = kHead == 64 ? 3 : 2, kQueryBuffers = kHead > 128 ? 1 : kStages;
+  // At head size 512 the registers hold half of the output. Both consumers then form the scores of the same queries.
+  static constexpr bool kSharesQueries = kHead == 512;
+  static constexpr int kValue = value_size_for(kHead), kCols = kSharesQueries ? kValue / kConsumers : kValue;
+  static constexpr int kQueries = kSharesQueries ? 64 : 64 * kConsumers, kKeys = kModified && kHead > 64 ? 64
+                                                                                 : kHead == 256          ? 80
+                                                                                                         : 128;
+  static constexpr int kStages = kHead == 64 ? 3 : kHead == 512 ? 1 : 2, kQueryBuffers = kHead > 128 ? 1 : kStages;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
   static constexpr int kTiles = 8;  // more than the producer can run ahead
@@ -46,6 +50,10 @@ struct Sm90Forward {
     Tile tiles[kTiles];
   };
   using Cursor = RingCursor<kStages>;
+
+  // Where a consumer warp's strip of the output begins, within a tile.
+  static constexpr int row_of(int warp) { return 16 * (kSharesQueries ? warp % 4 : warp); }
+  static constexpr int col_of(int warp) { return kSharesQueries ? warp / 4 * kCols : 0; }
 
   static FASTOPS_DEVICE void produce(Shared& shared, const Params& p, const Tiling& tiling, const ForwardMaps& maps) {
     Cursor cursor;
@@ -93,14 +101,15 @@ struct Sm90Forward {
   }
 
   static FASTOPS_DEVICE void write_output(Shared& shared, const Params& p, const ForwardMaps& maps, const Tile& tile,
-                                          int warp, const float (&out)[kValue / 2], Vec<float, 2> factors) {
-    const int first = tile.first + 16 * warp;
+                                          int warp, const float (&out)[kCols / 2], Vec<float, 2> factors) {
+    const int first = tile.first + row_of(warp), col = col_of(warp);
     const StripPlace at{tile.batch, tile.first_query + first, tile.head, tile.mask.queries - first};
     if constexpr (kStagesOutput) {
       reclaim_staging();
       send_strip(shared.out + warp * (kHead / kPanelCols), maps.out, p.out, at, out, factors);
     } else {
-      store_strip(p.out.at<T>(at.batch, at.row, at.head), p.out.row_stride, at.rows, p.out.size, out, factors);
+      store_strip(p.out.at<T>(at.batch, at.row, at.head) + col, p.out.row_stride, at.rows, p.out.size - col, out,
+                  factors);
     }
   }
 
@@ -109,7 +118,7 @@ struct Sm90Forward {
     const auto pass_turn = [&] { ptx::pass_barrier(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
     if (consumer == kConsumers - 1) pass_turn();
 
-    float out[kValue / 2] = {};
+    float out[kCols / 2] = {};
     uint32_t weights[kKeys / 4] = {};
     OnlineSoftmax<T, kModified> softmax;
     Cursor cursor;
@@ -119,27 +128,27 @@ struct Sm90Forward {
       float scores[kKeys / 2];
       const Step step = shared.steps[cursor.stage];
       ptx::wait_at_barrier(1 + consumer, 2 * kWarpgroupSize);
-      start_product<T, kHead>(scores, shared.q[count % kQueryBuffers].along_rows(consumer),
+      start_product<T, kHead>(scores, shared.q[count % kQueryBuffers].along_rows(kSharesQueries ? 0 : consumer),
                               shared.k[cursor.stage].along_rows());
       shared.values.await(cursor);
       ptx::pin(weights), ptx::pin(out);
       ptx::wgmma_begin();
-      add_weighted_rows<T>(out, weights, shared.v[cursor.stage].down_columns());
+      add_weighted_rows<T>(out, weights, shared.v[cursor.stage].down_columns(col_of(warp) / kPanelCols));
       ptx::wgmma_commit();
       pass_turn();
 
       const Tile &tile = shared.tiles[count % kTiles], &closed = shared.tiles[(count - 1) % kTiles];
       Vec<float, 2> factors;
       if (opens && count > 0) {
-        factors = softmax.finish(p, closed, closed.first + 16 * warp);
+        factors = softmax.finish(p, closed, closed.first + row_of(warp));
         softmax = {};
       }
       await_product<1>(scores);
       shared.keys.release(cursor.stage);
 
-      const auto strip = [&] { return Strip<false>{tile, tile.head, tile.first + 16 * warp, step.key}; };
+      const auto strip = [&] { return Strip<false>{tile, tile.head, tile.first + row_of(warp), step.key}; };
       if (step.needs_mask) strip().hide(scores);
-      if constexpr (kModified) to_logits(scores, p);
+      if constexpr (kModified) to_logits<T>(scores, p);
       const Vec<float, 2> decay = softmax.step(scores, p);
       if (!opens) factors = decay;
       if constexpr (kModified) strip().drop(scores, p);
@@ -156,7 +165,7 @@ struct Sm90Forward {
       if (opens) {
         if (count > 0) write_output(shared, p, maps, closed, warp, out, factors);
         if (step.is_idle) return reclaim_staging();
-        each_index<kValue / 2>([&](int i) { out[i] = 0; });
+        each_index<kCols / 2>([&](int i) { out[i] = 0; });
       } else {
         rescale(out, factors);
       }
@@ -203,6 +212,9 @@ void launch_forward_sm90(const Gpu& gpu, const Params& p) {
     launch(sm90_forward_kernel<T, kHead, kConsumers, kModified>, gpu, persistent_shape<Kernel>(gpu, tiling), p, tiling,
            maps);
   };
+  if constexpr (kModified) {
+    if (sm90_head_size(p) == 512) return run(Constant<512>{}, Constant<2>{});
+  }
   if (sm90_head_size(p) == 256) return run(Constant<256>{}, Constant<2>{});
   if (sm90_head_size(p) == 192) return run(Constant<192>{}, Constant<2>{});
   if (sm90_head_size(p) == 128) return run(Constant<128>{}, Constant<2>{});

@@ -4,6 +4,7 @@
 // operands straight from global memory, and leaves its caller few registers to pay for.
 #pragma once
 
+#include "attention/float_products.cuh"
 #include "attention/scores.cuh"
 
 namespace fastops::attention {
@@ -18,14 +19,25 @@ FASTOPS_DEVICE void score_block(float (&scores)[8], const Params& p, const Tile&
     q[half] = p.q.at<T>(tile.batch, tile.first_query + smaller(query + row, tile.mask.queries - 1), tile.head);
     k[half] = p.k.at<T>(tile.batch, tile.first_key + smaller(key + row, tile.mask.keys - 1), tile.head / p.group);
   });
+  // Register r of an A operand, 32 bytes deep from column `first` on.
+  const auto word = [&](const T* const(&rows)[2], int first, int r) {
+    const int col = first + (r / 2 * 4 + threadIdx.x % 4) * kPerWord;
+    return col < p.q.size ? *reinterpret_cast<const uint32_t*>(rows[r % 2] + col) : 0;
+  };
+  float sums[8] = {};
 #pragma unroll 1
-  for (int first = 0; first < p.q.size; first += 8 * kPerWord) {
-    const auto word = [&](const T* row, int part) {
-      const int col = first + (4 * part + threadIdx.x % 4) * kPerWord;
-      return col < p.q.size ? *reinterpret_cast<const uint32_t*>(row + col) : 0;
-    };
-    const uint32_t a[4] = {word(q[0], 0), word(q[1], 0), word(q[0], 1), word(q[1], 1)};
-    each_index<2>([&](int half) { ptx::mma<T>(scores + 4 * half, a, word(k[half], 0), word(k[half], 1)); });
+  for (int first = 0; first < p.q.size; first += 16) {
+    if constexpr (is_half<T>) {
+      const uint32_t a[4] = {word(q, first, 0), word(q, first, 1), word(q, first, 2), word(q, first, 3)};
+      each_index<2>([&](int half) { ptx::mma<T>(sums + 4 * half, a, word(k, first, half), word(k, first, half + 2)); });
+    } else {
+      const auto block_of = [&](const T* const(&rows)[2]) {
+        return FloatBlock<T>::from([&](int part, int r) { return word(rows, first + 8 * part, r); });
+      };
+      block_of(q).add_dots_to(sums, block_of(k));
+    }
+    const bool ends_slice = is_wide(p.row_bytes()) && (first + 16) * sizeof(T) % kSliceBytes == 0;
+    if (ends_slice || first + 16 >= p.q.size) each_index<8>([&](int i) { scores[i] += sums[i], sums[i] = 0; });
   }
 }
 
@@ -41,7 +53,7 @@ FASTOPS_DEVICE void find_split_lse(const BackwardParams& p, const Tile& tile, in
     score_block<T>(scores, p, tile, query, key);
     strip.hide(scores);
     if (p.bias.data) strip.load_bias<T>(bias, p.bias);
-    if (p.is_modified()) to_logits(scores, p, bias);
+    if (p.is_modified()) to_logits<T>(scores, p, bias);
     each_index<2>([&](int half) {
       RowSum<float>& sum = sums[half];
       const auto row = Vec<float, 4>::from([&](int i) { return scores[i / 2 * 4 + 2 * half + i % 2]; });

@@ -113,7 +113,7 @@ def refused(error, message, **options):
 def draw_sizes(draw):
     """With one key, or a mask that leaves one, the scores get no gradient but rounding noise."""
     longest = math.isqrt(2 * draw.elements)
-    kv_heads, size = draw.randint(1, 2), draw.choice([draw.size(1, 256), 32, 64, 128])
+    kv_heads, size = draw.randint(1, 2), draw.choice([draw.size(1, 512), 32, 64, 128])
     return (
         draw.randint(1, 2),
         draw.size(1, longest),
@@ -143,7 +143,7 @@ def draw_options(draw, batch, queries, keys, query_heads):
 
 def draw_flash(draw):
     sizes = draw_sizes(draw)
-    return heads(*sizes, draw.choice([None, None, draw.size(1, 256)]), **draw_options(draw, *sizes[:4]))
+    return heads(*sizes, draw.choice([None, None, draw.size(1, 512)]), **draw_options(draw, *sizes[:4]))
 
 
 def draw_packed(draw):
@@ -182,6 +182,8 @@ CASES = [
             heads(2, 20, 40, 2, 1, 32, attn_mask=Random(2, 20, 40), key_mask=coin_flips(2, 40)),
             heads(2, 50, 35, 4, 2, 64, causal=True, window=12, sinks=Random(4), return_lse=True),
             heads(1, 150, 140, 2, 1, 192, 128, causal=True),
+            heads(1, 70, 90, 2, 1, 512, causal=True),
+            heads(1, 20, 35, 1, 1, 24, 328, attn_mask=Random(20, 35), sinks=Random(1)),
             heads(1, 2, 600, 6, 2, 24, sinks=Random(6)),
         ],
         empty=[heads(0, 4, 4, 2, 2, 32), heads(1, 0, 4, 2, 2, 32), heads(1, 4, 0, 2, 2, 32),
@@ -189,7 +191,7 @@ CASES = [
                heads(1, 4, 0, 2, 1, 8, sinks=Random(2))],
         bad=[
             (heads(1, 4, 4, 3, 2, 8), ValueError, r"k is \(1, 4, 2, 8\); expected \[1, length, a divisor of 3, 8\]"),
-            (heads(1, 4, 4, 1, 1, 264), ValueError, "head size of 1 to 256"),
+            (heads(1, 4, 4, 1, 1, 520), ValueError, "head size of 1 to 512"),
             (Sample(Random(1, 4, 1, 8), Random(1, 4, 1, 8), Random(1, 5, 1, 8)), ValueError, "shape of v"),
             refused(ValueError, "window is 0", window=0),
             refused(ValueError, r"window is \(-1, 0\)", window=(-1, 0)),
@@ -216,6 +218,7 @@ CASES = [
             heads(2, 777, 900, 4, 1, 96),
             heads(2, 1100, 1100, 8, 4, 256, causal=True),
             heads(2, 1100, 1300, 4, 4, 192, 128, causal=True),
+            heads(2, 1100, 1300, 2, 1, 512),
             heads(65536, 2, 2, 1, 1, 32),
             heads(1, 2, 2, 65536, 65536, 32),
         ),

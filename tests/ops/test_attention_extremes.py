@@ -102,6 +102,20 @@ def test_equal_huge_scores_after_usual_ones(kernels, path, dtype, queries, optio
     assert_ties_share_evenly(tied(queries, 600, level, dtype, kernels.device, 200), 200, **options)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.bfloat16, 64), (torch.bfloat16, 512), (torch.float32, 64), (torch.float32, 256)],
+    ids=dtype_name,
+)
+def test_backward_rounds_a_huge_score_alike_in_every_kernel(kernels, path, dtype, size):
+    """Equal keys, whose products with the queries are not exact. One rounding step of these scores is over 100."""
+    q, k, v = (torch.randn(1, length, 1, size) for length in (20, 1, 40))
+    inputs = with_gradients([q * 1e5, k.repeat(1, 40, 1, 1) * 1e5, v], dtype, kernels.device)
+    upstream = torch.randn_like(inputs[0])
+    (grad_v,) = torch.autograd.grad(F.flash_attention(*inputs), inputs[2], upstream)
+    torch.testing.assert_close(grad_v, upstream.sum(1, keepdim=True).expand_as(grad_v) / 40, rtol=0.02, atol=1e-3)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=dtype_name)
 def test_queries_that_the_lowest_float_masks_wholly(backend, path, dtype):
     """As left padding is in Hugging Face models. The bias absorbs the scores, so such a query takes the mean."""

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 SHORT = [(1, 1), (1, 150), (3, 530), (2, 5), (40, 1), (17, 129), (113, 203), (203, 113), (128, 128), (130, 270)]
 LONG = [(1, 1024), (5, 3000), (16, 515), (256, 256), (384, 1000), (1023, 1024), (1024, 1023), (2200, 2200)]
-SHORT_SEEDS = {"sm90": 60, "sm80": 40, "simt": 16}
+SHORT_SEEDS = {"sm90": 60, "sm80": 60, "simt": 16}
 
 
 def padding(rng, batch, keys):
@@ -35,7 +35,7 @@ def boundaries(rng, count, rows):
 def draw_problem(rng, lengths, most_heads, dtype):
     queries, keys = rng.choice(lengths)
     batch, kv_heads, group = rng.randint(1, 2), rng.randint(1, most_heads), rng.randint(1, most_heads + 1)
-    size = rng.choice([8, 32, 40, 64, 64, 96, 128, 128, 160, 256, 256])
+    size = rng.choice([8, 32, 40, 64, 64, 96, 128, 128, 160, 192, 256, 256, 320, 512])
     value_size = rng.choice([size, size, size, 24, 128])
     shapes = [(queries, kv_heads * group, size), (keys, kv_heads, size), (keys, kv_heads, value_size)]
     tensors = [torch.randn(batch, *shape).to(dtype) for shape in shapes]
@@ -116,7 +116,7 @@ def check_problem(seed, lengths, most_heads, dtypes, device):
 
 
 def dtypes_of(path):
-    return [*HALF_DTYPES, torch.float32, torch.float64] if path == "simt" else HALF_DTYPES
+    return HALF_DTYPES + {"sm90": [], "sm80": [torch.float32], "simt": [torch.float32, torch.float64]}[path]
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -12,6 +12,7 @@ import torch
 import fastops
 from fastops.models import GPT, GPTConfig, ResNet
 from tests.cases import CASES, matrix
+from tests.cases.attention import heads
 from tests.cases.spec import Indices, Random, Sample
 from tests.ops.comparison import (
     DTYPES,
@@ -120,6 +121,15 @@ def rarer_kernels(device):
     differentiate(fastops.functional.linear_cross_entropy, sample, torch.bfloat16, device)
 
 
+def attention_variants(device):
+    """Each size of the float32 kernels, and the pass that corrects delta."""
+    attend = partial(differentiate, fastops.functional.flash_attention)
+    for size in (32, 64, 128, 256):
+        for tf32 in (False, True):
+            attend(heads(1, 70, 90, 2, 1, size, causal=True), torch.float32, device, tf32=tf32)
+    attend(heads(1, 3, 33000, 1, 1, 8), torch.float16, device)
+
+
 def fused_function(device):
     function = fastops.fuse(lambda x, y, b: torch.relu(x * y + b))
     for cols in (64, 67):
@@ -137,6 +147,7 @@ def calls():
     whole = {
         "one row": partial(differentiate, fastops.functional.linear, matrix.layer((1,), 75, 1096), torch.bfloat16),
         "rarer kernels": rarer_kernels,
+        "attention variants": attention_variants,
         "GPT-2": partial(language_model, "gpt2", 0.0),
         "Llama with dropout": partial(language_model, "llama", 0.1),
         "ResNet with SGD": partial(image_model, fastops.optim.SGD),

@@ -10,6 +10,7 @@ from fastops.ops.attention.options import Options
 from fastops.ops.core.checks import complaint, shape_error
 from fastops.ops.core.copy import merge_dims
 from fastops.ops.core.layer import NoParameters, Parameters
+from fastops.ops.core.torch_internals import allows_tf32
 from fastops.ops.layers import attention as layer
 
 
@@ -92,7 +93,7 @@ def flash_attention(
         deterministic=deterministic,
     )
     inputs = (q, k, v) if cu_seqlens is None else (as_one_row(q), as_one_row(k), as_one_row(v))
-    out, lse = flash_attention_op(*inputs, *options, as_sinks(op, sinks, q, heads))
+    out, lse = flash_attention_op(*inputs, *options, as_sinks(op, sinks, q, heads), allows_tf32())
     return _results(out, lse, q, return_lse)
 
 

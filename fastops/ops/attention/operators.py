@@ -158,7 +158,7 @@ def sinks_gradient(grad: Tensor, grad_lse: MaybeTensor, out: Tensor, lse: Tensor
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     options = options_in(inputs[3:])
     ctx.save_for_backward(*output, *inputs[:3], sinks_in(inputs[3:]), *options[:TENSOR_COUNT])
-    ctx.settings = options[TENSOR_COUNT:]
+    ctx.settings, ctx.allow_tf32 = options[TENSOR_COUNT:], inputs[4 + len(options) :]
 
 
 @flash_attention_op.gradient(_save, outputs=2)
@@ -170,9 +170,9 @@ def _(ctx: Any, grad: MaybeTensor, grad_lse: MaybeTensor) -> tuple[MaybeTensor, 
     grads: list[MaybeTensor] = [None] * (3 + len(o))
     if needs_q or needs_k or needs_v or needs_bias:
         *grads[:3], bias_sums = flash_attention_backward(
-            grad, grad_lse, out, lse, needs_q, needs_k or needs_v, needs_bias, q, k, v, *o, sinks
+            grad, grad_lse, out, lse, needs_q, needs_k or needs_v, needs_bias, q, k, v, *o, sinks, *ctx.allow_tf32
         )
         grads[3] = bias_gradient(bias_sums, o.bias)
-    if sinks is not None and ctx.needs_input_grad[len(grads)]:
-        grads.append(sinks_gradient(o.in_order(grad), grad_lse, o.in_order(out), lse, sinks))
-    return tuple(grads)
+    if sinks is None or not ctx.needs_input_grad[len(grads)]:
+        return tuple(grads)
+    return *grads, sinks_gradient(o.in_order(grad), grad_lse, o.in_order(out), lse, sinks)

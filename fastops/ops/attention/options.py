@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 UNLIMITED = -1
 
 SCHEMA = (
@@ -16,7 +16,7 @@ SCHEMA = (
 TENSOR_COUNT = 6
 # These follow SCHEMA in the kernels' schemas. They are no part of Options, which lies in the middle of the layers'
 # schemas, where saved programs leave no room.
-EXTRAS_SCHEMA = "Tensor? sinks=None"
+EXTRAS_SCHEMA = "Tensor? sinks=None, bool allow_tf32=False"
 
 
 class Options(NamedTuple):

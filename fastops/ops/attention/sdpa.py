@@ -12,6 +12,7 @@ from fastops.ops.attention.options import UNLIMITED, Options
 from fastops.ops.core.checks import broadcast_shape, shape_error
 from fastops.ops.core.copy import merge_dims, to_dtype
 from fastops.ops.core.memo import by_signature
+from fastops.ops.core.torch_internals import allows_tf32
 
 _OP = "scaled_dot_product_attention"
 
@@ -85,5 +86,5 @@ def scaled_dot_product_attention(
         dropout=dropout_p,
         transposed=True,
     )
-    out = flash_attention_op(q, k, v, *options)[0]
+    out = flash_attention_op(q, k, v, *options, None, allows_tf32())[0]
     return out if len(batch) == 1 else out.view(*leading, *out.shape[2:])
