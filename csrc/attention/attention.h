@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "attention/sequences.h"
+#include "attention/tiled_bias.h"
 #include "common/dtype.h"
 #include "common/gpu.h"
 
@@ -68,18 +69,25 @@ struct Params {
   Factors<double> exact;
   Factors<float> factors;
   Dense bias;
-  Buffer sinks;         // for each head, a logit that joins every row and has no value
-  const int64_t* seed;  // null without dropout
-  uint32_t drop_below;  // out of 2^16
-  uint32_t* next_item;  // workspace: the counter from which persistent blocks draw their tiles
+  TiledBias tiled_bias;  // on the sm90 path
+  Buffer sinks;          // for each head, a logit that joins every row and has no value
+  const int64_t* seed;   // null without dropout
+  uint32_t drop_below;   // out of 2^16
+  uint32_t* next_item;   // workspace: the counter from which persistent blocks draw their tiles
 
   constexpr int head_size() const { return larger(q.size, v.size); }
   constexpr int row_bytes() const { return head_size() * size_of(dtype); }
   // Floats and wide heads have only the most general kernels, since their products outweigh all else.
   constexpr bool is_heavy() const { return dtype == DType::f32 || is_wide(row_bytes()); }
-  // Whether scores need more than a positive scale. Such calls get kernels of their own, and the rest pay nothing.
+  // Very many sequences that would each leave most of a usual tile empty. The general sm80 kernels have the smallest.
+  constexpr bool is_short() const {
+    const Sequences& s = sequences;
+    return larger(larger(s.queries, s.keys), head_size()) <= 64 && !s.packed && int64_t{s.batch} * heads >= 256;
+  }
+  // Whether the call takes the general kernels, as it must if scores need more than a positive scale. The rest pay
+  // nothing for that.
   constexpr bool is_modified() const {
-    return factors.cap > 0 || bias.data || seed || !(factors.scale > 0) || is_heavy();
+    return factors.cap > 0 || bias.data || seed || !(factors.scale > 0) || is_heavy() || is_short();
   }
   constexpr int64_t lse_offset(const Sequence& s, int head) const {
     return (int64_t{s.batch} * heads + head) * sequences.queries + s.first_query;
@@ -144,6 +152,9 @@ void forward_sm90(const Gpu& gpu, const Params& p);
 void backward_simt(const Gpu& gpu, const BackwardParams& p);
 void backward_sm80(const Gpu& gpu, const BackwardParams& p);
 void backward_sm90(const Gpu& gpu, const BackwardParams& p);
+
+void tile_bias(const Gpu& gpu, const Params& p, bool transposed);
+void untile_bias_gradient(const Gpu& gpu, const BackwardParams& p);
 
 // Fills the workspaces that the tensor-core backward kernels start from.
 void prepare_backward(const Gpu& gpu, const BackwardParams& p);

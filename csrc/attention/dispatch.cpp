@@ -25,6 +25,7 @@ void find_row_terms(const Gpu& gpu, const BackwardParams& p) {
 }  // namespace
 
 void forward_sm90(const Gpu& gpu, const Params& p) {
+  if (p.bias.data) tile_bias(gpu, p, false);
   with_half_unit(p, [&]<typename T>(T, auto modified) { launch_forward_sm90<T, modified.value>(gpu, p); });
 }
 
@@ -33,9 +34,11 @@ void forward_sm80(const Gpu& gpu, const Params& p) {
 }
 
 void backward_sm90(const Gpu& gpu, const BackwardParams& p) {
+  if (p.bias.data) tile_bias(gpu, p, true);
   find_row_terms(gpu, p);
   with_half_unit(p, [&]<typename T>(T, auto modified) { launch_backward_sm90<T, modified.value>(gpu, p); });
   finish_query_gradient(gpu, p);
+  if (p.grad_bias.data) untile_bias_gradient(gpu, p);
 }
 
 void backward_sm80(const Gpu& gpu, const BackwardParams& p) {

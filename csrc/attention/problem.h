@@ -35,9 +35,10 @@ class Attention {
     const bool fits_tensor_cores = p.dtype != DType::f64 && size % vector_width() == 0 &&
                                    value_size % vector_width() == 0 &&
                                    larger(size, value_size) * size_of(p.dtype) <= kMaxRowBytes;
+    p.q.size = size, p.v.size = value_size;
     // TMA cannot describe an empty tensor, and does not stop at a length, past which a cache may hold anything.
-    const bool fits_sm90 =
-        size_of(p.dtype) == 2 && !options.bias && !options.key_lengths && !q.is_empty() && !k.is_empty();
+    const bool fits_sm90 = size_of(p.dtype) == 2 && !options.key_lengths && !q.is_empty() && !k.is_empty() &&
+                           !p.is_short() && (!options.bias || tiles_like(p.bias));
     path = smaller(best_path(call.gpu()), !fits_tensor_cores ? Path::simt : fits_sm90 ? Path::sm90 : Path::sm80);
 
     out_shape = {batch, queries, heads, value_size};
@@ -85,6 +86,12 @@ class Attention {
   template <typename T>
   T* workspace(int64_t count) {
     return call.workspace(count, sizeof(T) == 4 ? DType::i32 : DType::i64).template as<T>();
+  }
+
+  // Whether the sm90 kernels can take the bias, in tiles that are broadcast as `dense` is. They have no registers
+  // left for a cap beside it.
+  bool tiles_like(const Dense& dense) {
+    return p.head_size() <= 128 && p.factors.cap == 0 && p.tiled_bias.lay_out(p.sequences, p.heads, dense.strides);
   }
 
   int vector_width() const { return 16 / size_of(p.dtype); }
@@ -157,6 +164,7 @@ inline Tensor Attention::forward(const HeadsView& out) {
 
   const bool decodes = path != Path::simt && suits_decoding(p);
   if (path == Path::sm90 && !decodes) p.next_item = workspace<uint32_t>(1);
+  if (path == Path::sm90 && p.bias.data) p.tiled_bias.values = workspace<float>(p.tiled_bias.size());
   // Decoding is short enough for a launch to count, so its kernel checks the lengths itself.
   if (Buffer& lengths = inputs.key_lengths; decodes && lengths && lengths.dtype == DType::i32)
     p.sequences.key_lengths = std::exchange(lengths, {}).as<int32_t>();
@@ -193,7 +201,8 @@ inline MaybeTensor Attention::backward(const HeadsView& grad_out, const MaybeTen
 inline void Attention::launch_backward(bool needs_bias, bool deterministic) {
   // The sm90 kernel forms all three. A gradient that is not wanted has no head size.
   const bool needs_all = p.grad_q.size && p.grad_k.size;
-  if (!needs_all) path = smaller(path, Path::sm80);
+  // The gradient of a bias may be larger than the bias, if that is an expanded view, or if it must repeat exactly.
+  if (!needs_all || (needs_bias && (deterministic || !tiles_like(p.grad_bias)))) path = smaller(path, Path::sm80);
   const auto pad_queries = [&](int padding) {
     p.sequences.padding = padding;
     return p.sequences.batch * p.sequences.padded_queries() * p.heads;
@@ -209,7 +218,7 @@ inline void Attention::launch_backward(bool needs_bias, bool deterministic) {
   const int64_t key_rows = int64_t{p.sequences.batch} * p.kv_heads * p.sequences.keys;
   const bool sums_fit =
       whole_rows <= 4 * larger(query_rows(), key_rows) || whole_rows * sm90_head_size(p) <= kSmallSums;
-  const bool may_sum = sums_fit && !p.is_heavy();
+  const bool may_sum = sums_fit && !p.is_heavy() && !p.is_short();
   if (!may_sum) path = Path::sm80;
   // The sm80 path has a kernel for dQ alone, which is slower, but repeats exactly and gives the bias's gradient.
   const bool sums_grad_q = path == Path::sm90 || (may_sum && needs_all && !needs_bias && !deterministic);
@@ -224,6 +233,8 @@ inline void Attention::launch_backward(bool needs_bias, bool deterministic) {
   p.next_item = workspace<uint32_t>(1 + (has_flags ? sums / kChunkSize : 0));
   if (has_flags) p.flags = p.next_item + 1;
   p.deterministic = deterministic;
+  if (p.bias.data) p.tiled_bias.values = workspace<float>(p.tiled_bias.size());
+  if (needs_bias) p.tiled_bias.grads = workspace<float>(p.tiled_bias.size());
   backward_sm90(call.gpu(), p);
 }
 

@@ -68,6 +68,24 @@ FASTOPS_DEVICE void to_logits(float (&scores)[N], const Params& p, const float* 
   to_logits<T>(scores, p, [&](int i) { return bias ? bias[i] : 0; }, [](int, float) {});
 }
 
+// A logit becomes its probability if dropout keeps it, and its entry of dO V^T becomes its gradient.
+FASTOPS_DEVICE void differentiate_logit(float& logit, float& grad, bool is_kept, float lse, float delta,
+                                        const Params& p) {
+  const float probability = fast_exp(logit - lse);
+  grad = probability * ((is_kept ? grad * p.factors.keep : 0) - delta);
+  logit = is_kept ? probability : 0;
+}
+
+// In a block of a TiledBias, the place of a thread's four values from index i on.
+FASTOPS_DEVICE int place_in_block(int i) { return i * kWarpSize + threadIdx.x % kWarpSize * 4; }
+
+FASTOPS_DEVICE void load_block(float (&values)[8], const float* block) {
+  each_index<2>([&](int run) {
+    const Packed<float, 4> packed = load_aligned<4>(block + place_in_block(4 * run));
+    each_index<4>([&](int i) { values[4 * run + i] = packed.get(i); });
+  });
+}
+
 // The place of a strip, whose rows are queries or, transposed, keys. Both numbers are multiples of 16.
 template <bool kTransposed>
 struct Strip {
@@ -128,15 +146,30 @@ struct Strip {
 
   // Bit j says whether dropout keeps the value at index first + j, for the eight of one block.
   FASTOPS_DEVICE uint32_t survivors(const Dropout& dropout, int first) const {
-    Vec<uint32_t, 4> words[2] = {dropout.draw(query_of(first), key_of(first))};
-    if (kTransposed) words[1] = dropout.draw(query_of(first + 1), key_of(first));
+    // Transposed, a thread needs half of each of two draws, and the thread of the next key the other halves.
+    const int is_odd = kTransposed && accumulator_row(0) % 2;
+    const Vec<uint32_t, 4> words = dropout.draw(query_of(first) + is_odd, key_of(first));
     uint32_t kept = 0;
     each_index<8>([&](int j) {
-      kept |= (kTransposed ? dropout.keeps(words[j % 2], j / 4, half_of(j), accumulator_row(0) % 2)
-                           : dropout.keeps(words[0], half_of(j), j / 4, j % 2))
-              << j;
+      kept |= dropout.keeps(words, kTransposed ? j / 4 : half_of(j), kTransposed ? half_of(j) : j / 4, j % 2) << j;
     });
+    if constexpr (kTransposed) {
+      const uint32_t other = __shfl_xor_sync(kAllLanes, kept, 4);
+      return is_odd ? (other >> 1 & 0x55) | (kept & 0xaa) : (kept & 0x55) | (other << 1 & 0xaa);
+    }
     return kept;
+  }
+
+  // The same for a whole strip, 32 values to a word.
+  template <int kWords>
+  FASTOPS_DEVICE void find_survivors(uint32_t (&kept)[kWords], const Params& p) const {
+    each_index<kWords>([&](int word) { kept[word] = p.seed ? 0 : ~0u; });
+    if (!p.seed) return;
+    const Dropout dropout(p, sequence, head);
+#pragma unroll 1
+    for (int first = 0; first < 32; first += 8)
+      each_index<kWords>([&](int word)
+                             FASTOPS_INLINE { kept[word] |= survivors(dropout, 32 * word + first) << first; });
   }
 
   template <int N>
@@ -180,11 +213,9 @@ struct Strip {
       if (split) subtract_split_lse(logits, split, first);
       each_index<8>([&](int j) {
         const int i = first + j;
-        const float probability = fast_exp(logits[j] - lse(i));
-        const float grad_logit = probability * ((kept >> j & 1 ? grads[i] * p.factors.keep : 0) - delta(i));
-        scores[i] = kept >> j & 1 ? probability : 0;
-        grads[i] = grad_logit * derivatives[j];
-        if (bias) bias[i] = grad_logit;
+        differentiate_logit(scores[i], grads[i], kept >> j & 1, lse(i), delta(i), p);
+        if (bias) bias[i] = grads[i];
+        grads[i] *= derivatives[j];
       });
     });
   }

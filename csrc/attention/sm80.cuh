@@ -24,7 +24,7 @@ void with_head_size(const Params& p, Visit&& visit) {
     if (has_narrow_values(p)) return visit(Constant<192>{});
   }
   constexpr int kWidest = kMaxRowBytes / sizeof(T);
-  with_padded_head_size<(kModified && is_half<T> ? 64 : 32), (kModified ? kWidest : kWidest / 2)>(p, visit);
+  with_padded_head_size<32, (kModified ? kWidest : kWidest / 2)>(p, visit);
 }
 
 // The same rows of Q and dO, or of K and V.

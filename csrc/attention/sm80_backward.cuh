@@ -22,7 +22,7 @@ struct BackwardShared {
   // The sizes fill the registers without spilling, or else the shared memory.
   static constexpr int streamed_rows() {
     if (kHead * sizeof(T) >= 512) return 16;
-    if (kSide == Side::keys) return kHead > 128 ? 16 : kHead == 32 && is_half<T> ? 64 : 32;
+    if (kSide == Side::keys) return kHead > 128 ? 16 : kHead == 32 && !kModified ? 64 : 32;
     return kHead >= 128 || kModified ? 32 : 64;
   }
   static constexpr int kStrips = kModified || kHead > (kSide == Side::keys ? 64 : 128) ? 1 : 2;
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     using Shared = QueryShared<T, kHead, kModified>;
     auto& shared = *dynamic_shared<Shared>();
     if (!find_tile<Side::queries, Shared::kOwned>(p, tiling, blockIdx.x, shared.tile)) return;
-    using Warps = Shared::Warps;
+    using Warps = typename Shared::Warps;
     Strips<Shared::kStrips, Warps::kKeyCols> grad_q;
     stream_score_gradients<T, kModified>(
         shared, p, [&](const auto& strip, const auto& grads, const auto& grad_logits, const auto& k) FASTOPS_INLINE {
@@ -190,7 +190,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 // The block walks every query head of its group, so no other block adds to its rows.
 template <typename T, int kHead, bool kModified, bool kForK, bool kForV, typename Shared>
 FASTOPS_DEVICE void sum_key_gradients(Shared& shared, const BackwardParams& p) {
-  using Warps = Shared::Warps;
+  using Warps = typename Shared::Warps;
   constexpr int kStrips = Shared::kStrips, kQueries = Shared::kStreamed;
   const Tile& tile = shared.tile;
   const Mask& mask = tile.mask;

@@ -16,7 +16,9 @@ template <typename T, int kHead, bool kModified>
 struct ForwardShared {
   using Warps = WarpLayout<T, kHead>;
   static constexpr int kStrips = kModified || kHead > 128 ? 1 : 2, kQueries = Warps::kDown * 16 * kStrips;
-  static constexpr int kKeys = Warps::kSliced ? 16 : kStrips * kHead * sizeof(T) > 256 ? 32 : 64;
+  static constexpr int kKeys = Warps::kSliced || (std::is_same_v<T, float> && kHead == 128) ? 16
+                               : kStrips * kHead * sizeof(T) > 256                          ? 32
+                                                                                            : 64;
   SharedTile<T, kQueries, next_power_of_two(kHead)> q;
   TilePair<T, kKeys, kHead> keys[2];
   std::conditional_t<Warps::kSliced, PartialScores, char> partial;
@@ -28,7 +30,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     sm80_forward_kernel(const __grid_constant__ Params p, const __grid_constant__ Tiling tiling) {
   if constexpr (ptx::kHasSm80) {
     using Shared = ForwardShared<T, kHead, kModified>;
-    using Warps = Shared::Warps;
+    using Warps = typename Shared::Warps;
     constexpr int kStrips = Shared::kStrips, kKeys = Shared::kKeys;
     auto& shared = *dynamic_shared<Shared>();
     if (!find_tile<Side::queries, Shared::kQueries>(p, tiling, blockIdx.x, shared.tile)) return;

@@ -24,7 +24,7 @@ struct BackwardMaps {
 //   192, 128    64 x 64          both all   by columns    by columns, in two rounds
 //   256         64 x 64          both all   by columns    by columns, in two rounds
 // At 192, both form the middle 64 columns of dK and dQ, so that they run the same code. The second drops its copy.
-template <typename T, int kHead, bool kModified>
+template <typename T, int kHead, bool kModified, bool kBiased>
 struct Sm90Backward {
   static constexpr bool kWide = kHead > 128, kOverlaps = kHead == 192;
   static constexpr int kValue = value_size_for(kHead), kQueries = kHead == 64 ? 128 : 64, kKeys = kWide ? 64 : 128;
@@ -57,7 +57,7 @@ struct Sm90Backward {
     }
   };
   struct Step {
-    int head, query;
+    int head, query, bias_offset;
     bool needs_mask;  // Also set with `split`, so that a usual step tests nothing else.
     const SplitLse<float>* split;
   };
@@ -106,9 +106,10 @@ struct Sm90Backward {
         constexpr int kTermBytes = sizeof(shared.lse[0]);
         const int64_t padded = p.padded_offset(tile, head) + query;
         const auto* split = split_lse_if(static_cast<float*>(p.row_lse)[padded], p, tile, head);
-        const Step step{head, query, !tile.mask.allows_all(query, kQueries, tile.first, kKeys) || split, split};
+        const Step step{head, query, 0, !tile.mask.allows_all(query, kQueries, tile.first, kKeys) || split, split};
         shared.queries.await_free(queries);
         shared.steps[queries.stage] = step;
+        if (kBiased) shared.steps[queries.stage].bias_offset = p.tiled_bias.offset(tile.batch, head, query, tile.first);
         ptx::Mbarrier& full = shared.queries.expect(queries, sizeof(shared.q[0]) + 2 * kTermBytes);
         shared.q[queries.stage].load(maps.q, tile.batch, tile.first_query + query, head, full);
         ptx::bulk_load(shared.lse[queries.stage], static_cast<float*>(p.row_lse) + padded, kTermBytes, full);
@@ -194,6 +195,22 @@ struct Sm90Backward {
       hand_over(grad_q, kWide && !drops_first(index) ? 1 : parity ^ 1);
     }
 
+    // The warp's `block`-th in this step, among the tiles of the bias or of its gradient.
+    FASTOPS_DEVICE float* bias_block(float* tiles, int block) const {
+      return tiles + (shared.steps[queries.stage].bias_offset + p.tiled_bias.offset(0, 0, 16 * block, key_row));
+    }
+
+    // Waits for the scores, after which kPending products were started, and makes logits of them.
+    template <int kPending>
+    FASTOPS_DEVICE void add_bias(float (&scores)[kQueries / 2]) const {
+      float bias[kQueries / 2];
+      each_index<kQueries / 16>(
+          [&](int block) { load_block(part_of<8>(bias, block), bias_block(p.tiled_bias.values, block)); });
+      await_product<kPending>(scores);
+      each_index<kQueries / 2>([&](int i) { scores[i] = fmaf(scores[i], p.factors.scale, bias[i]); });
+      ptx::pin(scores);
+    }
+
     // Leaves the step's last chunk of dQ running, and hands over that of the step before, if it `follows` one.
     FASTOPS_DEVICE void step(float (&grad_k)[kKeyCols / 2], float (&grad_v)[kValueCols / 2], const Tile& tile,
                              int key_stage, bool follows) {
@@ -209,25 +226,31 @@ struct Sm90Backward {
         await_product<1>(grad_q);
         if (follows) hand_over_last(grad_q);
       }
+      const Step& note = shared.steps[queries.stage];
+      const auto strip = [&](int col) { return Strip<true>{tile, note.head, note.query + col, tile.first + key_row}; };
+      uint32_t kept[kQueries / 64];  // Beside a bias, only now are there registers for the draws.
+      if constexpr (kBiased) strip(0).find_survivors(kept, p);
+      // With 128 queries, the bias must pass through the registers that dP takes next.
+      if constexpr (kBiased && kQueries == 128) add_bias<0>(scores);
       shared.grads.await(grads);
       start_product<T, kValue>(grad_scores, shared.v[key_stage].along_rows(key_block), grad_out.along_rows());
       if (kTakesTurns) ptx::pass_barrier(3 - index, 2 * kWarpgroupSize);
 
-      const Step& note = shared.steps[queries.stage];
       const bool needs_mask = note.needs_mask;
-      const auto strip = [&](int col) { return Strip<true>{tile, note.head, note.query + col, tile.first + key_row}; };
       const float *lse = shared.lse[queries.stage], *delta = shared.delta[queries.stage];
       const auto exponentiate = [&](int i) {
         scores[i] = ptx::exp2_approx(fmaf(scores[i], p.factors.scale_log2, -of_column(lse, i)));
       };
-      // The products of the first half start while the second is worked on. A few exponentials fill the wait for dP.
-      constexpr int kParts = 2, kPart = kQueries / 2 / kParts, kAhead = kModified ? 0 : kQueries / 8;
+      // The products of one part start while the next is worked on. A few exponentials fill the wait for dP.
+      constexpr int kParts = kBiased ? kQueries / 32 : 2, kPart = kQueries / 2 / kParts,
+                    kAhead = kModified ? 0 : kQueries / 8;
 
       if (kStagesResults && !follows) reclaim_staging();
+      if constexpr (kBiased && kQueries < 128) add_bias<1>(scores);
       await_product<1>(scores);
       if (needs_mask) {
         strip(0).hide(scores);
-        if (!kModified && note.split) strip(0).subtract_split_lse(scores, note.split);
+        if ((!kModified || kBiased) && note.split) strip(0).subtract_split_lse(scores, note.split);
       }
       if constexpr (kAhead > 0) {
         each_index<kAhead>(exponentiate);
@@ -239,7 +262,19 @@ struct Sm90Backward {
       uint32_t weights[kParts][kPart / 2], grad_weights[kParts][kPart / 2];
       static_for<kParts>([&](auto part) FASTOPS_INLINE {
         constexpr int kFirst = part * kPart;
-        if constexpr (kModified) {
+        if constexpr (kBiased) {
+          each_index<kPart>([&](int i) {
+            i += kFirst;
+            differentiate_logit(scores[i], grad_scores[i], kept[i / 32] >> i % 32 & 1, of_column(lse, i),
+                                of_column(delta, i), p);
+          });
+          if (p.tiled_bias.grads) {
+            each_index<kPart / 4>([&](int run) {
+              const int i = kFirst + 4 * run;
+              ptx::add_floats(bias_block(p.tiled_bias.grads, i / 8) + place_in_block(i % 8), grad_scores + i);
+            });
+          }
+        } else if constexpr (kModified) {
           strip(2 * kFirst)
               .template differentiate<T>(
                   part_of<kPart>(scores, part), part_of<kPart>(grad_scores, part), nullptr, p, note.split,
@@ -321,12 +356,12 @@ struct Sm90Backward {
   };
 };
 
-template <typename T, int kHead, bool kModified>
+template <typename T, int kHead, bool kModified, bool kBiased>
 __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
     sm90_backward_kernel(const __grid_constant__ BackwardParams p, const __grid_constant__ Tiling tiling,
                          const __grid_constant__ BackwardMaps maps) {
   if constexpr (ptx::kHasSm90 && is_half<T>) {
-    using Kernel = Sm90Backward<T, kHead, kModified>;
+    using Kernel = Sm90Backward<T, kHead, kModified, kBiased>;
     constexpr int kConsumerWarps = Kernel::kConsumerWarps;
     auto& shared = *dynamic_shared<typename Kernel::Shared>();
     const int warp = warp_index();
@@ -355,8 +390,8 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
 
 template <typename T, bool kModified>
 void launch_backward_sm90(const Gpu& gpu, const BackwardParams& p) {
-  const auto run = [&]<int kHead>(Constant<kHead>) {
-    using Kernel = Sm90Backward<T, kHead, kModified>;
+  const auto run = [&]<int kHead, bool kBiased = false>(Constant<kHead>, std::bool_constant<kBiased> = {}) {
+    using Kernel = Sm90Backward<T, kHead, kModified, kBiased>;
     const Tiling tiling(p.sequences, Side::keys, Kernel::kKeys, p.kv_heads, gpu.multiprocessors);
     const BackwardMaps maps{map_of(gpu, p, p.q, Side::queries, Kernel::kQueries),
                             map_of(gpu, p, p.k, Side::keys, Kernel::kKeys),
@@ -364,8 +399,13 @@ void launch_backward_sm90(const Gpu& gpu, const BackwardParams& p) {
                             map_of(gpu, p, p.grad_out, Side::queries, Kernel::kQueries),
                             map_of(gpu, p, p.grad_k, Side::keys, 16),
                             map_of(gpu, p, p.grad_v, Side::keys, 16)};
-    launch(sm90_backward_kernel<T, kHead, kModified>, gpu, persistent_shape<Kernel>(gpu, tiling), p, tiling, maps);
+    launch(sm90_backward_kernel<T, kHead, kModified, kBiased>, gpu, persistent_shape<Kernel>(gpu, tiling), p, tiling,
+           maps);
   };
+  if constexpr (kModified) {
+    if (p.bias.data)
+      return sm90_head_size(p) == 64 ? run(Constant<64>{}, std::true_type{}) : run(Constant<128>{}, std::true_type{});
+  }
   switch (sm90_head_size(p)) {
     case 64: return run(Constant<64>{});
     case 128: return run(Constant<128>{});

@@ -19,14 +19,16 @@ struct ForwardMaps {
   TensorMap q, k, v, out;
 };
 
-template <typename T, int kHead, int kConsumers, bool kModified>
+template <typename T, int kHead, int kConsumers, bool kModified, bool kBiased>
 struct Sm90Forward {
   // At head size 512 the registers hold half of the output. Both consumers then form the scores of the same queries.
   static constexpr bool kSharesQueries = kHead == 512;
   static constexpr int kValue = value_size_for(kHead), kCols = kSharesQueries ? kValue / kConsumers : kValue;
-  static constexpr int kQueries = kSharesQueries ? 64 : 64 * kConsumers, kKeys = kModified && kHead > 64 ? 64
-                                                                                 : kHead == 256          ? 80
-                                                                                                         : 128;
+  static constexpr int kQueries = kSharesQueries ? 64 : 64 * kConsumers, kKeys = kBiased || (kModified && kHead > 64)
+                                                                                     ? 64
+                                                                                 : kHead == 256 ? 80
+                                                                                                : 128;
+  static_assert(!kBiased || kKeys == TiledBias::kForwardKeys);
   static constexpr int kStages = kHead == 64 ? 3 : kHead == 512 ? 1 : 2, kQueryBuffers = kHead > 128 ? 1 : kStages;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
@@ -113,6 +115,16 @@ struct Sm90Forward {
     }
   }
 
+  // An idle step has no tile, and one that sees nothing may lie past the keys. Any block serves those.
+  static FASTOPS_DEVICE void load_bias(float (&bias)[kKeys / 2], const Params& p, const Tile& tile, Step step,
+                                       int warp) {
+    const TiledBias& tiles = p.tiled_bias;
+    const int key = smaller(step.key, p.sequences.keys / 16 * 16);
+    const float* first =
+        tiles.values + (step.is_idle ? 0 : tiles.offset(tile.batch, tile.head, tile.first + row_of(warp), key));
+    each_index<kKeys / 16>([&](int block) { load_block(part_of<8>(bias, block), first + block * tiles.strides[3]); });
+  }
+
   static FASTOPS_DEVICE void consume(Shared& shared, const Params& p, const ForwardMaps& maps, int warp) {
     const int consumer = warp / 4;
     const auto pass_turn = [&] { ptx::pass_barrier(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
@@ -127,6 +139,8 @@ struct Sm90Forward {
     for (bool opens = true;;) {
       float scores[kKeys / 2];
       const Step step = shared.steps[cursor.stage];
+      float bias[kKeys / 2];
+      if constexpr (kBiased) load_bias(bias, p, shared.tiles[count % kTiles], step, warp);
       ptx::wait_at_barrier(1 + consumer, 2 * kWarpgroupSize);
       start_product<T, kHead>(scores, shared.q[count % kQueryBuffers].along_rows(kSharesQueries ? 0 : consumer),
                               shared.k[cursor.stage].along_rows());
@@ -148,7 +162,7 @@ struct Sm90Forward {
 
       const auto strip = [&] { return Strip<false>{tile, tile.head, tile.first + row_of(warp), step.key}; };
       if (step.needs_mask) strip().hide(scores);
-      if constexpr (kModified) to_logits<T>(scores, p);
+      if constexpr (kModified) to_logits<T>(scores, p, kBiased ? bias : nullptr);
       const Vec<float, 2> decay = softmax.step(scores, p);
       if (!opens) factors = decay;
       if constexpr (kModified) strip().drop(scores, p);
@@ -175,12 +189,12 @@ struct Sm90Forward {
   }
 };
 
-template <typename T, int kHead, int kConsumers, bool kModified>
+template <typename T, int kHead, int kConsumers, bool kModified, bool kBiased>
 __global__ void __launch_bounds__((kConsumers + 1) * kWarpgroupSize, 1)
     sm90_forward_kernel(const __grid_constant__ Params p, const __grid_constant__ Tiling tiling,
                         const __grid_constant__ ForwardMaps maps) {
   if constexpr (ptx::kHasSm90 && is_half<T>) {
-    using Kernel = Sm90Forward<T, kHead, kConsumers, kModified>;
+    using Kernel = Sm90Forward<T, kHead, kConsumers, kModified, kBiased>;
     auto& shared = *dynamic_shared<typename Kernel::Shared>();
     const int warp = warp_index();
     if (threadIdx.x == 0) {
@@ -203,16 +217,19 @@ __global__ void __launch_bounds__((kConsumers + 1) * kWarpgroupSize, 1)
 
 template <typename T, bool kModified>
 void launch_forward_sm90(const Gpu& gpu, const Params& p) {
-  const auto run = [&]<int kHead, int kConsumers>(Constant<kHead>, Constant<kConsumers>) {
-    using Kernel = Sm90Forward<T, kHead, kConsumers, kModified>;
+  const auto run = [&]<int kHead, int kConsumers, bool kBiased = false>(Constant<kHead>, Constant<kConsumers>,
+                                                                        std::bool_constant<kBiased> = {}) {
+    using Kernel = Sm90Forward<T, kHead, kConsumers, kModified, kBiased>;
     const Tiling tiling(p.sequences, Side::queries, Kernel::kQueries, p.heads, gpu.multiprocessors);
     const ForwardMaps maps{map_of(gpu, p, p.q, Side::queries, Kernel::kQueries),
                            map_of(gpu, p, p.k, Side::keys, Kernel::kKeys),
                            map_of(gpu, p, p.v, Side::keys, Kernel::kKeys), map_of(gpu, p, p.out, Side::queries, 16)};
-    launch(sm90_forward_kernel<T, kHead, kConsumers, kModified>, gpu, persistent_shape<Kernel>(gpu, tiling), p, tiling,
-           maps);
+    launch(sm90_forward_kernel<T, kHead, kConsumers, kModified, kBiased>, gpu, persistent_shape<Kernel>(gpu, tiling), p,
+           tiling, maps);
   };
   if constexpr (kModified) {
+    if (p.bias.data && sm90_head_size(p) == 64) return run(Constant<64>{}, Constant<2>{}, std::true_type{});
+    if (p.bias.data) return run(Constant<128>{}, Constant<2>{}, std::true_type{});
     if (sm90_head_size(p) == 512) return run(Constant<512>{}, Constant<2>{});
   }
   if (sm90_head_size(p) == 256) return run(Constant<256>{}, Constant<2>{});

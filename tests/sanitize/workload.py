@@ -122,11 +122,13 @@ def rarer_kernels(device):
 
 
 def attention_variants(device):
-    """Each size of the float32 kernels, and the pass that corrects delta."""
+    """Each size of the float32 kernels, a shared bias with dropout, and the pass that corrects delta."""
     attend = partial(differentiate, fastops.functional.flash_attention)
     for size in (32, 64, 128, 256):
         for tf32 in (False, True):
             attend(heads(1, 70, 90, 2, 1, size, causal=True), torch.float32, device, tf32=tf32)
+    for size in (64, 128):
+        attend(heads(2, 135, 150, 4, 1, size, attn_mask=Random(135, 150), dropout_p=0.1), torch.bfloat16, device)
     attend(heads(1, 3, 33000, 1, 1, 8), torch.float16, device)
 
 
