@@ -22,7 +22,9 @@ struct FloatBlock {
   static FASTOPS_DEVICE FloatBlock from(Word&& word) {
     FloatBlock block;
     each_index<8>([&](int i) {
-      const uint32_t whole = word(i / 4, i % 4), high = ptx::round_to_tf32(whole);
+      // Integer rounding is shorter before Hopper. It can lose a NaN, but the low part then keeps it.
+      const uint32_t whole = word(i / 4, i % 4),
+                     high = kSplits ? (whole + 0x1000) & ~0x1fffu : ptx::round_to_tf32(whole);
       block.high[i / 4][i % 4] = high;
       block.low[i / 4][i % 4] = __float_as_uint(__uint_as_float(whole) - __uint_as_float(high));
     });

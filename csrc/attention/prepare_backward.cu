@@ -5,6 +5,7 @@
 //
 // Eight lanes share a query. Bound by memory: it reads O and dO, and zeroes the sums of dQ or their flags.
 #include "attention/split_lse.cuh"
+#include "common/ptx/sm90.cuh"
 #include "common/runtime/launch.cuh"
 
 namespace fastops::attention {
@@ -38,7 +39,9 @@ FASTOPS_DEVICE void split_block(const BackwardParams& p, const Tiling& tiling, u
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kBlockThreads, is_half<T> ? 4 : 2)
+__global__ void __launch_bounds__(kBlockThreads, !is_half<T>     ? 2
+                                                 : ptx::kHasSm90 ? 4
+                                                                 : 3)
     prepare_backward_kernel(const __grid_constant__ BackwardParams p, const Tiling tiling, int sum_cols) {
   ptx::await_previous_kernel();
   if (p.next_item && blockIdx.x + threadIdx.x == 0) *p.next_item = 0;

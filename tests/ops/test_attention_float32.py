@@ -53,6 +53,14 @@ def test_truncation_does_not_build_up_over_many_keys(kernels):
     assert (out / exact).mean().item() == pytest.approx(1, abs=3e-7)
 
 
+@pytest.mark.parametrize("place", range(3))
+def test_a_nan_of_all_ones_reaches_the_output(kernels, place):
+    """It is the NaN that a GPU makes, and rounding it as an integer carries into the sign."""
+    inputs = [x.detach() for x in qkv(1, 5, 8, kernels.device)]
+    inputs[place].view(torch.int32)[0, 0, 0, 0] = 2**31 - 1
+    assert F.flash_attention(*inputs)[0, 0, 0, 0].isnan()
+
+
 @pytest.mark.parametrize("attend", [F.flash_attention, packed, drop_in])
 @pytest.mark.parametrize("size", [32, 64, 128, 256])
 def test_tf32_only_where_torch_allows_it(kernels, request, attend, size):
