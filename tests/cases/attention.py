@@ -167,7 +167,7 @@ CASES = [
             heads(1, 113, 203, 1, 1, 64),
             heads(1, 70, 140, 2, 1, 128, causal=True),
             heads(1, 170, 20, 1, 1, 40, causal=True),
-            heads(2, 1, 65, 2, 2, 16, scale=0.5),
+            heads(16, 1, 65, 2, 2, 16, scale=0.5),  # With few queries, the size of PyTorch's error is luck.
             heads(1, 9, 9, 1, 1, 16, scale=-0.3),
             heads(1, 10, 35, 2, 1, 21),
             heads(1, 70, 90, 1, 1, 256, causal=True),
