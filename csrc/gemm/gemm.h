@@ -70,10 +70,6 @@ inline Path path_for(const Gpu& gpu, const Problem& p, bool allow_tf32) {
   return fits_tma ? best : smaller(best, Path::sm80);
 }
 
-// wgmma takes TF32 only with k contiguous. This says whether it saves more than copying the transposed operands costs;
-// otherwise the sm80 kernel reads them in place.
-bool suits_tf32_wgmma(const Gpu& gpu, const Problem& p);
-
 Plan make_plan(const Gpu& gpu, const ProblemShape& p, Path path);
 
 // For two products that do not depend on each other: one after the other, or if that is quicker, side by side on a part

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "common/plan_cache.h"
+#include "gemm/planning.h"
 #include "gemm/scheduler.h"
 
 namespace fastops::gemm {
@@ -38,7 +39,7 @@ constexpr TileCost kSm80Costs[] = {{"sm80", TileName::sm80, 2, 1750, 4000}};
 constexpr TileCost kSimtCosts[] = {{"simt", TileName::simt, 2, 5000, 4000}};
 constexpr TileCost kSkinnyCosts[] = {{"skinny", TileName::skinny, 2, 200, 2000}};
 // clang-format on
-constexpr double kLaunchClocks = 3000, kReduceBytesPerClock = 2000;
+constexpr double kReduceBytesPerClock = 2000;
 // Multicast saves traffic in every stage, and couples the two blocks at every tile.
 constexpr double kClusterStageFactor = 0.98, kClusterTileClocks = 150;
 constexpr int kFewestStagesPerSplit = 4, kMostSplitWaves = 4;
@@ -96,11 +97,6 @@ double estimate(const Gpu& gpu, const ProblemShape& p, const Plan& plan, const T
   if (p.chain.is_gated) clocks *= 2;
   const double bytes = 4.0 * (workspace_size(p, plan) + p.matrices * p.m * p.n);
   return clocks + kLaunchClocks + bytes / kReduceBytesPerClock;
-}
-
-const char* plan_setting() {
-  thread_local EnvironmentVariable setting("FASTOPS_GEMM_PLAN");
-  return setting.get();
 }
 
 // FASTOPS_GEMM_PLAN=TILE,SPLITS,CLUSTER replaces the choice, if the path has that tile.
@@ -187,19 +183,6 @@ std::pair<Plan, Plan> choose_both(const Gpu& gpu, const ProblemShape& first, Pat
 }
 
 }  // namespace
-
-bool suits_tf32_wgmma(const Gpu& gpu, const Problem& p) {
-  // In clocks of one multiprocessor, from the rates of the sm80 kernel, of wgmma and of memory.
-  constexpr double kSavedPerProduct = 1.0 / 470 - 1.0 / 880, kPerCopiedElement = 0.65;
-  if (p.row_sums) return false;  // TMA rounds what it loads, and a bias gradient is exact.
-  if (*plan_setting()) return true;
-  const auto copy = [&](const Operand& operand, int64_t outer) {
-    const auto batch = [&](int dim) { return operand.batch_strides[dim] ? p.batch[dim] : 1; };
-    const double elements = double(outer) * p.k * batch(0) * batch(1);
-    return operand.transposed ? kLaunchClocks * gpu.multiprocessors + elements * kPerCopiedElement : 0;
-  };
-  return copy(p.a, p.m) + copy(p.b, p.n) < double(p.matrices()) * p.m * p.n * p.k * kSavedPerProduct;
-}
 
 Plan make_plan(const Gpu& gpu, const ProblemShape& p, Path path) {
   const auto make = [&] { return choose(gpu, p, path).plan; };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "binding/call.h"
-#include "gemm/gemm.h"
+#include "gemm/planning.h"
 
 namespace fastops::gemm {
 
