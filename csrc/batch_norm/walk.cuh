@@ -139,7 +139,12 @@ class Walk {
   }
 
   static FASTOPS_DEVICE void put_wide(Buffer out, Place place, const Values& values) {
-    store(out.as<A>() + place.offset, values, place.count);
+    constexpr int kPart = kVectorWidth<A>;
+    each_index<kWidth / kPart>([&](int part) FASTOPS_INLINE {
+      A* address = out.as<A>() + place.offset + part * kPart;
+      const auto packed = pack<A>(Vec<A, kPart>::from([&](int i) { return values[part * kPart + i]; }));
+      kTuned ? store_aligned(address, packed) : store_packed(address, packed, place.count - part * kPart);
+    });
   }
 
   static FASTOPS_DEVICE void put(Signs signs, Place place, const Values& values) {
@@ -226,8 +231,10 @@ class Walk {
   template <int kHalf>
   static FASTOPS_DEVICE Packed<T, kWidth> fetch(WideHalf<kHalf> source, Place place) {
     constexpr int kFirst = kHalf * kWidth / 2;
-    const auto half =
-        load_packed<kWidth / 2>(source.buffer.template as<A>() + place.offset + kFirst, place.count - kFirst);
+    const A* address = source.buffer.template as<A>() + place.offset + kFirst;
+    Packed<A, kWidth / 2> half{};
+    if (place.count)
+      half = kTuned ? load_aligned<kWidth / 2>(address) : load_packed<kWidth / 2>(address, place.count - kFirst);
     Packed<T, kWidth> fetched;
     memcpy(&fetched, &half, sizeof(half));
     return fetched;
