@@ -85,7 +85,8 @@ def test_the_support_table_s_paths_are_those_in_the_sources():
         text += text_of("gemm") if '#include "gemm/' in text else ""
         sm90, sm80 = ["sm90"] * ("wgmma" in text), ["sm80"] * bool(re.search(r"ptx::mma\b", text))
         assert half == [*sm90, *sm80, "simt"], family
-        assert single == [*(sm90 + sm80) * ("allow_tf32" in text), "simt"] and double == ["simt"], family
+        assert single == [*sm90 * ("rounds_to_tf32" in text), *sm80 * ("allow_tf32" in text), "simt"], family
+        assert double == ["simt"], family
 
 
 def test_the_architecture_page_has_a_line_for_each_folder():

@@ -38,10 +38,12 @@ FASTOPS_DEVICE void split_block(const BackwardParams& p, const Tiling& tiling, u
   }
 }
 
+// As many as leave the registers that it needs.
 template <typename T>
-__global__ void __launch_bounds__(kBlockThreads, !is_half<T>     ? 2
-                                                 : ptx::kHasSm90 ? 4
-                                                                 : 3)
+constexpr int kResidentBlocks = is_half<T> ? (ptx::kHasSm90 ? 4 : 3) : 2;
+
+template <typename T>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T>)
     prepare_backward_kernel(const __grid_constant__ BackwardParams p, const Tiling tiling, int sum_cols) {
   ptx::await_previous_kernel();
   if (p.next_item && blockIdx.x + threadIdx.x == 0) *p.next_item = 0;

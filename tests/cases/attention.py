@@ -186,7 +186,7 @@ CASES = [
             heads(1, 20, 35, 1, 1, 24, 328, attn_mask=Random(20, 35)),
             heads(2, 100, 110, 4, 1, 16, attn_mask=Random(100, 110)),
             heads(2, 5, 7, 128, 32, 8, causal=True),
-            heads(1, 2, 600, 6, 2, 24, sinks=Random(6)),
+            heads(1, 2, 600, 48, 16, 24, sinks=Random(48, scale=0.3, shift=5)),
         ],
         empty=[heads(0, 4, 4, 2, 2, 32), heads(1, 0, 4, 2, 2, 32), heads(1, 4, 0, 2, 2, 32),
                heads(1, 0, 4, 1, 1, 8, attn_mask=Random(4)), heads(1, 0, 4, 2, 1, 8, sinks=Random(2)),

@@ -92,6 +92,12 @@ def with_joined_gradient(function, shapes):
     return call
 
 
+def most_keys_seen(q, k, options):
+    q, k = (torch.zeros_like(x[..., :1], dtype=torch.float32) for x in (q, k))
+    lse = attention_reference(q, k, k, **{**options, "sinks": None, "return_lse": True})[1]
+    return round(lse.exp().max().item())
+
+
 def check_problem(seed, lengths, most_heads, dtypes, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -108,7 +114,7 @@ def check_problem(seed, lengths, most_heads, dtypes, device):
         bind(partial(seeded, seed, dropout_p=dropout_p)),
         bind(partial(attention_reference, survival=survival)),
     )
-    if tensors[1].shape[1] == 1:
+    if most_keys_seen(*tensors[:2], options) <= 1:
         # One key makes dS zero by cancellation, so a rounding step of dQ or dK has no size but that of dV.
         ours, reference = (with_joined_gradient(f, [x.shape for x in tensors]) for f in (ours, reference))
         tensors = [torch.cat([x.detach().flatten().to(tensors[0].dtype) for x in tensors]).requires_grad_()]

@@ -64,7 +64,7 @@ def _survivors(shape: torch.Size, seed: Tensor, o: Options) -> Tensor:
 class Attention:
     """Works on [batch, heads, length, size], with keys and values repeated for each head of their group."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, o: Options, sinks: Tensor | None) -> None:
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, o: Options, sinks: Tensor | None = None) -> None:
         self.kv_heads, self.scale = k.shape[2], o.scale
         if o.key_lengths is not None:  # What lies past a length may be NaN.
             k, v = (x.where(_within_lengths(k.shape[1], o.key_lengths)[..., None, None], 0) for x in (k, v))
