@@ -3,8 +3,8 @@
 import copy
 import operator
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -50,6 +50,14 @@ def gpus_of(parts: Iterable[Stateful]) -> list[torch.device]:
     return list(dict.fromkeys(p.device for module in modules for p in module.parameters() if p.is_cuda))
 
 
+@contextmanager
+def _saving(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        raise CheckpointError(f"cannot save {path}: {error}") from None
+
+
 def check_savable(path: Path, parts: dict[str, Stateful], *, has_trained: bool) -> None:
     """Raises what `save` would, and copies nothing. Before any training, a part need not have its state yet."""
     for name, part in parts.items():
@@ -61,23 +69,17 @@ def check_savable(path: Path, parts: dict[str, Stateful], *, has_trained: bool) 
             continue
         if not has_trained and isinstance(state, dict):
             state = {key: value for key, value in state.items() if not torch.nn.parameter.is_lazy(value)}
-        _encoded(tree.Encoder(), state, name, path)
-
-
-def _encoded(encoder: tree.Encoder, state: Any, name: str, path: str | os.PathLike[str]) -> Any:
-    try:
-        return encoder.encode(state, name)
-    except TypeError as error:
-        raise CheckpointError(f"cannot save {path}: {error}") from None
+        with _saving(path):
+            tree.Encoder().encode(state, name)
 
 
 def save(path: str | os.PathLike[str], /, *, step: int, **parts: Stateful | None) -> None:
     """Writes `step`, the random state, and each part that is not None. A save that fails leaves `path` as it was."""
     given, encoder = checked_parts(parts), tree.Encoder()
     manifest: dict[str, Any] = {"step": operator.index(step), "parts": {}}
-    for name, part in given.items():
-        state = _encoded(encoder, part.state_dict(), name, path)
-        manifest["parts"][name] = {**matching.describe(part), "state": state}
+    with _saving(path):
+        for name, part in given.items():
+            manifest["parts"][name] = {**matching.describe(part), "state": encoder.encode(part.state_dict(), name)}
     manifest["random"] = encoder.encode(generators.capture(gpus_of(given.values())), "random")
     archive.write(Path(os.path.expanduser(path)), manifest, encoder.arrays)
 

@@ -124,3 +124,10 @@ def test_a_thread_that_draws_the_batches_never_saves(tmp_path):
         thread.submit(next, run.batches(range(9), epochs=1)).result()
         run.finish_step()
         assert saved_step(tmp_path) == 1
+
+
+def test_a_type_error_from_a_parts_own_state_dict_names_the_file(tmp_path):
+    part = Part()
+    part.state_dict = lambda needed: None
+    with pytest.raises(CheckpointError, match=r"cannot save .*a\.npz: .*needed"):
+        checkpoint.save(tmp_path / "a.npz", step=1, part=part)
