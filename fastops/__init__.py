@@ -1,6 +1,6 @@
 """Hand-written CUDA kernels for training in PyTorch."""
 
-from fastops import checkpoint, comparison, data, functional, fusion, models, monitor, nn, optim, patching
+from fastops import backend, checkpoint, comparison, data, functional, fusion, models, monitor, nn, optim, patching
 from fastops.capture import capture
 from fastops.comparison import compare
 from fastops.fusion import fuse
@@ -16,6 +16,7 @@ __all__ = [
     "BuildError",
     "FallbackWarning",
     "__version__",
+    "backend",
     "capture",
     "checkpoint",
     "compare",

@@ -12,7 +12,7 @@ from fastops.toolchain.sources import CSRC, families
 PACKAGE = Path(fastops.__file__).parent
 LAYERS = {"toolchain": 0, "ops": 1, "functional": 2, "nn": 3, "optim": 3, "data": 3, "models": 4, "cli": 4}
 LAYERS |= {"checkpoint": 2, "monitor": 3, "patching": 4, "capture": 4}
-LAYERS |= {"fusion": 2, "comparison": 5}
+LAYERS |= {"fusion": 2, "backend": 4, "comparison": 5}
 
 
 def imported_parts(path):

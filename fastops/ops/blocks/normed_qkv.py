@@ -1,6 +1,6 @@
 """`rope(linear(norm(x)))` for queries, keys and values as one product, the start of Llama's layer.
 
-Backward has the norm give its result again, and stacks the weights again, which is cheaper than keeping either.
+Backward has the norm give its result again, which is cheaper than keeping it.
 """
 
 from typing import Any, NamedTuple
@@ -9,8 +9,7 @@ from torch import Tensor
 
 from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.layer import Layer, Parameters, Wanted, wanted_after
-from fastops.ops.layers import linear, linear_rope, norm
-from fastops.ops.layers.weight import stack, stacked_matrix, unstack
+from fastops.ops.layers import linear, linear_rope, norm, stacked_linear
 
 
 class Weights(NamedTuple):
@@ -28,9 +27,7 @@ class Options(NamedTuple):
 
 class Saved(NamedTuple):
     norm: norm.Saved
-    qkv: linear_rope.Saved
-    matrices: tuple[Tensor, ...] | None  # for the gradient of the norm's result
-    sizes: list[int]
+    qkv: stacked_linear.Saved
 
     @property
     def input(self) -> Tensor:
@@ -47,21 +44,17 @@ def forward(
     x: Tensor, unused: MaybeTensor, weights: Weights, options: Options, wanted: Wanted | None
 ) -> tuple[tuple[Tensor, ...], Any]:
     (normed,), saved_norm = norm.forward(x, None, weights.norm, options.norm, wanted)
-    flows = wanted is not None and wanted_after(wanted, weights.norm, normed.dtype).input is not None
-    stacked = stack(weights[1:], normed.dtype)
-    y, saved_qkv = linear_rope.forward(normed, stacked, options.rope, wanted and Wanted(None), keeps_input=not flows)
-    matrices: Any = tuple([layer.weight for layer in weights[1:]])
-    saved = Saved(saved_norm, saved_qkv, matrices if flows else None, [matrix.shape[0] for matrix in matrices])
-    return (y, x.detach()) if options.forked else (y,), saved
+    flow = wanted_after(wanted, weights.norm, normed.dtype)
+    y, saved_qkv = stacked_linear.forward(
+        normed, weights[1:], options.rope, flow, keeps_input=not (flow and flow.input)
+    )
+    return (y, x.detach()) if options.forked else (y,), Saved(saved_norm, saved_qkv)
 
 
 def backward(saved: Saved, grad: MaybeTensor, grad_alias: MaybeTensor = None) -> Gradients:
-    layer, rope = saved.qkv
-    if saved.matrices is not None and grad is not None:
-        layer = layer._replace(matrix=stacked_matrix(saved.matrices, layer.dtype))
-    qkv = linear_rope.backward(linear_rope.Saved(layer, rope), grad, defer=True)
+    qkv = stacked_linear.backward(saved.qkv, grad, defer=True)
     normed = norm.backward(saved.norm, qkv.input, residual=grad_alias, with_output=linear.lack_input(qkv.weights))
-    layers = unstack(linear.resolve(qkv.weights, normed.output), saved.sizes)
+    layers = stacked_linear.resolve(saved.qkv, qkv, normed.output)
     return Gradients(normed.input, None, Weights(normed.weights, *layers))
 
 

@@ -27,6 +27,7 @@ from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
 from fastops import toolchain
+from fastops.ops.core.cache_key import tag_compile_caches
 from fastops.ops.core.cost import Cost
 from fastops.ops.core.plain import run_plain, tensors_in
 from fastops.ops.core.torch_internals import (
@@ -112,6 +113,7 @@ class Operator:
         """Registers the fake. The plain implementation's results are rounded into what it allocates."""
 
         def fake(*args: Any) -> Any:
+            tag_compile_caches()
             if _INDUCTOR_MUST_BE_TOLD:
                 declare_to_inductor(self.op)
             return allocate(*args)

@@ -3,6 +3,7 @@
 Other files read only the tables of `nn.Module`, such as `_parameters`, which every pickled model depends on too.
 """
 
+import importlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -79,6 +80,36 @@ def allows_tf32_in_convolution() -> bool:
 
 def raw_stream(device: int) -> int:
     return _C._cuda_getCurrentRawStream(device)
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def schemas_of(target: Any) -> list[Any]:
+    """Those of a library op, of which a graph may name one overload or all."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return [getattr(target, overload)._schema for overload in target.overloads()]
+    return [target._schema] if isinstance(target, torch._ops.OpOverload) else []
+
+
+def python_dispatcher() -> Any:
+    """Some ops take fake tensors of symbolic sizes only inside this context."""
+    return importlib.import_module("torch._dispatch.python").enable_python_dispatcher()
+
+
+def interpret_size(expression: Any, symbols: dict[Any, Any]) -> Any:
+    """Computes a symbolic size by Python's operators, from values for its symbols."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, symbols, expression)
+
+
+def inductor() -> Any:
+    """Importing it takes seconds."""
+    importlib.import_module("torch._inductor.config")
+    return sys.modules["torch._inductor"]
 
 
 def compiled_module(wrapper: Any) -> torch.nn.Module | None:

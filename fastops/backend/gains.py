@@ -1,0 +1,48 @@
+"""Where a rewrite pays. Off CUDA no kernel runs, so only what concerns Inductor's fusions holds there."""
+
+import torch
+from torch.fx import Node
+
+from fastops.backend.graph import Graph
+from fastops.backend.values import NoGain, dtype, holds, value
+from fastops.backend.views import consumers
+from fastops.backend.vocabulary import PRODUCTS
+from fastops.ops.core.torch_internals import allows_tf32, allows_tf32_in_convolution
+
+# Besides products, these become our kernels wherever they follow one.
+_UNFUSED = (*PRODUCTS, "max_pool2d")
+
+
+def is_cuda(node: Node) -> bool:
+    return value(node).is_cuda
+
+
+def would_fuse(graph: Graph, node: Node) -> bool:
+    """Whether Inductor could compute it inside a kernel that it has to run anyway."""
+    ops = [graph.ops.get(user) for user in consumers(graph, node)]
+    return graph.inductor and any(isinstance(op, str) and op not in _UNFUSED for op in ops)
+
+
+def check_unfused(graph: Graph, node: Node) -> None:
+    if would_fuse(graph, node):
+        raise NoGain("Inductor fuses it with what follows")
+
+
+def check_dtype(node: Node) -> None:
+    if is_cuda(node) and dtype(node) == torch.float64:
+        raise NoGain("our float64 kernels are for checking, and not for speed")
+
+
+def check_product(node: Node, *, is_convolution: bool = False) -> None:
+    check_dtype(node)
+    if (
+        is_cuda(node)
+        and dtype(node) == torch.float32
+        and not (allows_tf32_in_convolution if is_convolution else allows_tf32)()
+    ):
+        raise NoGain("without TF32, PyTorch's float32 products are faster")
+
+
+def has_whole_vectors(node: Node) -> bool:
+    """Whether its rows are a multiple of 16 bytes, as the tuned kernels need."""
+    return not is_cuda(node) or holds(value(node).shape[-1] * dtype(node).itemsize % 16 == 0)

@@ -1,0 +1,228 @@
+"""A Dynamo graph as rewrites see it: what each node computes, and a safe way to replace it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+from fastops.backend.values import Leave, can_hold, dtype, is_tensor, same, shape, value
+from fastops.backend.vocabulary import TARGETS, VIEWS
+from fastops.ops.core.torch_internals import interpret_size, python_dispatcher
+
+# A name from the vocabulary, or a function that a rewrite has put into the graph.
+Op = str | Callable[..., Any]
+# For each old node: its successor, or one for each of its users, or None if only its side effect is taken over.
+Replacements = dict[Node, Any]
+Rule = Callable[["Graph", Node], Node | Replacements | None]
+
+
+class State(NamedTuple):
+    """What a call's result depends on besides its arguments."""
+
+    grad: bool
+    autocast: tuple[tuple[str, torch.dtype, bool], ...]  # for each type of device: the dtype, and whether it is on
+    epoch: int = 0  # counts changes of any other state, such as the stream
+
+
+class Graph:
+    """A node has an op only if it is a pure function of arguments that nothing overwrites later. So what a rewrite
+    infers from ops is still true where it puts the replacement, and no fusion crosses a write.
+    """
+
+    def __init__(self, module: fx.GraphModule, state: State, inductor: bool, outer: "Graph | None" = None) -> None:
+        self.module, self.fx, self.inductor, self.outer = module, module.graph, inductor, outer
+        self.entry = self.state = state
+        self.ops: dict[Node, Op] = {}
+        self.why_opaque: dict[Node, str] = {}
+        self.states: dict[Node, State] = {}
+        self.storages: dict[Node, frozenset[object]] = {}  # as they were in the model's own graph
+        self.writers: set[Node] = set()
+        self.last_writer: dict[object, Node] = {}
+        self.arguments: dict[Node, Node] = {}  # in a checkpointed region: each input's node in the outer graph
+        self._sizes = {value(node).node.expr: node for node in self.fx.find_nodes(op="placeholder") if _is_size(node)}
+        self._fakes = next((value(node).fake_mode for node in self.fx.nodes if hasattr(value(node), "fake_mode")), None)
+        self._made: list[Node] = []
+
+    def op(self, node: Any) -> Op | None:
+        """None for an input, a constant, a call that is not understood, or one in another mode than the rewrite's."""
+        return self.ops.get(node) if isinstance(node, Node) and self.states.get(node) == self.state else None
+
+    def match(self, node: Any, *ops: Op) -> Any:
+        """Its arguments, if it is one of these ops."""
+        return node.args if self.op(node) in ops else None
+
+    def user(self, node: Any, *ops: Op) -> Any:
+        """Its only user, if that is one of these ops."""
+        user = next(iter(node.users)) if len(node.users) == 1 else None
+        return user if self.op(user) in ops else None
+
+    def uncast(self, node: Any, floor: torch.dtype) -> Any:
+        """From before the casts that round no more than one to `floor` would."""
+        while self.is_cast(node, floor):
+            node = node.args[0]
+        return node
+
+    def is_cast(self, node: Any, floor: torch.dtype) -> bool:
+        return self.op(node) == "cast" and can_hold(dtype(node), floor) and dtype(node.args[0]).is_floating_point
+
+    def definition(self, node: Any) -> tuple[Op | None, Any]:
+        """Its op and arguments, in whatever mode and region it ran. Good for its value, but not for its gradient."""
+        if not isinstance(node, Node):
+            return None, ()
+        if self.outer and node.graph is not self.fx:
+            return self.outer.definition(node)
+        return ("alias", (self.arguments[node],)) if node in self.arguments else (self.ops.get(node), node.args)
+
+    def is_private(self, node: Node) -> bool:
+        """Whether only one call uses its memory, under this name or another."""
+        keys = self.storages.get(node, frozenset())
+        inputs = self.fx.find_nodes(op="placeholder")
+        return len(node.users) == 1 and node in inputs and sum(bool(keys & self.storages[each]) for each in inputs) == 1
+
+    def is_view(self, node: Any) -> bool:
+        op = self.ops.get(node)
+        return op in VIEWS and (op != "item" or self.ops.get(node.args[0]) == "split")
+
+    def root(self, node: Node) -> Node:
+        """The node whose memory it may be a view of."""
+        while self.is_view(node):
+            node = node.all_input_nodes[0]
+        return node
+
+    def call(self, op: Op, *args: Any) -> Any:
+        """Adds a call, and tries it on fake tensors. The arguments are nodes, constants, sizes, and lists of these."""
+        target = TARGETS[op] if isinstance(op, str) else op
+        args = self.with_size_nodes(args)
+        try:
+            result = self.evaluate(target, map_arg(args, value))
+        except (TypeError, ValueError, RuntimeError, IndexError) as error:
+            raise Leave(str(error).splitlines()[0]) from error
+        with self.fx.inserting_before(self.fx.output_node()):
+            node = self.fx.create_node("call_method" if isinstance(target, str) else "call_function", target, args)
+        node.meta["example_value"], self.ops[node], self.states[node] = result, op, self.state
+        self._made.append(node)
+        return node
+
+    def items(self, node: Node) -> list[Any]:
+        return [self.call("item", node, place) for place in range(len(value(node)))]
+
+    def reshaped(self, node: Any, sizes: Any) -> Any:
+        return node if same(shape(node), sizes) else self.call("reshape", node, tuple(sizes))
+
+    def cast(self, node: Any, to: torch.dtype) -> Any:
+        return node if dtype(node) == to else self.call("cast", node, to)
+
+    def evaluate(self, target: Any, values: Any) -> Any:
+        with self._in_state():
+            return getattr(values[0], target)(*values[1:]) if isinstance(target, str) else target(*values)
+
+    @contextmanager
+    def _in_state(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for context in (self._fakes, python_dispatcher(), torch.set_grad_enabled(self.state.grad)):
+                stack.enter_context(context)
+            for device, to, is_on in self.state.autocast:
+                if is_on or torch.is_autocast_enabled(device):
+                    stack.enter_context(torch.autocast(device, to, is_on, cache_enabled=False))
+            yield
+
+    def with_size_nodes(self, args: Any) -> Any:
+        """A symbolic size is computed from the graph's inputs, so that it keeps no tensor alive."""
+        return map_aggregate(args, lambda arg: self._size_node(arg) if isinstance(arg, torch.SymInt) else arg)
+
+    def _size_node(self, size: torch.SymInt) -> Node | int:
+        expression = size.node.expr
+        if expression.is_Integer:
+            return int(expression)
+        if expression not in self._sizes:
+            if not expression.free_symbols <= self._sizes.keys():
+                raise Leave("one of its sizes does not follow from those of the graph's inputs")
+            tracer = fx.proxy.GraphAppendingTracer(self.fx)
+            symbols = {symbol: fx.Proxy(self._sizes[symbol], tracer) for symbol in expression.free_symbols}
+            with self.fx.inserting_before(max(self.fx.find_nodes(op="placeholder")).next):
+                self._sizes[expression] = interpret_size(expression, symbols).node
+            self._sizes[expression].meta["example_value"] = size
+        return self._sizes[expression]
+
+    def apply(self, rule: Rule, node: Node) -> list[Node] | None:
+        """Gives the new nodes and their users, or None if the rule does not match. If it raises, nothing has changed."""
+        self.state, self._made = self.states[node], []
+        try:
+            result = rule(self, node)
+            replacements = {node: result} if isinstance(result, Node) else result or {}
+            users = [user for old in replacements for user in old.users]
+            if replacements:
+                self._replace(replacements)
+        finally:
+            for made in reversed(self._made):
+                if not made.users:
+                    self.erase(made)
+        return [each for each in (*self._made, *users) if each in self.ops] if replacements else None
+
+    def _replace(self, replacements: Replacements) -> None:
+        heirs = {old: new if isinstance(new, list) else [new] for old, new in replacements.items() if new is not None}
+        if not all(_agree(value(old), value(new)) for old, news in heirs.items() for new in news):
+            raise Leave("the replacement would differ in its shape, its dtype or its need of a gradient")
+        place = self._place(replacements)
+        for made in self._made:
+            made.meta |= {key: place.meta[key] for key in ("stack_trace", "nn_module_stack") if key in place.meta}
+            place.prepend(made)
+        if self.writers.intersection(replacements):
+            self.writers.update(self._made)
+        roots = [self.root(news[0]) for news in heirs.values()]
+        for (old, news), root in zip(heirs.items(), roots, strict=True):
+            if root in self._made and roots.count(root) == 1:
+                self.storages[root] = self.storages.get(self.root(old), frozenset())
+            for turn, user in enumerate([user for user in old.users if user not in self._made]):
+                user.replace_input_with(old, news[turn % len(news)])
+        for old in sorted(replacements, reverse=True):
+            if old in self.states and not old.users:
+                self.erase(old)
+
+    def _place(self, replacements: Replacements) -> Node:
+        """The new nodes go where the last old one was, or earlier if another call needs one of them by then."""
+        dying, last = set(replacements), max(replacements)
+        pending = [source for old in replacements for source in old.all_input_nodes]
+        while pending:
+            node = pending.pop()
+            if node not in dying and self.is_pure(node) and dying.issuperset(node.users):
+                dying.add(node)
+                pending += node.all_input_nodes
+        place = min([last, *[user for old in replacements for user in old.users if user not in dying]])
+        sources = {source for made in self._made for source in made.all_input_nodes}.difference(self._made)
+        writers = [self.last_writer.get(key) for source in sources for key in self.storages.get(source, ())]
+        if any(node >= place for node in (*sources, *writers) if node is not None and node not in replacements):
+            raise Leave("a result is needed before all of its inputs are ready")
+        if self._made and self.states.get(place) != self.state:
+            raise Leave("a result is needed in another mode of autocast or autograd")
+        return place
+
+    def is_pure(self, node: Node) -> bool:
+        return node in self.ops and node not in self.writers
+
+    def erase(self, node: Node) -> None:
+        """With all that only it needed."""
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            if node in self.states:
+                sources = node.all_input_nodes
+                self.fx.erase_node(node)
+                del self.states[node]
+                self.ops.pop(node, None)
+                pending += [source for source in sources if not source.users and self.is_pure(source)]
+
+
+def _is_size(node: Node) -> bool:
+    return isinstance(value(node), torch.SymInt)
+
+
+def _agree(old: Any, new: Any) -> bool:
+    if not (is_tensor(old) and is_tensor(new)):
+        return False
+    kinds = [(x.dtype, x.device, x.requires_grad) for x in (old, new)]
+    return kinds[0] == kinds[1] and same(old.shape, new.shape)

@@ -1,0 +1,196 @@
+"""Attention, as SDPA or written out with a softmax. Repeated keys are undone, and masks become options."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fastops import functional as F
+from fastops.backend import gains
+from fastops.backend.graph import Graph
+from fastops.backend.masks import Masking, can_blind, masking
+from fastops.backend.scores import Operand, Scores, read_scores
+from fastops.backend.values import Leave, NoGain, can_hold, dtype, fixed, holds, is_float, is_number, same, shape, value
+from fastops.backend.views import past_reshapes
+
+OPS, KERNELS = ("sdpa", "softmax"), ("attention",)
+
+_BY_TOKEN = (0, 2, 1, 3)  # from [batch, heads, length, size], and back
+
+
+def keywords(settings: Any) -> dict[str, Any]:
+    before, after, key_mask, dense, scale, cap, dropout = settings
+    masks = {"window": (before, after), "key_mask": key_mask, "attn_mask": dense}
+    return {**masks, "scale": scale, "softcap": cap, "dropout_p": dropout}
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, settings: Any) -> Tensor:
+    return F.flash_attention(q, k, v, **keywords(settings))
+
+
+def top_left_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None) -> Tensor:
+    """SDPA's causal rule aligns the first query with the first key, and that of flash_attention the last ones."""
+    return F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale, True)
+
+
+def _unrepeated(graph: Graph, x: Any, heads: int) -> Any:
+    """`x` with each of its heads once, if they come in runs of copies along that dimension."""
+    op, args = graph.op(x), x.args
+    if op in ("permute", "cast", "contiguous"):
+        inner = _unrepeated(graph, args[0], args[1][heads] if op == "permute" else heads)
+        return inner and graph.call(op, inner, *args[1:])
+    if op == "repeat_interleave":
+        return args[0] if args[2] == heads else None
+    if op == "reshape" and (copies := graph.match(args[0], "expand")):
+        sizes, runs = shape(x), shape(args[0])[heads : heads + 2]
+        before, after = sizes[:heads], sizes[heads + 1 :]
+        if same(shape(args[0]), (*before, *runs, *after)) and same(shape(copies[0]), (*before, runs[0], 1, *after)):
+            return graph.reshaped(copies[0], (*before, runs[0], *after))
+    return None
+
+
+def _in_four_dims(graph: Graph, x: Any, leading: tuple[Any, ...]) -> Any:
+    """As [batch, heads, rows, columns], where `leading` is the result's sizes before its last two. Those of 1 stay 1."""
+    sizes = (1,) * (len(leading) + 2 - len(shape(x))) + shape(x)
+    if len(leading) < 2:
+        return graph.reshaped(x, (*(sizes[:-2] or (1,)), 1, *sizes[-2:]))
+    x = graph.reshaped(x, sizes)
+    if len(leading) == 2:
+        return x
+    if not all(holds(size == 1) for size in sizes[:-3]):
+        x = graph.call("expand", x, (*leading[:-1], *sizes[-3:]))
+    return graph.reshaped(x, (math.prod(shape(x)[:-3]), *sizes[-3:]))
+
+
+def _operands(graph: Graph, tensors: Any, leading: tuple[Any, ...], to: torch.dtype) -> list[Any]:
+    """Queries, keys and values, as [batch, heads, length, size]."""
+    q, k, v = [_in_four_dims(graph, x, leading) for x in tensors]
+    batch, heads = (math.prod(leading[:-1]), leading[-1]) if len(leading) > 1 else (math.prod(leading), 1)
+    once = [_unrepeated(graph, x, 1) or x for x in (k, v)]
+    k, v = once if holds(shape(once[0])[1] == shape(once[1])[1]) else (k, v)
+    kv_heads = shape(k)[1] if holds(shape(k)[1] == shape(v)[1]) else heads
+    counts = (heads, kv_heads, kv_heads)
+    q, k, v = [
+        graph.call("expand", graph.cast(x, to), (batch, count, *shape(x)[2:]))
+        for x, count in zip((q, k, v), counts, strict=True)
+    ]
+    gains.check_dtype(q)
+    widest = 256 if to == torch.float32 else 512
+    if gains.is_cuda(q) and not all(gains.has_whole_vectors(x) and holds(shape(x)[3] <= widest) for x in (q, v)):
+        raise NoGain("heads of this size do not run on tensor cores")
+    return [q, k, v]
+
+
+def _attend(graph: Graph, operands: list[Any], masks: Masking, *settings: Any) -> Any:
+    scores = (*shape(operands[0])[:3], shape(operands[1])[2])
+    if (
+        masks.dense
+        and gains.is_cuda(masks.dense)
+        and same(shape(masks.dense), scores)
+        and not holds(math.prod(scores[:2]) == 1)
+    ):
+        raise NoGain("its mask or bias is as large as its scores")
+    by_token = [graph.call("permute", x, _BY_TOKEN) for x in operands]
+    return graph.call("permute", graph.call(attention, *by_token, (*masks, *settings)), _BY_TOKEN)
+
+
+def _called(graph: Graph, node: Any) -> Any:
+    *tensors, mask, dropout, is_causal, scale, _ = node.args
+    if type(is_causal) is not bool or (is_causal and mask):
+        raise Leave("it has both a mask and is_causal")
+    leading, to = shape(node)[:-2], dtype(node)
+    q, k, v = operands = _operands(graph, tensors, leading, to)
+    scale, dropout = None if scale is None else fixed(scale), fixed(dropout)
+    if is_causal and not holds(shape(q)[2] == shape(k)[2]):
+        return graph.reshaped(graph.call(top_left_attention, q, k, v, dropout, scale), shape(node))
+    if (
+        mask
+        and is_float(mask)
+        and any(is_on and device == value(mask).device.type for device, _, is_on in graph.state.autocast)
+    ):
+        mask = graph.cast(mask, to)
+    masks = masking(graph, mask and _in_four_dims(graph, mask, leading), (*shape(q)[:3], shape(k)[2]))
+    y = _attend(graph, operands, masks._replace(after=0) if is_causal else masks, scale, None, dropout)
+    return graph.reshaped(y, shape(node))
+
+
+def _unscaled(graph: Graph, x: Any) -> tuple[Any, float]:
+    first, second = graph.match(x, "mul", "div") or (None, None)
+    if is_number(second) and second > 0 and is_float(first):
+        return first, second if graph.op(x) == "mul" else 1 / second
+    return x, 1.0
+
+
+def _beside(graph: Graph, x: Any, like: Node, leading: tuple[Any, ...]) -> Any:
+    """An operand of `like`, for a softmax whose leading sizes are a reshape of those."""
+    if same(shape(like)[:-2], leading):
+        return x
+    last = ((1, 1, *shape(x)))[-2:]
+    if all(holds(size == 1) for size in shape(x)[:-2]):
+        return graph.reshaped(x, last)
+    return graph.reshaped(graph.call("expand", x, (*shape(like)[:-2], *last)), (*leading, *last))
+
+
+def _one_mask(graph: Graph, scores: Scores, q: Any, keys: Any, leading: tuple[Any, ...]) -> tuple[Any, Any]:
+    """All masks and biases as one; and the queries, which may have had to change."""
+
+    def placed(operand: Operand) -> Any:
+        x = _in_four_dims(graph, _beside(graph, operand.node, operand.scores, leading), leading)
+        return x if operand.factor == 1 else graph.call("mul", x, operand.factor)
+
+    keeps = [placed(mask) if keeps else graph.call("logical_not", placed(mask)) for mask, keeps in scores.masks]
+    keep = functools.reduce(functools.partial(graph.call, "and"), keeps) if keeps else None
+    biases = [placed(bias) for bias in scores.biases]
+    bias = functools.reduce(functools.partial(graph.call, "add"), biases) if biases else None
+    if keep and scores.fill != -math.inf and can_blind(graph, keep, (*shape(q)[:3], keys)):
+        # A query that sees no key weighs them all alike, as a query of zeros does.
+        is_blind = graph.call("logical_not", graph.call("any", keep, 3, True))
+        q, keep = graph.call("masked_fill", q, is_blind, 0), graph.call("or", keep, is_blind)
+        bias = bias and graph.call("where", is_blind, 0.0, bias)
+    return graph.call("where", keep, bias, -math.inf) if keep and bias else keep or bias, q
+
+
+def _written_out(graph: Graph, node: Any) -> Any:
+    logits, dim, _ = node.args
+    if len(shape(node)) < 2 or (scores := read_scores(graph, logits, node)) is None:
+        return None
+    to, weights, dropout, casts = dtype(scores.product), past_reshapes(graph, node, 2), 0.0, [node, *scores.casts]
+    while step := graph.user(weights, "cast", "contiguous", *["dropout"] * (dropout == 0.0)):
+        dropout = step.args[1] if graph.op(step) == "dropout" else dropout
+        weights, casts = past_reshapes(graph, step, 2), [*casts, step]
+    last = graph.user(weights, "matmul")
+    if not last or last.args[0] is not weights or last.args[1] is weights or len(shape(last.args[1])) < 2:
+        if any(graph.op(user) == "matmul" for user in weights.users):
+            raise Leave("its weights are used elsewhere too")
+        return None
+    if dim != len(shape(node)) - 1 or not same(shape(last)[:-2], shape(weights)[:-2]):
+        raise NoGain("it is not over the keys of one product with values")
+
+    (q, q_scale), (k, k_scale) = _unscaled(graph, scores.q), _unscaled(graph, scores.k)
+    if to != dtype(last):  # Our kernel forms the scores of half-precision operands in float32 too.
+        q, k = [graph.uncast(x, to) for x in (q, k)]
+        if not can_hold(to, dtype(last)) or dtype(q) != dtype(last) or dtype(k) != dtype(last):
+            raise Leave("its two products differ in precision")
+    if not all(can_hold(dtype(each), dtype(last)) for each in casts):
+        raise Leave("it rounds its scores to another dtype")
+    if scores.scale <= 0 or (scores.cap or 1) <= 0:
+        raise Leave("its scale is not positive")
+    for factor in scores.factors:
+        q = graph.call("mul", q, factor)
+    leading, rank = shape(node)[:-2], len(shape(k))
+    k = graph.call("permute", k, (*range(rank - 2), rank - 1, rank - 2))
+    tensors = [
+        _beside(graph, x, like, leading) for x, like in ((q, scores.product), (k, scores.product), (last.args[1], last))
+    ]
+    q, k, v = _operands(graph, tensors, leading, dtype(last))
+    mask, q = _one_mask(graph, scores, q, shape(k)[2], leading)
+    masks = masking(graph, mask, (*shape(q)[:3], shape(k)[2]))
+    y = _attend(graph, [q, k, v], masks, scores.scale * q_scale * k_scale, scores.cap, fixed(dropout))
+    return {last: graph.reshaped(y, shape(last))}
+
+
+def rewrite(graph: Graph, node: Node) -> Any:
+    return _called(graph, node) if graph.op(node) == "sdpa" else _written_out(graph, node)

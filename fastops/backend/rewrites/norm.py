@@ -1,0 +1,136 @@
+"""LayerNorm and RMSNorm, called or written out, with the sum before them and the cast after."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fastops import functional as F
+from fastops.backend import gains
+from fastops.backend.algebra import agree, enclosing, expand, monomial
+from fastops.backend.epilogues import any_layout, as_rows, narrowed
+from fastops.backend.graph import Graph
+from fastops.backend.values import NoGain, dtype, fixed, holds, is_float, is_tensor, same, shape, value
+
+OPS, KERNELS = ("layer_norm", "rms_norm", "mean", "var"), ("norm",)
+
+_WIDEST = 16384  # Backward is slow beyond.
+
+
+class _Norm(NamedTuple):
+    last: Node
+    x: Any
+    is_centered: bool
+    rank: int
+    weight: Any
+    bias: Any
+    eps: Any
+
+
+def norm(
+    x: Tensor, update: Any, is_centered: bool, rank: int, weight: Any, bias: Any, eps: Any, to: torch.dtype
+) -> Any:
+    """With an update, it is that of the sum, and the sum is a second result."""
+    inputs = [as_rows(x)] if update is None else [as_rows(x), as_rows(update)]
+    functions: Any = (F.layer_norm, F.add_layer_norm) if is_centered else (F.rms_norm, F.add_rms_norm)
+    parameters = (weight, bias) if is_centered else (weight,)
+    return functions[update is not None](*inputs, x.shape[-rank:], *parameters, eps, out_dtype=to)
+
+
+def _source(graph: Graph, node: Node) -> Any:
+    """Before any casts that only widen it."""
+    while graph.op(node) == "cast" and graph.is_cast(node, dtype(node.args[0])):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _over_rows(graph: Graph, node: Any, op: str) -> Any:
+    """What it reduces, if that is along the last dimension, which it keeps."""
+    args = graph.match(node, op)
+    is_biased = op == "mean" or (args and args[2] is False)
+    return (
+        _source(graph, args[0])
+        if args and list(args[1]) == [len(shape(args[0])) - 1] and args[-1] and is_biased
+        else None
+    )
+
+
+def _uncentered(graph: Graph, node: Any) -> Any:
+    """`x`, if the node is `x - x.mean(-1, keepdim=True)`."""
+    args = graph.match(node, "sub")
+    x = _source(graph, args[0]) if args and is_float(args[0]) else None
+    return x if x and x is _over_rows(graph, args[1], "mean") else None
+
+
+def _deviations(graph: Graph, node: Any) -> list[Any]:
+    """The tensors of which this node is the mean square."""
+    if x := _over_rows(graph, node, "var"):
+        users = [user for each in (x, node.args[0]) for user in each.users]
+        return [user for user in users if _uncentered(graph, user) is x]
+    squares = _over_rows(graph, node, "mean")
+    args = graph.match(squares, "square", "pow", "mul")
+    if not args or not is_float(args[0]):
+        return []
+    is_square = len(args) == 1 or (args[1] == 2 if graph.op(squares) == "pow" else args[1] is args[0])
+    return [_source(graph, args[0])] if is_square else []
+
+
+def _written_out(graph: Graph, node: Node) -> _Norm | None:
+    shifted = graph.user(node, "add")
+    eps = shifted and shifted.args[shifted.args[0] is node]
+    if not shifted or is_tensor(eps):
+        return None
+    found = None
+    for deviation in _deviations(graph, node):
+        x = _uncentered(graph, deviation) or deviation
+
+        def is_row(each: Node, x: Node = x) -> bool:
+            return (
+                is_float(each) and holds(value(each).numel() == shape(x)[-1]) and same(shape(each)[-1:], shape(x)[-1:])
+            )
+
+        for outer in enclosing(graph, shifted):
+            floor = min(dtype(x), dtype(outer), key=lambda each: each.itemsize)
+            terms = expand(graph, outer, floor, lambda each, own=(deviation, shifted): each in own or is_row(each))  # type: ignore[misc]
+            normed = monomial(deviation, (shifted, -0.5))
+            weight = next((atom for term in terms if term > normed for atom, _ in term - normed), None)
+            bias = next((atom for term in terms if not term >= normed for atom, _ in term), None)
+            expected = {normed | monomial(*filter(None, [weight])): 1.0} | ({monomial(bias): 1.0} if bias else {})
+            has_rows = all(is_row(each) and each not in (deviation, shifted) for each in (weight, bias) if each)
+            is_centered = x is not deviation
+            if (
+                agree(terms, expected, floor)
+                and has_rows
+                and same(shape(outer), shape(x))
+                and (is_centered or not bias)
+            ):
+                found = _Norm(outer, x, is_centered, 1, weight, bias, eps)
+    return found
+
+
+def _called(graph: Graph, node: Any) -> _Norm:
+    x, sizes, weight, *bias, eps = node.args
+    if eps is None:
+        eps = torch.finfo(torch.promote_types(dtype(x), torch.float32)).eps
+    return _Norm(node, _source(graph, x), bool(bias), len(sizes), weight, bias[0] if bias else None, eps)
+
+
+def rewrite(graph: Graph, node: Node) -> Any:
+    found = _written_out(graph, node) if graph.op(node) in ("mean", "var") else _called(graph, node)
+    if found is None:
+        return None
+    x, last = any_layout(graph, found.x), narrowed(graph, found.last)
+    gains.check_dtype(last)
+    gains.check_unfused(graph, last)
+    if gains.is_cuda(x) and not (gains.has_whole_vectors(x) and holds(shape(x)[-1] <= _WIDEST)):
+        raise NoGain("its rows are too long, or are not whole vectors")
+    if torch.float64 in (dtype(x), dtype(last)):
+        x = graph.cast(x, dtype(last)) if dtype(x) != torch.float64 else x
+    parameters = [each and graph.reshaped(each, shape(x)[-found.rank :]) for each in (found.weight, found.bias)]
+    settings = (found.is_centered, found.rank, *parameters, fixed(found.eps), dtype(last))
+    addends = graph.match(x, "add")
+    if addends and all(is_float(each) and same(shape(each), shape(x)) for each in addends):
+        y, total = graph.items(graph.call(norm, *addends, *settings))
+        return {last: y, x: total}
+    return {last: graph.call(norm, x, None, *settings)}
