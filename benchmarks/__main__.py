@@ -12,6 +12,7 @@ from benchmarks.harness import group_rows, require_gpu, run_race, save_report, t
 
 SUITES = ("gemm", "mlp", "attention", "varlen", "memory_bound", "loss", "optimizers", "steps", "conv", "cnn")
 SUITES += ("patched", "captured", "scaling", "fusion", "specialised", "host", "stock_ops", "any_model")
+SUITES += ("backend",)
 OTHER_NAMES = {"ragged": "varlen"}
 
 

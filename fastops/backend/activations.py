@@ -12,7 +12,7 @@ from fastops.backend.values import dtype, is_float
 
 _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 # Each is x * (a + b * f(c * x + d * x^3)).
-_CURVES = {
+_CURVES: dict[str, dict[str, tuple[float, ...]]] = {
     "sigmoid": {"silu": (0, 1, 1, 0), "gelu_tanh": (0, 1, 2 * _SLOPE, 2 * _SLOPE * _CUBIC)},
     "tanh": {"gelu_tanh": (0.5, 0.5, _SLOPE, _SLOPE * _CUBIC)},
     "erf": {"gelu": (0.5, 0.5, math.sqrt(0.5), 0)},
@@ -35,10 +35,10 @@ def _forms(graph: Graph, node: Any) -> Iterator[tuple[str, Node, Any]]:
         if node.args[1] == "relu":
             yield "relu2", node.args[0], {monomial((node, 2)): 1}
         return
-    for x in dict.fromkeys(graph.uncast(each, dtype(each)) for each in _candidates(graph, node.args[0])):
+    for x in dict.fromkeys(graph.unwidened(each) for each in _candidates(graph, node.args[0])):
         inner = expand(graph, node.args[0], dtype(x), {x}.__contains__)
         for name, (a, b, c, d) in _CURVES[str(graph.op(node))].items():
-            if agree(inner, _without_zeros({monomial(x): c, monomial((x, 3)): d}), dtype(x)):
+            if agree(inner, _without_zeros({monomial(x): c, monomial((x, 3)): d}), dtype(node)):
                 yield name, x, _without_zeros({monomial(x): a, monomial(x, node): b})
 
 
@@ -49,7 +49,7 @@ def _without_zeros(terms: dict[Any, Any]) -> dict[Any, Any]:
 def recognise(graph: Graph, node: Node) -> Any:
     for name, x, expected in _forms(graph, node):
         for outer in enclosing(graph, node):
-            if agree(expand(graph, outer, dtype(x), {x, node}.__contains__), expected, dtype(x)):
+            if agree(expand(graph, outer, dtype(x), {x, node}.__contains__), expected, dtype(outer)):
                 # Under autocast a power is float32. A product that follows rounds it again.
                 last = graph.user(outer, "cast") or outer
                 last = last if dtype(last) == dtype(x) else outer

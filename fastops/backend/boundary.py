@@ -31,7 +31,7 @@ def mark(graph: Graph) -> dict[Node, frozenset[object]]:
             if source in graph.ops and is_tensor(source):
                 key = id(value(source)), graph.storages[source]
                 if key not in known:
-                    strides = graph.with_size_nodes(value(source).stride())
+                    strides = graph.sizes.as_nodes(value(source).stride())
                     with graph.fx.inserting_before(node):
                         known[key] = graph.fx.call_function(restride, (source, strides, False))
                     known[key].meta["example_value"], graph.states[known[key]] = value(source), graph.states[node]

@@ -11,8 +11,8 @@ from fastops.ops.core.checks import complaint
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # The larger patterns come first, and take the pieces that a smaller one would.
-BUILT_IN = ("loss", "attention", "rope", "qkv", "norm", "mlp", "stacked", "linear")
-BUILT_IN += ("batch_norm", "group_norm", "conv", "pool", "embedding")
+BUILT_IN = ["loss", "attention", "rope", "qkv", "norm", "mlp", "stacked", "linear"]
+BUILT_IN += ["batch_norm", "group_norm", "conv", "pool", "embedding"]
 
 
 class Rewrite(NamedTuple):

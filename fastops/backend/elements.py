@@ -1,4 +1,4 @@
-"""One element of a tensor, as a sympy expression of its index. This is how a mask is known for a band, at any length."""
+"""One element of a tensor, as a sympy expression of its index. So a mask is known for a band at any length."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from fastops.backend.graph import Graph
-from fastops.backend.values import dtype, holds, is_tensor, shape, value
+from fastops.backend.values import dtype, holds, is_tensor, rounded, shape, value
 from fastops.backend.vocabulary import POINTWISE
 
 Index = tuple[Any, ...]
@@ -56,7 +56,7 @@ def element(graph: Graph, node: Any, index: Index, depth: int = 0) -> Any:
     """Exact for booleans, constants and the arithmetic of indices. All else is an unknown function of what it reads."""
     if not is_tensor(node):
         return symbolic(node)
-    op, args = graph.definition(node) if depth < _DEEPEST else (None, ())
+    op, args = graph.definition(node if depth < _DEEPEST else None)
 
     def at(arg: Any, place: Index = index) -> Any:
         return element(graph, arg, broadcast(arg, place), depth + 1)
@@ -64,10 +64,7 @@ def element(graph: Graph, node: Any, index: Index, depth: int = 0) -> Any:
     if op and (source := through_view(graph, node, index)):
         return at(*source)
     if op == "full":
-        number = (
-            torch.tensor(args[1], dtype=torch.float64).to(dtype(node)).item() if type(args[1]) is float else args[1]
-        )
-        return sympy.sympify(bool(number) if dtype(node) == torch.bool else number)
+        return sympy.sympify(rounded(args[1], dtype(node)) if abs(args[1]) < 2**53 else args[1])
     if op == "arange" and dtype(node) in _INDEX_DTYPES:
         return symbolic(args[0]) + index[0] * symbolic(args[2])
     if op == "take":

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from fastops.backend import catalog
+from fastops.backend import catalog, regions
 from fastops.backend.graph import Graph
 from fastops.backend.outcome import history
 from fastops.nn.fallback import FallbackWarning
@@ -30,6 +30,13 @@ def _checked(mode: str | None, options: Mapping[str, Any]) -> tuple[set[str], di
     return skip, {**inductor().list_mode_options(mode or "default"), **config} if uses_inductor else None
 
 
+def _functions_in(module: fx.GraphModule) -> set[str]:
+    """Those of fastops that it calls, by their full names."""
+    targets: list[Any] = [node.target for each in regions.all_graphs(module) for node in each.graph.nodes]
+    ours = [target for target in targets if (getattr(target, "__module__", None) or "").startswith("fastops.")]
+    return {f"{target.__module__}.{target.__name__}" for target in ours}
+
+
 def compile_graph(
     module: fx.GraphModule, inputs: list[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
@@ -49,12 +56,14 @@ def compile_graph(
     rewrites = catalog.rewrites()
     work = passes.Passes(*([each for each in rewrites if (each.name in skip) == side] for side in (False, True)))
     work.run(Graph(module, modes.present_state(), config is not None))
-    compiled = module.forward
-    if config is not None:
+    if config is None:
+        regions.checkpoint_eagerly(module)
+        compiled = module.forward
+    else:
         join = tail.cut(module, logits_and_loss)
         # A graph that calls Python functions is cached only if they come with a version.
         key = "unsafe_marked_cacheable_functions"
-        versions = dict.fromkeys(["fastops", *sorted(passes.functions_in(module))], source_digest())
+        versions = dict.fromkeys(["fastops", *sorted(_functions_in(module))], source_digest())
         config[key] = {**getattr(inductor().config, key), **config.get(key, {}), **versions}
         compiled = join(inductor().compile(module, inputs, config))
 

@@ -11,6 +11,7 @@ from fastops.backend.graph import Graph
 from fastops.backend.values import can_hold, dtype, is_float, same, shape
 from fastops.backend.views import past_reshapes
 from fastops.ops.core.copy import can_merge
+from fastops.ops.core.dtypes import accumulator
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -40,11 +41,7 @@ def addend(graph: Graph, node: Node) -> tuple[Any, Any]:
 def residual_after(graph: Graph, product: Node) -> tuple[Any, Any]:
     """For a linear layer: the last node that its epilogue computes, and the residual if it adds one."""
     total, residual = addend(graph, past_reshapes(graph, product))
-    if (
-        total is None
-        or not can_hold(dtype(residual), dtype(product))
-        or dtype(residual) == torch.float64 != dtype(product)
-    ):
+    if total is None or dtype(residual) not in (dtype(product), accumulator(dtype(product))):
         return product, None
     # Inductor would add it on the way, and would also cast its gradient on the way back.
     if would_fuse(graph, total) or (graph.inductor and dtype(residual) != dtype(product)):

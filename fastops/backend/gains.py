@@ -7,6 +7,7 @@ from fastops.backend.graph import Graph
 from fastops.backend.values import NoGain, dtype, holds, value
 from fastops.backend.views import consumers
 from fastops.backend.vocabulary import PRODUCTS
+from fastops.ops.core.dtypes import HALF_DTYPES
 from fastops.ops.core.torch_internals import allows_tf32, allows_tf32_in_convolution
 
 # Besides products, these become our kernels wherever they follow one.
@@ -33,14 +34,15 @@ def check_dtype(node: Node) -> None:
         raise NoGain("our float64 kernels are for checking, and not for speed")
 
 
+def product_pays(node: Node, *, is_convolution: bool = False) -> bool:
+    """Whether it runs on tensor cores. In exact float32 and in float64, cuBLAS and cuDNN are faster."""
+    has_tf32 = dtype(node) == torch.float32 and (allows_tf32_in_convolution if is_convolution else allows_tf32)()
+    return not is_cuda(node) or dtype(node) in HALF_DTYPES or has_tf32
+
+
 def check_product(node: Node, *, is_convolution: bool = False) -> None:
-    check_dtype(node)
-    if (
-        is_cuda(node)
-        and dtype(node) == torch.float32
-        and not (allows_tf32_in_convolution if is_convolution else allows_tf32)()
-    ):
-        raise NoGain("without TF32, PyTorch's float32 products are faster")
+    if not product_pays(node, is_convolution=is_convolution):
+        raise NoGain("PyTorch is faster in float64, and in float32 without TF32")
 
 
 def has_whole_vectors(node: Node) -> bool:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
+from fastops.backend.sizes import Sizes
 from fastops.backend.values import Leave, can_hold, dtype, is_tensor, same, shape, value
 from fastops.backend.vocabulary import TARGETS, VIEWS
-from fastops.ops.core.torch_internals import interpret_size, python_dispatcher
+from fastops.ops.core.torch_internals import tracing_context
 
 # A name from the vocabulary, or a function that a rewrite has put into the graph.
 Op = str | Callable[..., Any]
@@ -25,7 +26,8 @@ class State(NamedTuple):
 
     grad: bool
     autocast: tuple[tuple[str, torch.dtype, bool], ...]  # for each type of device: the dtype, and whether it is on
-    epoch: int = 0  # counts changes of any other state, such as the stream
+    epoch: int = 0  # counts changes of any other state
+    annotation: str = ""  # such as the stream
 
 
 class Graph:
@@ -37,14 +39,14 @@ class Graph:
         self.module, self.fx, self.inductor, self.outer = module, module.graph, inductor, outer
         self.entry = self.state = state
         self.ops: dict[Node, Op] = {}
-        self.why_opaque: dict[Node, str] = {}
+        self.why_left: dict[Node, Leave] = {}
         self.states: dict[Node, State] = {}
         self.storages: dict[Node, frozenset[object]] = {}  # as they were in the model's own graph
         self.writers: set[Node] = set()
         self.last_writer: dict[object, Node] = {}
         self.arguments: dict[Node, Node] = {}  # in a checkpointed region: each input's node in the outer graph
-        self._sizes = {value(node).node.expr: node for node in self.fx.find_nodes(op="placeholder") if _is_size(node)}
-        self._fakes = next((value(node).fake_mode for node in self.fx.nodes if hasattr(value(node), "fake_mode")), None)
+        self.sizes = Sizes(self.fx)
+        self._fakes: Any = next(filter(None, [getattr(value(node), "fake_mode", None) for node in self.fx.nodes]), None)
         self._made: list[Node] = []
 
     def op(self, node: Any) -> Op | None:
@@ -66,6 +68,12 @@ class Graph:
             node = node.args[0]
         return node
 
+    def unwidened(self, node: Any) -> Any:
+        """From before the casts that lose nothing."""
+        while self.op(node) == "cast" and self.is_cast(node, dtype(node.args[0])):
+            node = node.args[0]
+        return node
+
     def is_cast(self, node: Any, floor: torch.dtype) -> bool:
         return self.op(node) == "cast" and can_hold(dtype(node), floor) and dtype(node.args[0]).is_floating_point
 
@@ -76,6 +84,20 @@ class Graph:
         if self.outer and node.graph is not self.fx:
             return self.outer.definition(node)
         return ("alias", (self.arguments[node],)) if node in self.arguments else (self.ops.get(node), node.args)
+
+    def is_layer(self, node: Any) -> bool:
+        """Whether it is a "linear" with a matrix for its weight, and a value for each of its rows if it has a bias."""
+        _, weight, bias = self.match(node, "linear") or (None, None, None)
+        return weight is not None and len(shape(weight)) == 2 and (not bias or same(shape(bias), shape(weight)[:1]))
+
+    def scaled(self, node: Any) -> Any:
+        """The tensor and the factor, if it is one times or over a constant."""
+        match self.op(node), self.match(node, "mul", "div"):
+            case ("mul", (Node() as x, int() | float() as factor) | (int() | float() as factor, Node() as x)):
+                return x, factor
+            case ("div", (Node() as x, int() | float() as divisor)) if divisor:
+                return x, 1 / divisor
+        return None
 
     def is_private(self, node: Node) -> bool:
         """Whether only one call uses its memory, under this name or another."""
@@ -96,7 +118,7 @@ class Graph:
     def call(self, op: Op, *args: Any) -> Any:
         """Adds a call, and tries it on fake tensors. The arguments are nodes, constants, sizes, and lists of these."""
         target = TARGETS[op] if isinstance(op, str) else op
-        args = self.with_size_nodes(args)
+        args = self.sizes.as_nodes(args)
         try:
             result = self.evaluate(target, map_arg(args, value))
         except (TypeError, ValueError, RuntimeError, IndexError) as error:
@@ -123,33 +145,15 @@ class Graph:
     @contextmanager
     def _in_state(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for context in (self._fakes, python_dispatcher(), torch.set_grad_enabled(self.state.grad)):
+            for context in (self._fakes, tracing_context(), torch.set_grad_enabled(self.state.grad)):
                 stack.enter_context(context)
             for device, to, is_on in self.state.autocast:
                 if is_on or torch.is_autocast_enabled(device):
                     stack.enter_context(torch.autocast(device, to, is_on, cache_enabled=False))
             yield
 
-    def with_size_nodes(self, args: Any) -> Any:
-        """A symbolic size is computed from the graph's inputs, so that it keeps no tensor alive."""
-        return map_aggregate(args, lambda arg: self._size_node(arg) if isinstance(arg, torch.SymInt) else arg)
-
-    def _size_node(self, size: torch.SymInt) -> Node | int:
-        expression = size.node.expr
-        if expression.is_Integer:
-            return int(expression)
-        if expression not in self._sizes:
-            if not expression.free_symbols <= self._sizes.keys():
-                raise Leave("one of its sizes does not follow from those of the graph's inputs")
-            tracer = fx.proxy.GraphAppendingTracer(self.fx)
-            symbols = {symbol: fx.Proxy(self._sizes[symbol], tracer) for symbol in expression.free_symbols}
-            with self.fx.inserting_before(max(self.fx.find_nodes(op="placeholder")).next):
-                self._sizes[expression] = interpret_size(expression, symbols).node
-            self._sizes[expression].meta["example_value"] = size
-        return self._sizes[expression]
-
     def apply(self, rule: Rule, node: Node) -> list[Node] | None:
-        """Gives the new nodes and their users, or None if the rule does not match. If it raises, nothing has changed."""
+        """Gives the new nodes and their users, or None without a match. If the rule raises, nothing has changed."""
         self.state, self._made = self.states[node], []
         try:
             result = rule(self, node)
@@ -159,7 +163,7 @@ class Graph:
                 self._replace(replacements)
         finally:
             for made in reversed(self._made):
-                if not made.users:
+                if not made.users and made not in self.writers:
                     self.erase(made)
         return [each for each in (*self._made, *users) if each in self.ops] if replacements else None
 
@@ -169,7 +173,9 @@ class Graph:
             raise Leave("the replacement would differ in its shape, its dtype or its need of a gradient")
         place = self._place(replacements)
         for made in self._made:
-            made.meta |= {key: place.meta[key] for key in ("stack_trace", "nn_module_stack") if key in place.meta}
+            made.meta |= {
+                key: place.meta[key] for key in ("stack_trace", "nn_module_stack", "custom") if key in place.meta
+            }
             place.prepend(made)
         if self.writers.intersection(replacements):
             self.writers.update(self._made)
@@ -215,10 +221,6 @@ class Graph:
                 del self.states[node]
                 self.ops.pop(node, None)
                 pending += [source for source in sources if not source.users and self.is_pure(source)]
-
-
-def _is_size(node: Node) -> bool:
-    return isinstance(value(node), torch.SymInt)
 
 
 def _agree(old: Any, new: Any) -> bool:

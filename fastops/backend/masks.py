@@ -1,4 +1,4 @@
-"""Turns attention's masks and biases into the options of flash_attention: a band, a key mask, and what remains dense."""
+"""Turns attention's masks and biases into options of flash_attention: a band, a key mask, and what stays dense."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,10 +9,8 @@ from torch.fx import Node
 
 from fastops.backend.elements import Index, broadcast, element, symbolic, through_view, triangle
 from fastops.backend.graph import Graph
-from fastops.backend.values import can_hold, dtype, holds, is_tensor, same, shape
+from fastops.backend.values import can_hold, dtype, holds, is_float, is_tensor, rounded, same, shape
 
-# A score this low has no weight beside any real one. But a query that sees only such scores weighs them all alike.
-HIDING = -1e9
 _INDEX = _, _HEAD, _QUERY, _KEY = sympy.symbols("batch head query key", integer=True, nonnegative=True)
 
 
@@ -29,22 +27,27 @@ class _Bias(NamedTuple):
     is_infinite: bool = True  # wherever it does not
 
 
+def hides(score: float, dtype: torch.dtype) -> bool:
+    """Whether it has no weight beside a real score. If it is finite, a query that sees no other weighs all alike."""
+    return score <= max(-1e9, torch.finfo(dtype).min)
+
+
 def _choice(condition: Any, first: _Bias, second: _Bias) -> _Bias:
     visible = sympy.to_nnf(sympy.ITE(condition, first.visible, second.visible))
     return _Bias(visible, first.is_zero and second.is_zero, first.is_infinite and second.is_infinite)
 
 
 def _constant(number: float, dtypes: tuple[torch.dtype, ...]) -> _Bias:
-    for each in dtypes[::-1]:  # float32's lowest number is -inf in bfloat16.
-        number = torch.tensor(number, dtype=torch.float64).to(each).item()
-    return _Bias(sympy.false, True, number == -math.inf) if number <= HIDING else _Bias(sympy.true, number == 0)
+    number = rounded(number, *dtypes[::-1])  # float32's lowest number is -inf in bfloat16.
+    is_hiding = bool(dtypes) and hides(number, dtypes[-1])
+    return _Bias(sympy.false, True, number == -math.inf) if is_hiding else _Bias(sympy.true, number == 0)
 
 
 def _bias(graph: Graph, node: Any, index: Index, dtypes: tuple[torch.dtype, ...] = (), depth: int = 0) -> _Bias:
     """`dtypes` are those that the value passes through on its way to the scores, the last first."""
     if not is_tensor(node):
         return _constant(node, dtypes) if type(node) in (int, float) else _Bias(sympy.true, False)
-    op, args = graph.definition(node) if dtype(node).is_floating_point and depth < 24 else (None, ())
+    op, args = graph.definition(node if is_float(node) and depth < 24 else None)
 
     def at(arg: Any, place: Index = index) -> _Bias:
         return _bias(graph, arg, broadcast(arg, place), (*dtypes, dtype(node)), depth + 1)
@@ -59,6 +62,8 @@ def _bias(graph: Graph, node: Any, index: Index, dtypes: tuple[torch.dtype, ...]
         condition, first, second = args if op == "where" else (args[1], args[2], args[0])
         if dtype(condition) == torch.bool:
             return _choice(element(graph, condition, broadcast(condition, index)), at(first), at(second))
+    if op == "sub":  # Nothing hides by being subtracted, unless it is huge.
+        return at(args[0])._replace(is_zero=False)
     if op == "add":
         first, second = map(at, args)
         is_infinite = first.is_infinite and second.is_infinite
@@ -101,7 +106,7 @@ def can_blind(graph: Graph, keep: Node, scores: tuple[Any, ...]) -> bool:
 
 
 def masking(graph: Graph, mask: Node | None, scores: tuple[Any, ...]) -> Masking:
-    """`mask` has four dimensions and broadcasts to `scores`. It is boolean and True for a visible key, or it is added."""
+    """`mask` has four dimensions and broadcasts to `scores`. It is True for a visible key, or else it is added."""
     if mask is None:
         return Masking()
     index, is_boolean = broadcast(mask, _INDEX), dtype(mask) == torch.bool

@@ -4,7 +4,7 @@ import torch
 from torch.fx import Node
 
 from fastops.backend.graph import Graph, State
-from fastops.backend.values import is_tensor, value
+from fastops.backend.values import Leave, is_tensor, value
 
 _HARMLESS = ("_log_api_usage_once", "_assert", "_check", "sym_", "_backend_from_string", "_set_sdp", "_sdpa_kernel")
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat, torch.Size)
@@ -28,9 +28,9 @@ def follow_modes(graph: Graph) -> None:
     state, is_lost = graph.entry, False
     node: Node
     for node in graph.fx.nodes:
-        graph.states[node] = state
+        graph.states[node] = state._replace(annotation=str(node.meta.get("custom") or ""))
         if is_lost:
-            graph.why_opaque[node] = "it follows a switch of autocast or autograd that is not understood"
+            graph.why_left[node] = Leave("it follows a switch of autocast or autograd that is not understood")
         if not node.op.startswith("call") or is_tensor(node) or any(map(is_tensor, node.all_input_nodes)):
             continue
         name = getattr(node.target, "__name__", str(node.target))

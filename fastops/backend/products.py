@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from fastops.backend.graph import Graph
 from fastops.backend.simplify import simplifies
-from fastops.backend.values import dtype, is_float, is_tensor, same, shape
+from fastops.backend.values import Leave, dtype, is_float, is_tensor, same, shape
 
 
 @simplifies("linear", "conv", "conv_transpose")
@@ -16,7 +16,7 @@ def _autocast(graph: Graph, node: Any) -> Any:
     return None if dtype(x) == dtype(node) else graph.call(graph.ops[node], graph.cast(x, dtype(node)), *rest)
 
 
-def _is_weight(graph: Graph, node: Node) -> bool:
+def _is_weight(graph: Graph, node: Any) -> bool:
     while graph.match(node, "cast") or graph.is_view(node):
         node = node.all_input_nodes[0]
     return node.op in ("placeholder", "get_attr")
@@ -78,9 +78,9 @@ def _multi_head_attention(graph: Graph, node: Any) -> Any:
     training, padding, need_weights, mask, is_separate, *weights, _, _, _, is_causal = node.args[13:]
     used = [user for user in node.users if user.users]
     if bias_k is not None or add_zero or len(shape(query)) != 3:
-        return None
+        raise Leave("it adds keys of its own, or has no batch")
     if len(used) != 1 or graph.op(used[0]) != "item" or used[0].args[1] != 0:
-        return None
+        raise Leave("its weights are used")
 
     (length, batch, _), keys = shape(query), shape(key)[0]
     inputs = [graph.call("permute", x, (1, 0, 2)) for x in (query, key, values)]
@@ -98,7 +98,7 @@ def _multi_head_attention(graph: Graph, node: Any) -> Any:
     if mask is not None and not is_causal:
         masks.append(mask if len(shape(mask)) == 2 else graph.reshaped(mask, (batch, heads, length, keys)))
     if not all(map(is_float, masks)):
-        return None
+        raise Leave("it has a boolean mask that no module has turned into a bias")
     total = graph.call("add", *masks) if len(masks) == 2 else next(iter(masks), None)
     operands = [graph.call("permute", x, (0, 2, 1, 3)) for x in by_head]
     mixed = graph.call("sdpa", *operands, total, dropout if training else 0.0, is_causal, None, False)

@@ -5,7 +5,6 @@ from collections import defaultdict
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fastops.backend import spellings
 from fastops.backend.graph import Graph
@@ -25,12 +24,12 @@ def read(graph: Graph) -> None:
     find_writes(graph)
     shared = _visibly_shared(graph)
     for node in list(graph.fx.nodes):
-        if node.op.startswith("call") and tensors_of(node) and node not in graph.why_opaque:
+        if node.op.startswith("call") and tensors_of(node) and node not in graph.why_left:
             try:
                 _check(graph, node, shared)
                 _respell(graph, node)
             except Leave as reason:
-                graph.why_opaque[node] = str(reason)
+                graph.why_left[node] = reason
     for node in list(graph.fx.nodes):
         # An unused dropout still moves the generator on.
         if not node.users and graph.is_pure(node) and graph.ops[node] not in ("dropout", "other"):
@@ -43,13 +42,14 @@ def _detach_sizes(graph: Graph) -> None:
         if name_of(node)[1] in _SIZE_READERS and is_tensor(node.args[0]) and value(node) is not None:
             with contextlib.suppress(Leave):
                 is_several = isinstance(value(node), tuple)
-                sizes = graph.with_size_nodes(tuple(value(node)) if is_several else value(node))
+                sizes = graph.sizes.as_nodes(tuple(value(node)) if is_several else value(node))
                 if is_several:
                     with graph.fx.inserting_before(node):
                         sizes = graph.fx.call_function(torch.Size, (list(sizes),))
                     sizes.meta["example_value"], graph.states[sizes] = value(node), graph.states[node]
                 if isinstance(sizes, Node):
                     node.replace_all_uses_with(sizes)
+                if not node.users:
                     graph.erase(node)
 
 
@@ -69,8 +69,7 @@ def _check(graph: Graph, node: Node, shared: set[object]) -> None:
     for x in [x for each in involved for x in tensors_of(each)]:
         if not is_ordinary(x) or x.device.type not in ("cpu", "cuda"):
             raise Leave("it has a tensor subclass, a sparse tensor, or one on another kind of device")
-        if free_unbacked_symbols(x):
-            raise Leave("one of its sizes depends on data")
+        graph.sizes.check((*x.shape, *x.stride()))
     writers = [graph.last_writer.get(key) for each in involved for key in graph.storages.get(each, ())]
     is_own_write_understood = name_of(node) == ("F", "batch_norm")
     if any(writer > node or (writer is node and not is_own_write_understood) for writer in writers if writer):
@@ -89,6 +88,13 @@ def _respell(graph: Graph, node: Node) -> None:
         op, sources = spelled[0], node.all_input_nodes
         if op == "item" and sources[0] not in graph.ops:
             raise Leave("it is a result of a call that is not understood")
-        node.args, node.kwargs, node.target = graph.with_size_nodes(spelled[1:]), {}, TARGETS[op]
+        # Without autograd, a copy cuts the gradient and a view does not, and the strides decide which it is.
+        if op in ("reshape", "contiguous") and not graph.states[node].grad and _has_history(sources[0]):
+            raise Leave("it may be a view, without autograd, of a result that has a gradient")
+        node.args, node.kwargs, node.target = graph.sizes.as_nodes(spelled[1:]), {}, TARGETS[op]
         node.op = "call_method" if isinstance(node.target, str) else "call_function"
     graph.ops[node] = op
+
+
+def _has_history(node: Node) -> bool:
+    return value(node).grad_fn is not None

@@ -6,8 +6,8 @@ import torch
 from torch.fx import Node
 
 from fastops.backend.graph import Graph
-from fastops.backend.masks import HIDING
-from fastops.backend.values import dtype, holds, is_float, is_number, is_tensor, same, shape, value
+from fastops.backend.masks import hides
+from fastops.backend.values import dtype, holds, is_float, is_number, is_tensor, rounded, same, shape, value
 
 
 class Operand(NamedTuple):
@@ -45,7 +45,7 @@ def _number(graph: Graph, arg: Any) -> Any:
     op, args = graph.definition(arg)
     if op == "full" or (op == "cast" and graph.definition(args[0])[0] == "full"):
         number = args[1] if op == "full" else _number(graph, args[0])
-        return torch.tensor(number, dtype=torch.float64).to(dtype(arg)).item()
+        return rounded(number, dtype(arg))
     return arg if is_number(arg) else None
 
 
@@ -54,7 +54,7 @@ def _masked(graph: Graph, scores: Scores | None, mask: Operand, keeps: bool, fil
     if (
         scores is None
         or fill is None
-        or fill > HIDING
+        or not hides(fill, dtype(mask.scores))
         or scores.fill not in (None, fill)
         or dtype(mask.node) != torch.bool
     ):

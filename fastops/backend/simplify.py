@@ -2,15 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from fastops.backend.graph import Graph, Rule
-from fastops.backend.values import Leave, can_hold, dtype, holds, is_number, same, shape, value
-from fastops.backend.vocabulary import POINTWISE, VIEWS
+from fastops.backend.values import Fault, Leave, can_hold, dtype, holds, is_number, same, shape, value
+from fastops.backend.vocabulary import POINTWISE, PRODUCTS, VIEWS
 
 _RULES: dict[str, list[Rule]] = defaultdict(list)
 _MERGEABLE = {*POINTWISE, *VIEWS, "mean", "any", "cat", "repeat_interleave", "pointwise"} - {"split", "item"}
@@ -25,16 +24,29 @@ def simplifies(*ops: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def attempt(graph: Graph, rule: Rule, node: Node, *, is_reported: bool = False) -> list[Node] | None:
+    """`Graph.apply` for a graph that must compile anyway, since PyTorch can run it."""
+    try:
+        return graph.apply(rule, node)
+    except Leave as reason:
+        if is_reported:
+            graph.why_left.setdefault(node, reason)
+    except Exception as error:
+        graph.why_left[node] = Fault(f"a rewrite failed with {error!r}, in {rule.__module__}")
+    return None
+
+
 def simplify(graph: Graph, nodes: Iterable[Node]) -> None:
     pending = list(nodes)[::-1]
     while pending:
         node = pending.pop()
         op = graph.ops.get(node)
         for rule in (*_RULES.get(op, ()), _merge_with_twin) if isinstance(op, str) else ():
-            with suppress(Leave):
-                if (changed := graph.apply(rule, node)) is not None:
-                    pending += changed[::-1]
-                    break
+            if changed := attempt(graph, rule, node, is_reported=op in PRODUCTS):
+                pending += changed[::-1]
+                break
+            if node not in graph.ops:
+                break
 
 
 def _key(node: Node) -> Any:
@@ -53,7 +65,7 @@ def _merge_with_twin(graph: Graph, node: Node) -> Any:
     return twin and {max(node, twin): min(node, twin)}
 
 
-@simplifies("alias")
+@simplifies("alias", "clone")
 def _alias(graph: Graph, node: Any) -> Any:
     return node.args[0]
 
@@ -92,6 +104,12 @@ def _permute(graph: Graph, node: Any) -> Any:
 @simplifies("index")
 def _whole_slice(graph: Graph, node: Any) -> Any:
     return node.args[0] if same(shape(node), shape(node.args[0])) else None
+
+
+@simplifies("index_and_unsqueeze")
+def _new_dimensions(graph: Graph, node: Any) -> Any:
+    x, keys = node.args
+    return graph.reshaped(graph.call("index", x, tuple([key for key in keys if key is not None])), shape(node))
 
 
 @simplifies("add", "sub", "mul", "div")

@@ -1,7 +1,7 @@
 """From the many ways to write a call, as a function, a method or an operator, to one op of the vocabulary.
 
-A reader has the signature of the call that it reads, after the call's result `y`. So an argument that it does not know is
-a TypeError, and the call is then not understood. It gives the op and its arguments, or None.
+A reader has the signature of the call that it reads, after the call's result `y`. So an argument that it does not know
+is a TypeError, and the call is then not understood. It gives the op and its arguments, or None.
 """
 
 import functools
@@ -25,8 +25,8 @@ _WHOLE = slice(None)
 _INDIFFERENT = frozenset(
     """
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d all amax amin any argmax avg_pool1d
-    avg_pool2d avg_pool3d cat dropout1d dropout2d flip gather glu hardsigmoid hardswish hardtanh index_select interpolate
-    l1_loss leaky_relu logsumexp masked_fill max max_pool1d max_pool3d mean min mse_loss norm normalize outer pad
+    avg_pool2d avg_pool3d cat dropout1d dropout2d flip gather glu hardsigmoid hardswish hardtanh index_select l1_loss
+    interpolate leaky_relu logsumexp masked_fill max max_pool1d max_pool3d mean min mse_loss norm normalize outer pad
     pixel_shuffle pixel_unshuffle prelu relu6 repeat repeat_interleave roll softplus std sum topk var
     """.split()  # noqa: SIM905
 )
@@ -87,7 +87,7 @@ def _unary(op: str, y: Any, input: Any) -> Spelled:
 
 
 def _binary(op: str, y: Any, input: Any, other: Any) -> Spelled:
-    return (op, input, other) if is_tensor(y) else None
+    return (op, input, other) if is_tensor(input) or is_tensor(other) else None
 
 
 for _op in UNARY:
@@ -124,6 +124,9 @@ reads("gelu")(lambda y, input, approximate="none": ("activation", input, "gelu" 
 def _(y: Any, input: Node, *args: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False) -> Spelled:
     is_cast = is_tensor(y) and y.device == value(input).device and len(args) <= 2
     return ("cast", input, y.dtype) if is_cast else None
+
+
+reads("clone")(lambda y, input: ("clone", input))
 
 
 @reads("contiguous")
@@ -173,11 +176,12 @@ def _(y: Any, input: Node, key: Any) -> Spelled:
         return "reshape", input, tuple(y.shape)
     bounds = [part for each in keys if isinstance(each, slice) for part in (each.start, each.stop, each.step)]
     kinds = {type(value(each)) for each in (*keys, *bounds)}
-    if not kinds <= {int, torch.SymInt, slice, type(...), type(None)} or None in keys or keys.count(...) > 1:
+    if not kinds <= {int, torch.SymInt, slice, type(...), type(None)} or keys.count(...) > 1:
         return None
     place = keys.index(...) if ... in keys else len(keys)
     before, after = keys[:place], keys[place + 1 :]
-    return "index", input, (*before, *[_WHOLE] * (_rank(input) - len(before) - len(after)), *after)
+    filling = [_WHOLE] * (_rank(input) + keys.count(None) - len(before) - len(after))
+    return "index_and_unsqueeze" if None in keys else "index", input, (*before, *filling, *after)
 
 
 def _along(input: Node, dim: int, key: Any) -> Spelled:
@@ -210,7 +214,13 @@ def _(y: Tensor, input: Node, repeats: int, dim: int, output_size: Any = None) -
 
 
 def _filled(fill: Any, y: Tensor, *args: Any, dtype: Any = None, device: Any = None, size: Any = None) -> Spelled:
-    return None if is_tensor(fill) or not is_number(fill) else ("full", tuple(y.shape), fill, y.dtype, y.device)
+    if type(fill) not in (bool, int, float):
+        return None
+    try:
+        torch.full((), fill, dtype=y.dtype, device="cpu")
+    except RuntimeError:  # torch.tensor lets a number overflow.
+        return None
+    return "full", tuple(y.shape), fill, y.dtype, y.device
 
 
 reads("zeros", "zeros_like", "new_zeros")(functools.partial(_filled, 0))
@@ -273,8 +283,8 @@ def _(y: Tensor, input: Node, mat1: Node, mat2: Node, *, beta: Any = 1, alpha: A
 
 @reads("einsum")
 def _(y: Tensor, equation: str, *operands: Any) -> Spelled:
-    operands = operands[0] if len(operands) == 1 and isinstance(operands[0], tuple | list) else operands
-    return ("einsum", equation, *operands) if isinstance(equation, str) else None
+    factors = operands[0] if len(operands) == 1 and isinstance(operands[0], tuple | list) else operands
+    return ("einsum", equation, *factors) if isinstance(equation, str) else None
 
 
 @reads("scaled_dot_product_attention")

@@ -1,5 +1,6 @@
 """What Dynamo knows of a node: its name, and the fake tensor that stands for its value."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,10 @@ class Leave(Exception):
 
 class NoGain(Leave):
     """The call is understood, but PyTorch runs it at least as fast."""
+
+
+class Fault(Leave):
+    """Stands for any other exception that a rewrite raises."""
 
 
 def value(arg: Any) -> Any:
@@ -59,6 +64,12 @@ def fixed(arg: Any) -> float:
     if is_tensor(arg):
         raise Leave("a setting that is usually a number is a tensor")
     return float(value(arg))
+
+
+def rounded(number: float, *dtypes: torch.dtype) -> Any:
+    """To each of these in turn."""
+    x = torch.tensor(number, dtype=torch.float64, device="cpu")
+    return functools.reduce(torch.Tensor.to, dtypes, x).item()
 
 
 def can_hold(wide: torch.dtype, narrow: torch.dtype) -> bool:

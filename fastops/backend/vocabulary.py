@@ -108,6 +108,8 @@ TARGETS: dict[str, Any] = {
     **VIEWS,
     **POINTWISE,
     **PRODUCTS,
+    "clone": torch.clone,
+    "index_and_unsqueeze": operator.getitem,
     "full": full,
     "arange": arange,
     "take": operator.getitem,  # by a tensor for each of the first dimensions

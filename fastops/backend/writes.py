@@ -1,4 +1,4 @@
-"""Finds the writes in a graph. Those that nothing could observe, such as `relu_` on a fresh result, become pure calls."""
+"""Finds a graph's writes. Those that nothing could observe, such as `relu_` on a fresh result, become pure calls."""
 
 import inspect
 import operator
@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fastops.backend import spellings
 from fastops.backend.graph import Graph
+from fastops.backend.regions import bodies_of
 from fastops.backend.values import dtype, holds, is_tensor, name_of, value
 from fastops.ops.core.torch_internals import FakeTensor, is_higher_order, pytree, schemas_of, version_of
 
@@ -44,11 +45,6 @@ def is_ordinary(x: Tensor) -> bool:
 
 def storages_of(node: Node) -> frozenset[object]:
     return frozenset(StorageWeakRef(x.untyped_storage()) if is_ordinary(x) else id(x) for x in tensors_of(node))
-
-
-def bodies_of(module: fx.GraphModule, node: Node) -> list[fx.GraphModule]:
-    attributes = [operator.attrgetter(str(arg.target))(module) for arg in node.all_input_nodes if arg.op == "get_attr"]
-    return [each for each in attributes if isinstance(each, fx.GraphModule)]
 
 
 def _nodes_in(arg: Any) -> list[Node]:
@@ -126,16 +122,21 @@ def _pure_form(node: Node) -> tuple[Any, Any, Any] | None:
     return (pure, node.args, node.kwargs) if hasattr(Tensor, pure) else None
 
 
+def _is_differentiated(graph: Graph, node: Node) -> bool:
+    return graph.states[node].grad and any(x.requires_grad for arg in node.all_input_nodes for x in tensors_of(arg))
+
+
 def _is_unobserved(graph: Graph, node: Node, aliases: list[Node]) -> bool:
     """Whether it overwrites all of a result of the graph, which from then on is used only under the same name."""
     x = value(node)
-    if not (is_tensor(x) and is_ordinary(x) and node.args and value(node.args[0]) is x) or node in graph.why_opaque:
+    if not (is_tensor(x) and is_ordinary(x) and node.args and value(node.args[0]) is x) or node in graph.why_left:
         return False
     if not holds(x.numel() * x.itemsize == x.untyped_storage().nbytes()):
         return False
-    if x.requires_grad and not graph.states[node].grad:  # A straight-through estimator keeps the gradient.
-        return False
     earlier = [alias for alias in aliases if alias < node]
+    # A write without autograd keeps the old gradient, and a write with it may be the first to need one.
+    if x.requires_grad and not all(_is_differentiated(graph, each) for each in (*earlier, node)):
+        return False
     is_ours = all(alias.op.startswith("call") and name_of(alias)[0] for alias in earlier)
     return is_ours and all(value(alias) is x or max(alias.users, default=node) <= node for alias in earlier)
 

@@ -22,7 +22,7 @@ def pattern(*shapes, rewrites):
 
 def product(t, name, x, w, b=None):
     x, w = t(f"{name} input", x), t(f"{name} weight", w)
-    how = t.spelling(name, "linear", "matmul", "einsum", "addmm")
+    how = t.spelling("product", "linear", "matmul", "einsum", "addmm")
     if how == "linear":
         return t(name, T.linear(x, w, None if b is None else t(f"{name} bias", b)))
     if how == "addmm" and b is not None:
@@ -50,7 +50,7 @@ def activate(t, x):
         return x * 0.5 * (1 + t("gate", torch.erf(again / t.number("slope", math.sqrt(2)))))
     if how == "relu2":
         return t("gate", x.relu()).pow(t.choice("power", 2, 3))
-    return x.relu_() if how == "relu_" else getattr(T, how)(x)
+    return x.clone().relu_() if how == "relu_" else getattr(T, how)(x)
 
 
 @pattern((N, N, N), (N, N), (N,), (N, N, N), rewrites="linear")

@@ -20,10 +20,10 @@ def compiled(function, options=EAGER, **settings):
 
 def as_for_inductor(module, inputs):
     """The rewrites that precede Inductor, and then AOTAutograd alone, which takes a small part of its time."""
-    work = passes.Passes(catalog.rewrites(), [])
+    work = passes.Passes(catalog.rewrites())
     work.run(Graph(module, modes.present_state(), True))
     fastops.backend.outcome.history.extend(work.report)
-    return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+    return torch._dynamo.lookup_backend("aot_eager_decomp_partition")(module, inputs)
 
 
 def traced(function, **settings):
@@ -85,6 +85,7 @@ def check(function, *inputs, how=compiled, tolerance=1e-9, **settings):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", fastops.FallbackWarning)
         assert_alike(observe(how(function, **{"fullgraph": True, **settings}), inputs), expected, tolerance)
+    assert "failed with" not in reasons()
     return rewrites()
 
 

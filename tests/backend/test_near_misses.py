@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.backend.patterns import PATTERNS, N
-from tests.backend.running import assert_alike, compiled, normal, observe, rewrites, traced
+from tests.backend.running import assert_alike, compiled, normal, observe, reasons, rewrites, traced
 
 pytestmark = pytest.mark.cpu
 
@@ -64,8 +64,10 @@ class Twist:
                 return x * 1 if bend == "no_grad" else x.clamp_(-1, 1)
         elif bend == "hook":
             return Reverse.apply(x)
+        elif bend in ("detach", "round"):
+            return x.detach() if bend == "detach" else x.float().double()
         else:
-            return {"detach": x.detach(), "round": x.float().double(), "scale": x * 1.25, "shift": x + 0.25}[bend]
+            return x * 1.25 if bend == "scale" else x + 0.25
         return x
 
 
@@ -140,3 +142,4 @@ def test_a_near_miss_gives_the_eager_results(name, seed):
     run, inputs, has_gradients, expected = near_miss(name, seed)
     with torch.set_grad_enabled(has_gradients):
         assert_alike(observe((traced if seed % 4 == 3 else compiled)(run, fullgraph=True), inputs), expected)
+    assert "failed with" not in reasons()

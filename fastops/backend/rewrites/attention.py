@@ -13,7 +13,7 @@ from fastops.backend import gains
 from fastops.backend.graph import Graph
 from fastops.backend.masks import Masking, can_blind, masking
 from fastops.backend.scores import Operand, Scores, read_scores
-from fastops.backend.values import Leave, NoGain, can_hold, dtype, fixed, holds, is_float, is_number, same, shape, value
+from fastops.backend.values import Leave, NoGain, can_hold, dtype, fixed, holds, is_float, same, shape, value
 from fastops.backend.views import past_reshapes
 
 OPS, KERNELS = ("sdpa", "softmax"), ("attention",)
@@ -53,7 +53,7 @@ def _unrepeated(graph: Graph, x: Any, heads: int) -> Any:
 
 
 def _in_four_dims(graph: Graph, x: Any, leading: tuple[Any, ...]) -> Any:
-    """As [batch, heads, rows, columns], where `leading` is the result's sizes before its last two. Those of 1 stay 1."""
+    """As [batch, heads, rows, columns]. `leading` is the result's sizes before its last two. Sizes of 1 stay so."""
     sizes = (1,) * (len(leading) + 2 - len(shape(x))) + shape(x)
     if len(leading) < 2:
         return graph.reshaped(x, (*(sizes[:-2] or (1,)), 1, *sizes[-2:]))
@@ -84,7 +84,9 @@ def _operands(graph: Graph, tensors: Any, leading: tuple[Any, ...], to: torch.dt
     return [q, k, v]
 
 
-def _attend(graph: Graph, operands: list[Any], masks: Masking, *settings: Any) -> Any:
+def _attend(graph: Graph, operands: list[Any], masks: Masking, scale: Any, cap: Any, dropout: float) -> Any:
+    if any(each is not None and not each > 0 for each in (scale, cap)):
+        raise Leave("its scale is not positive")
     scores = (*shape(operands[0])[:3], shape(operands[1])[2])
     if (
         masks.dense
@@ -94,7 +96,7 @@ def _attend(graph: Graph, operands: list[Any], masks: Masking, *settings: Any) -
     ):
         raise NoGain("its mask or bias is as large as its scores")
     by_token = [graph.call("permute", x, _BY_TOKEN) for x in operands]
-    return graph.call("permute", graph.call(attention, *by_token, (*masks, *settings)), _BY_TOKEN)
+    return graph.call("permute", graph.call(attention, *by_token, (*masks, scale, cap, dropout)), _BY_TOKEN)
 
 
 def _called(graph: Graph, node: Any) -> Any:
@@ -118,10 +120,8 @@ def _called(graph: Graph, node: Any) -> Any:
 
 
 def _unscaled(graph: Graph, x: Any) -> tuple[Any, float]:
-    first, second = graph.match(x, "mul", "div") or (None, None)
-    if is_number(second) and second > 0 and is_float(first):
-        return first, second if graph.op(x) == "mul" else 1 / second
-    return x, 1.0
+    scaled = graph.scaled(x)
+    return scaled if scaled and scaled[1] > 0 and is_float(scaled[0]) else (x, 1.0)
 
 
 def _beside(graph: Graph, x: Any, like: Node, leading: tuple[Any, ...]) -> Any:
@@ -176,8 +176,6 @@ def _written_out(graph: Graph, node: Any) -> Any:
             raise Leave("its two products differ in precision")
     if not all(can_hold(dtype(each), dtype(last)) for each in casts):
         raise Leave("it rounds its scores to another dtype")
-    if scores.scale <= 0 or (scores.cap or 1) <= 0:
-        raise Leave("its scale is not positive")
     for factor in scores.factors:
         q = graph.call("mul", q, factor)
     leading, rank = shape(node)[:-2], len(shape(k))

@@ -9,7 +9,7 @@ from torch.fx import Node
 from fastops.backend import gains
 from fastops.backend.epilogues import activation_after, addend, any_layout, channels_last
 from fastops.backend.graph import Graph
-from fastops.backend.values import Leave, NoGain, dtype, fixed, name_of, shape
+from fastops.backend.values import Leave, dtype, fixed, name_of, shape
 from fastops.ops.blocks.conv_chain import Link, Options, conv_chain
 from fastops.ops.core.layer import Parameters
 from fastops.ops.image.batch_norm import batch_norm_with_moments
@@ -36,11 +36,11 @@ class _Unit(NamedTuple):
     conv: Any
     residual: Any
     last: Node
-    count: Node | None  # `num_batches_tracked.add_(1)`, which our kernel does too
+    counting: Node | None  # `num_batches_tracked.add_(1)`, which our kernel does too
     settings: tuple[Any, ...]  # those of a Link, but the geometry
 
 
-def _count(graph: Graph, norm: Any) -> Node | None:
+def _counting(graph: Graph, norm: Any) -> Node | None:
     node = norm.prev
     while node.op.startswith("call") and name_of(node)[1] in ("item", "add_"):
         if name_of(node)[1] == "add_" and node.args[1:] == (1,) and not (node.kwargs or node.users):
@@ -61,17 +61,14 @@ def _unit(graph: Graph, norm: Any) -> _Unit:
         total = residual = None
     last, activation = activation_after(graph, total or norm)
     conv = x if graph.op(x) == "conv" and len(x.users) == 1 and len(shape(x)) == len(shape(x.args[1])) == 4 else None
-    try:
-        gains.check_product(x, is_convolution=True)
-    except NoGain:
-        conv = None
+    conv = conv if gains.product_pays(x, is_convolution=True) else None
     gains.check_dtype(norm)
     # A plain convolution takes the statistics as it goes, which saves more than Inductor could.
     if not (conv and conv.args[6] == 1 and is_training):
         gains.check_unfused(graph, last)
-    count = _count(graph, norm) if is_training else None
-    running = (mean, variance, count and count.args[0])
-    return _Unit(norm, conv, residual, last, count, (running, is_training, fixed(momentum), fixed(eps), activation))
+    counting = _counting(graph, norm) if is_training else None
+    running = (mean, variance, counting and counting.args[0])
+    return _Unit(norm, conv, residual, last, counting, (running, is_training, fixed(momentum), fixed(eps), activation))
 
 
 def _next(graph: Graph, unit: _Unit) -> _Unit | None:
@@ -89,7 +86,7 @@ def rewrite(graph: Graph, node: Any) -> Any:
     while units[0].conv and (following := _next(graph, units[-1])):
         units.append(following)
     last, residual = units[-1].last, units[-1].residual
-    absorbed = dict.fromkeys(each for unit in units for each in (unit.norm, unit.count) if each)
+    absorbed = dict.fromkeys(each for unit in units for each in (unit.norm, unit.counting) if each)
     if not units[0].conv:
         x = any_layout(graph, node.args[0])
         return {**absorbed, last: graph.call(batch_norm, x, residual, node.args[3:5], *units[0].settings)}

@@ -9,7 +9,7 @@ from fastops import functional as F
 from fastops.backend import gains
 from fastops.backend.epilogues import activation_after, as_rows, residual_after
 from fastops.backend.graph import Graph
-from fastops.backend.values import shape
+from fastops.backend.values import NoGain, shape
 from fastops.backend.views import past_reshapes
 
 OPS, KERNELS = ("linear",), ("gemm", "elementwise")
@@ -21,8 +21,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | Non
 
 def rewrite(graph: Graph, node: Node) -> Any:
     gains.check_product(node)
-    if len(shape(node.args[1])) != 2:
-        return None
+    if not graph.is_layer(node):
+        raise NoGain("its weight is no matrix, or its bias is no row")
     last, activation = activation_after(graph, past_reshapes(graph, node))
     residual = None
     if activation is None or gains.would_fuse(graph, last) or not gains.has_whole_vectors(node):

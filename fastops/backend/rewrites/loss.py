@@ -11,7 +11,8 @@ from fastops import functional as F
 from fastops.backend import gains, tail
 from fastops.backend.epilogues import as_rows
 from fastops.backend.graph import Graph
-from fastops.backend.values import Leave, NoGain, dtype, fixed, holds, is_float, is_number, is_tensor, same, shape
+from fastops.backend.values import Leave, NoGain, dtype, fixed, holds, is_float, is_number, same, shape
+from fastops.ops.core.dtypes import HALF_DTYPES, accumulator
 from fastops.ops.core.layer import Parameters
 from fastops.ops.layers import linear
 from fastops.ops.loss.cross_entropy import cross_entropy_op
@@ -39,23 +40,15 @@ def logits_and_loss(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> tuple[T
     return logits, loss(logits.view(-1, logits.shape[-1]), *rest)
 
 
-def _factor(graph: Graph, node: Any) -> tuple[Node, float] | None:
-    first, second = graph.match(node, "mul", "div") or (None, None)
-    if is_number(second) and second != 0:
-        return first, second if graph.op(node) == "mul" else 1 / second
-    return (second, first) if is_number(first) and graph.op(node) == "mul" else None
-
-
 def _steps(graph: Graph, logits: Any) -> tuple[Any, list[Node]]:
     """The linear layer, and what leads from it to the logits."""
     steps = []
-    while graph.match(logits, *_VIEWS, "cast", "tanh") or _factor(graph, logits):
+    while graph.match(logits, *_VIEWS, "cast", "tanh") or graph.scaled(logits):
         steps.append(logits)
         logits = logits.all_input_nodes[0]
-    is_layer = graph.op(logits) == "linear" and len(shape(logits.args[1])) == 2
-    return logits if is_layer and all(
-        graph.op(s) != "cast" or graph.is_cast(s, dtype(logits)) for s in steps
-    ) else None, steps[::-1]
+    casts = [step for step in steps if graph.op(step) == "cast"]
+    is_exact = graph.is_layer(logits) and all(graph.is_cast(cast, dtype(logits)) for cast in casts)
+    return logits if is_exact else None, steps[::-1]
 
 
 def _on_features(graph: Graph, step: Any, x: Node, dim: int) -> tuple[Node, int]:
@@ -79,8 +72,8 @@ def _fused(graph: Graph, node: Any, layer: Any, steps: list[Node], settings: Any
     x, weight, bias = layer.args
     dim, scale, cap = len(shape(x)) - 1, 1.0, None
     for step in steps:
-        if factor := _factor(graph, step):
-            scale, cap = scale * factor[1], cap and cap * factor[1]
+        if scaled := graph.scaled(step):
+            scale, cap = scale * scaled[1], cap and cap * scaled[1]
         elif graph.op(step) == "tanh":
             if cap is not None:
                 raise NoGain("its logits are capped twice")
@@ -104,16 +97,10 @@ def _unfused(graph: Graph, node: Any, layer: Any, steps: list[Node], settings: A
     if len(shape(logits)) != 2:
         raise NoGain("its classes are not the last dimension of logits that are needed whole")
     if not graph.inductor:
-        source = (
-            logits.args[0] if graph.match(logits, "cast") and graph.is_cast(logits, dtype(logits.args[0])) else logits
-        )
-        if (
-            (rows := graph.match(logits, "reshape"))
-            and graph.match(rows[0], "cast")
-            and graph.is_cast(rows[0], dtype(rows[0].args[0]))
-        ):
-            source = graph.reshaped(rows[0].args[0], shape(logits))
-        return graph.call(loss, source, target, settings, dtype(node))
+        cast = logits.args[0] if graph.match(logits, "reshape") else logits
+        if graph.match(cast, "cast") and dtype(cast) == torch.float32 and dtype(cast.args[0]) in HALF_DTYPES:
+            logits = graph.reshaped(cast.args[0], shape(logits))
+        return graph.call(loss, logits, target, settings, dtype(node))
     is_plain = (
         layer
         and all(graph.match(step, "reshape", "cast") for step in steps)
@@ -130,10 +117,12 @@ def rewrite(graph: Graph, node: Any) -> Any:
     logits, target, weight, ignored, reduction, smoothing = node.args
     if is_float(target) or dtype(target) != torch.int64 or not is_float(node):
         raise NoGain("its targets are probabilities, which are as large as the logits")
-    if is_tensor(ignored) or not is_number(ignored):
+    if not is_number(ignored):
         raise Leave("its ignore_index is not a constant")
     gains.check_dtype(logits)
     settings, (layer, steps) = (weight, ignored, reduction, fixed(smoothing)), _steps(graph, logits)
+    if layer and accumulator(dtype(layer)) != accumulator(dtype(node)):
+        layer = None
     if layer is None or any(len(each.users) > 1 for each in (layer, *steps)):
         return _unfused(graph, node, layer, steps, settings)
     gains.check_product(layer)

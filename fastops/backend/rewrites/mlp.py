@@ -27,9 +27,9 @@ def mlp(x: Tensor, layers: list[Any], activation: str, residual: Tensor | None) 
 def _first_layers(graph: Graph, views: list[View], readers: set[Node]) -> list[Any] | None:
     """Their weights and biases, if these views are all of their results and nothing else reads those."""
     roots: list[Any] = list(dict.fromkeys(view.root for view in views))
-    if not all(graph.op(root) == "linear" and consumers(graph, root) <= readers for root in roots):
+    if not all(graph.is_layer(root) and consumers(graph, root) <= readers for root in roots):
         return None
-    if any(root.args[0] is not roots[0].args[0] or len(shape(root.args[1])) != 2 for root in roots):
+    if any(root.args[0] is not roots[0].args[0] for root in roots):
         return None
     starts, width = [view.first_column() for view in views], views[0].part.shape[-1]
     if len(roots) == len(views):
@@ -51,17 +51,13 @@ def rewrite(graph: Graph, node: Any) -> Any:
         hidden, inputs = gated, [before, up]
     rows = past_reshapes(graph, hidden)
     down = graph.user(rows, "linear")
-    if not down or down.all_input_nodes[0] is not rows or rows in down.args[1:] or len(shape(down.args[1])) != 2:
+    if not graph.is_layer(down) or down.args[0] is not rows or rows in down.args[1:]:
         return None
-    if not shape(node) or not gains.has_whole_vectors(node):
+    if not (shape(node) and gains.has_whole_vectors(node) and gains.product_pays(down)):
         return None
     views = [view_of(graph, each) for each in inputs]
     if (layers := _first_layers(graph, views, {node, hidden})) is None:
         return None
-    try:
-        gains.check_product(down)
-    except gains.NoGain:
-        return None  # The linear layers say why.
     x, (last, residual) = views[0].root.args[0], residual_after(graph, down)
     residual = residual and graph.reshaped(residual, (*shape(x)[:-1], shape(down)[-1]))
     return {last: graph.reshaped(graph.call(mlp, x, [*layers, down.args[1:]], name, residual), shape(last))}

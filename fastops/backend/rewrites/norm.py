@@ -38,19 +38,12 @@ def norm(
     return functions[update is not None](*inputs, x.shape[-rank:], *parameters, eps, out_dtype=to)
 
 
-def _source(graph: Graph, node: Node) -> Any:
-    """Before any casts that only widen it."""
-    while graph.op(node) == "cast" and graph.is_cast(node, dtype(node.args[0])):
-        node = node.all_input_nodes[0]
-    return node
-
-
 def _over_rows(graph: Graph, node: Any, op: str) -> Any:
     """What it reduces, if that is along the last dimension, which it keeps."""
     args = graph.match(node, op)
     is_biased = op == "mean" or (args and args[2] is False)
     return (
-        _source(graph, args[0])
+        graph.unwidened(args[0])
         if args and list(args[1]) == [len(shape(args[0])) - 1] and args[-1] and is_biased
         else None
     )
@@ -59,7 +52,7 @@ def _over_rows(graph: Graph, node: Any, op: str) -> Any:
 def _uncentered(graph: Graph, node: Any) -> Any:
     """`x`, if the node is `x - x.mean(-1, keepdim=True)`."""
     args = graph.match(node, "sub")
-    x = _source(graph, args[0]) if args and is_float(args[0]) else None
+    x = graph.unwidened(args[0]) if args and is_float(args[0]) else None
     return x if x and x is _over_rows(graph, args[1], "mean") else None
 
 
@@ -73,47 +66,46 @@ def _deviations(graph: Graph, node: Any) -> list[Any]:
     if not args or not is_float(args[0]):
         return []
     is_square = len(args) == 1 or (args[1] == 2 if graph.op(squares) == "pow" else args[1] is args[0])
-    return [_source(graph, args[0])] if is_square else []
+    return [graph.unwidened(args[0])] if is_square else []
+
+
+def _affine(graph: Graph, outer: Node, deviation: Node, variance: Node) -> tuple[Any, Any] | None:
+    """The weight and the bias, if `outer` is `deviation / sqrt(variance) * weight + bias`. Either may be None."""
+
+    def is_row(each: Node) -> bool:
+        width = shape(deviation)[-1]
+        return is_float(each) and holds(value(each).numel() == width) and same(shape(each)[-1:], [width])
+
+    floor = min(dtype(_uncentered(graph, deviation) or deviation), dtype(outer), key=lambda each: each.itemsize)
+    terms = expand(graph, outer, floor, lambda each: each in (deviation, variance) or is_row(each))
+    normed = monomial(deviation, (variance, -0.5))
+    weight = next((atom for term in terms if term > normed for atom, _ in term - normed), None)
+    bias = next((atom for term in terms if not term >= normed for atom, _ in term), None)
+    expected = [normed | monomial(weight) if weight else normed, *([monomial(bias)] if bias else [])]
+    are_rows = all(is_row(each) and each not in (deviation, variance) for each in (weight, bias) if each)
+    fits = agree(terms, dict.fromkeys(expected, 1.0), dtype(outer)) and same(shape(outer), shape(deviation))
+    return (weight, bias) if fits and are_rows else None
 
 
 def _written_out(graph: Graph, node: Node) -> _Norm | None:
-    shifted = graph.user(node, "add")
-    eps = shifted and shifted.args[shifted.args[0] is node]
-    if not shifted or is_tensor(eps):
+    """The longest expression around this mean square that is a norm."""
+    variance = graph.user(node, "add")
+    if not variance or is_tensor(eps := variance.args[variance.args[0] is node]):
         return None
-    found = None
     for deviation in _deviations(graph, node):
-        x = _uncentered(graph, deviation) or deviation
-
-        def is_row(each: Node, x: Node = x) -> bool:
-            return (
-                is_float(each) and holds(value(each).numel() == shape(x)[-1]) and same(shape(each)[-1:], shape(x)[-1:])
-            )
-
-        for outer in enclosing(graph, shifted):
-            floor = min(dtype(x), dtype(outer), key=lambda each: each.itemsize)
-            terms = expand(graph, outer, floor, lambda each, own=(deviation, shifted): each in own or is_row(each))  # type: ignore[misc]
-            normed = monomial(deviation, (shifted, -0.5))
-            weight = next((atom for term in terms if term > normed for atom, _ in term - normed), None)
-            bias = next((atom for term in terms if not term >= normed for atom, _ in term), None)
-            expected = {normed | monomial(*filter(None, [weight])): 1.0} | ({monomial(bias): 1.0} if bias else {})
-            has_rows = all(is_row(each) and each not in (deviation, shifted) for each in (weight, bias) if each)
-            is_centered = x is not deviation
-            if (
-                agree(terms, expected, floor)
-                and has_rows
-                and same(shape(outer), shape(x))
-                and (is_centered or not bias)
-            ):
-                found = _Norm(outer, x, is_centered, 1, weight, bias, eps)
-    return found
+        x = _uncentered(graph, deviation)
+        for outer in reversed(list(enclosing(graph, variance))):
+            affine = _affine(graph, outer, deviation, variance)
+            if affine and (x or not affine[1]):  # RMSNorm has no bias.
+                return _Norm(outer, x or deviation, x is not None, 1, *affine, eps)
+    return None
 
 
 def _called(graph: Graph, node: Any) -> _Norm:
     x, sizes, weight, *bias, eps = node.args
     if eps is None:
         eps = torch.finfo(torch.promote_types(dtype(x), torch.float32)).eps
-    return _Norm(node, _source(graph, x), bool(bias), len(sizes), weight, bias[0] if bias else None, eps)
+    return _Norm(node, graph.unwidened(x), bool(bias), len(sizes), weight, bias[0] if bias else None, eps)
 
 
 def rewrite(graph: Graph, node: Node) -> Any:
@@ -125,8 +117,8 @@ def rewrite(graph: Graph, node: Node) -> Any:
     gains.check_unfused(graph, last)
     if gains.is_cuda(x) and not (gains.has_whole_vectors(x) and holds(shape(x)[-1] <= _WIDEST)):
         raise NoGain("its rows are too long, or are not whole vectors")
-    if torch.float64 in (dtype(x), dtype(last)):
-        x = graph.cast(x, dtype(last)) if dtype(x) != torch.float64 else x
+    if dtype(last) == torch.float64:
+        x = graph.cast(x, dtype(last))
     parameters = [each and graph.reshaped(each, shape(x)[-found.rank :]) for each in (found.weight, found.bias)]
     settings = (found.is_centered, found.rank, *parameters, fixed(found.eps), dtype(last))
     addends = graph.match(x, "add")

@@ -49,7 +49,7 @@ def _is_paired(graph: Graph, table: Any, interleaved: bool, depth: int = 16) -> 
     """Whether it has the same value for both members of each pair."""
     if not is_tensor(table) or all(holds(size == 1) for size in shape(table)[-1:]):
         return True
-    op, args = graph.definition(table) if depth else (None, ())
+    op, args = graph.definition(table if depth else None)
     last = len(shape(table)) - 1
     if op == "cat" and args[1] == last:
         return not interleaved and len(args[0]) == 2 and args[0][0] is args[0][1]

@@ -23,7 +23,7 @@ def stacked(x: Tensor, layers: list[Any], rope: Any) -> Tensor:
     """`rope` is the fields of a `Rope`, or none of them."""
     weights, options = tuple([Parameters(*layer) for layer in layers]), linear_rope.Rope(*rope)
     if rope:
-        cos, sin = checked_tables(*rope[:2], (*x.shape[:2], options.heads, options.head_size), x.dtype)
+        cos, sin = checked_tables(rope[0], rope[1], (*x.shape[:2], options.heads, options.head_size), x.dtype)
         options = options._replace(cos=cos, sin=sin)
     if len(weights) == 1:
         return linear_rope.linear_rope(as_rows(x), None, weights[0], options)
@@ -31,15 +31,14 @@ def stacked(x: Tensor, layers: list[Any], rope: Any) -> Tensor:
 
 
 def _kind(layer: Node) -> list[Any]:
-    return [x and (value(x).dtype, value(x).requires_grad, value(x).dim()) for x in layer.args[1:]]
+    return [x and (value(x).dtype, value(x).requires_grad) for x in layer.args[1:]]
 
 
 def can_stack(graph: Graph, first: Any, other: Any) -> bool:
     """The other's parameters must also be there by the time of the first."""
-    is_alike = graph.op(other) == "linear" and other.args[0] is first.args[0] and _kind(other) == _kind(first)
-    ranks = [len(shape(x)) for x in other.args[1:] if x] if is_alike else []
-    has_full_bias = is_alike and (not other.args[2] or shape(other.args[2]) == shape(other.args[1])[:1])
-    return ranks in ([2], [2, 1]) and has_full_bias and all(x < first for x in other.args[1:] if x)
+    if not (graph.is_layer(first) and graph.is_layer(other)) or other.args[0] is not first.args[0]:
+        return False
+    return _kind(other) == _kind(first) and all(x < first for x in other.args[1:] if x)
 
 
 def rewrite(graph: Graph, node: Any) -> Any:
@@ -49,9 +48,8 @@ def rewrite(graph: Graph, node: Any) -> Any:
         each for each in layers if holds(shape(each)[-1] <= _WIDEST * shape(x)[-1]) and gains.has_whole_vectors(each)
     ]
     layers = layers[:_MOST_LAYERS]
-    if len(layers) < 2 or node not in layers:
+    if len(layers) < 2 or node not in layers or not gains.product_pays(node):
         return None
-    gains.check_product(node)
     y = graph.call(stacked, x, [layer.args[1:] for layer in layers], ())
     parts = graph.call("split", y, "split", [shape(layer)[-1] for layer in layers], -1)
     return dict(zip(layers, graph.items(parts), strict=True))

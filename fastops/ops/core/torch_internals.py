@@ -6,7 +6,8 @@ Other files read only the tables of `nn.Module`, such as `_parameters`, which ev
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -93,9 +94,19 @@ def schemas_of(target: Any) -> list[Any]:
     return [target._schema] if isinstance(target, torch._ops.OpOverload) else []
 
 
-def python_dispatcher() -> Any:
-    """Some ops take fake tensors of symbolic sizes only inside this context."""
-    return importlib.import_module("torch._dispatch.python").enable_python_dispatcher()
+@contextmanager
+def tracing_context() -> Iterator[None]:
+    """As Dynamo runs fake tensors: with symbolic sizes, and unseen by the hooks of a checkpoint around the graph."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
+
+    with enable_python_dispatcher(), _disable_saved_tensors_hooks_during_tracing():
+        yield
+
+
+def checkpoint_policy(region: torch.fx.GraphModule) -> dict[str, Any]:
+    """The `context_fn` that a checkpointed region was traced with, as a keyword."""
+    return {"context_fn": region.meta[key]} if (key := "_checkpoint_context_fn") in region.meta else {}
 
 
 def interpret_size(expression: Any, symbols: dict[Any, Any]) -> Any:
