@@ -54,7 +54,7 @@ def test_the_quick_start_runs(device, monkeypatch, capsys):
 def test_the_api_page_names_everything_public():
     page = read("docs/api.md")
     modules = (fastops.functional, fastops.nn, fastops.optim, fastops.models, fastops.data, fastops.patching)
-    modules += (fastops.monitor, fastops.checkpoint, fastops.fusion, fastops.comparison)
+    modules += (fastops.monitor, fastops.checkpoint, fastops.fusion, fastops.comparison, fastops.backend)
     assert [name for module in modules for name in module.__all__ if not re.search(rf"`{name}\b", page)] == []
 
 

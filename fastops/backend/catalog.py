@@ -4,7 +4,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from fastops.backend.graph import Op, Rule
+from fastops.backend.graph import Op
+from fastops.backend.replacing import Rule
 from fastops.backend.vocabulary import TARGETS
 from fastops.ops.core.checks import complaint
 

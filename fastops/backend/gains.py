@@ -18,10 +18,19 @@ def is_cuda(node: Node) -> bool:
     return value(node).is_cuda
 
 
-def would_fuse(graph: Graph, node: Node) -> bool:
-    """Whether Inductor could compute it inside a kernel that it has to run anyway."""
+def _fusing(graph: Graph, node: Node) -> list[bool]:
     ops = [graph.ops.get(user) for user in consumers(graph, node)]
-    return graph.inductor and any(isinstance(op, str) and op not in _UNFUSED for op in ops)
+    return [graph.inductor and isinstance(op, str) and op not in _UNFUSED for op in ops]
+
+
+def would_fuse(graph: Graph, node: Node) -> bool:
+    """Whether Inductor could compute it, or sum its gradients, inside a kernel that it has to run anyway."""
+    return any(_fusing(graph, node))
+
+
+def would_never_store(graph: Graph, node: Node) -> bool:
+    """Whether Inductor could compute it anew for each of its uses."""
+    return would_fuse(graph, node) and all(_fusing(graph, node))
 
 
 def check_unfused(graph: Graph, node: Node) -> None:

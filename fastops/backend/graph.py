@@ -1,4 +1,4 @@
-"""A Dynamo graph as rewrites see it: what each node computes, and a safe way to replace it."""
+"""A Dynamo graph as rewrites see it: what each node computes, and how to add one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,15 +10,12 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from fastops.backend.sizes import Sizes
-from fastops.backend.values import Leave, can_hold, dtype, is_tensor, same, shape, value
+from fastops.backend.values import Leave, can_hold, dtype, same, shape, value
 from fastops.backend.vocabulary import TARGETS, VIEWS
 from fastops.ops.core.torch_internals import tracing_context
 
 # A name from the vocabulary, or a function that a rewrite has put into the graph.
 Op = str | Callable[..., Any]
-# For each old node: its successor, or one for each of its users, or None if only its side effect is taken over.
-Replacements = dict[Node, Any]
-Rule = Callable[["Graph", Node], Node | Replacements | None]
 
 
 class State(NamedTuple):
@@ -47,7 +44,7 @@ class Graph:
         self.arguments: dict[Node, Node] = {}  # in a checkpointed region: each input's node in the outer graph
         self.sizes = Sizes(self.fx)
         self._fakes: Any = next(filter(None, [getattr(value(node), "fake_mode", None) for node in self.fx.nodes]), None)
-        self._made: list[Node] = []
+        self.made: list[Node] = []  # by the rule that is running
 
     def op(self, node: Any) -> Op | None:
         """None for an input, a constant, a call that is not understood, or one in another mode than the rewrite's."""
@@ -126,7 +123,7 @@ class Graph:
         with self.fx.inserting_before(self.fx.output_node()):
             node = self.fx.create_node("call_method" if isinstance(target, str) else "call_function", target, args)
         node.meta["example_value"], self.ops[node], self.states[node] = result, op, self.state
-        self._made.append(node)
+        self.made.append(node)
         return node
 
     def items(self, node: Node) -> list[Any]:
@@ -152,61 +149,6 @@ class Graph:
                     stack.enter_context(torch.autocast(device, to, is_on, cache_enabled=False))
             yield
 
-    def apply(self, rule: Rule, node: Node) -> list[Node] | None:
-        """Gives the new nodes and their users, or None without a match. If the rule raises, nothing has changed."""
-        self.state, self._made = self.states[node], []
-        try:
-            result = rule(self, node)
-            replacements = {node: result} if isinstance(result, Node) else result or {}
-            users = [user for old in replacements for user in old.users]
-            if replacements:
-                self._replace(replacements)
-        finally:
-            for made in reversed(self._made):
-                if not made.users and made not in self.writers:
-                    self.erase(made)
-        return [each for each in (*self._made, *users) if each in self.ops] if replacements else None
-
-    def _replace(self, replacements: Replacements) -> None:
-        heirs = {old: new if isinstance(new, list) else [new] for old, new in replacements.items() if new is not None}
-        if not all(_agree(value(old), value(new)) for old, news in heirs.items() for new in news):
-            raise Leave("the replacement would differ in its shape, its dtype or its need of a gradient")
-        place = self._place(replacements)
-        for made in self._made:
-            made.meta |= {
-                key: place.meta[key] for key in ("stack_trace", "nn_module_stack", "custom") if key in place.meta
-            }
-            place.prepend(made)
-        if self.writers.intersection(replacements):
-            self.writers.update(self._made)
-        roots = [self.root(news[0]) for news in heirs.values()]
-        for (old, news), root in zip(heirs.items(), roots, strict=True):
-            if root in self._made and roots.count(root) == 1:
-                self.storages[root] = self.storages.get(self.root(old), frozenset())
-            for turn, user in enumerate([user for user in old.users if user not in self._made]):
-                user.replace_input_with(old, news[turn % len(news)])
-        for old in sorted(replacements, reverse=True):
-            if old in self.states and not old.users:
-                self.erase(old)
-
-    def _place(self, replacements: Replacements) -> Node:
-        """The new nodes go where the last old one was, or earlier if another call needs one of them by then."""
-        dying, last = set(replacements), max(replacements)
-        pending = [source for old in replacements for source in old.all_input_nodes]
-        while pending:
-            node = pending.pop()
-            if node not in dying and self.is_pure(node) and dying.issuperset(node.users):
-                dying.add(node)
-                pending += node.all_input_nodes
-        place = min([last, *[user for old in replacements for user in old.users if user not in dying]])
-        sources = {source for made in self._made for source in made.all_input_nodes}.difference(self._made)
-        writers = [self.last_writer.get(key) for source in sources for key in self.storages.get(source, ())]
-        if any(node >= place for node in (*sources, *writers) if node is not None and node not in replacements):
-            raise Leave("a result is needed before all of its inputs are ready")
-        if self._made and self.states.get(place) != self.state:
-            raise Leave("a result is needed in another mode of autocast or autograd")
-        return place
-
     def is_pure(self, node: Node) -> bool:
         return node in self.ops and node not in self.writers
 
@@ -221,10 +163,3 @@ class Graph:
                 del self.states[node]
                 self.ops.pop(node, None)
                 pending += [source for source in sources if not source.users and self.is_pure(source)]
-
-
-def _agree(old: Any, new: Any) -> bool:
-    if not (is_tensor(old) and is_tensor(new)):
-        return False
-    kinds = [(x.dtype, x.device, x.requires_grad) for x in (old, new)]
-    return kinds[0] == kinds[1] and same(old.shape, new.shape)

@@ -11,7 +11,8 @@ from fastops.backend.catalog import Rewrite
 from fastops.backend.graph import Graph
 from fastops.backend.outcome import Entry, Report
 from fastops.backend.regions import bodies_of, is_checkpoint
-from fastops.backend.simplify import attempt, simplify
+from fastops.backend.replacing import attempt
+from fastops.backend.simplify import simplify
 from fastops.backend.values import Fault, Leave, NoGain, is_float, name_of
 
 # Calls that are worth a line in the report if they stay PyTorch's.

@@ -7,12 +7,16 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from fastops.backend.graph import Graph, Rule
-from fastops.backend.values import Fault, Leave, can_hold, dtype, holds, is_number, same, shape, value
+from fastops.backend.graph import Graph
+from fastops.backend.replacing import Rule, attempt
+from fastops.backend.values import can_hold, dtype, holds, is_number, same, shape, value
 from fastops.backend.vocabulary import POINTWISE, PRODUCTS, VIEWS
 
 _RULES: dict[str, list[Rule]] = defaultdict(list)
-_MERGEABLE = {*POINTWISE, *VIEWS, "mean", "any", "cat", "repeat_interleave", "pointwise"} - {"split", "item"}
+_MERGEABLE = {*POINTWISE, *VIEWS, "mean", "any", "full", "arange", "cat", "repeat_interleave", "pointwise"} - {
+    "split",
+    "item",
+}
 
 
 def simplifies(*ops: str) -> Callable[[Rule], Rule]:
@@ -24,28 +28,14 @@ def simplifies(*ops: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def attempt(graph: Graph, rule: Rule, node: Node, *, is_reported: bool = False) -> list[Node] | None:
-    """`Graph.apply` for a graph that must compile anyway, since PyTorch can run it."""
-    try:
-        return graph.apply(rule, node)
-    except Leave as reason:
-        if is_reported:
-            graph.why_left.setdefault(node, reason)
-    except Exception as error:
-        graph.why_left[node] = Fault(f"a rewrite failed with {error!r}, in {rule.__module__}")
-    return None
-
-
 def simplify(graph: Graph, nodes: Iterable[Node]) -> None:
     pending = list(nodes)[::-1]
     while pending:
         node = pending.pop()
         op = graph.ops.get(node)
         for rule in (*_RULES.get(op, ()), _merge_with_twin) if isinstance(op, str) else ():
-            if changed := attempt(graph, rule, node, is_reported=op in PRODUCTS):
+            if (changed := attempt(graph, rule, node, is_reported=op in PRODUCTS)) is not None:
                 pending += changed[::-1]
-                break
-            if node not in graph.ops:
                 break
 
 
@@ -56,11 +46,11 @@ def _key(node: Node) -> Any:
 
 def _merge_with_twin(graph: Graph, node: Node) -> Any:
     op, sources = graph.op(node), node.all_input_nodes
-    if op not in _MERGEABLE or not sources:
+    if op not in _MERGEABLE:
         return None
+    others = sources[0].users if sources else graph.fx.find_nodes(op="call_function", target=node.target)
     twin = next(
-        (each for each in sources[0].users if each is not node and graph.op(each) == op and _key(each) == _key(node)),
-        None,
+        (each for each in others if each is not node and graph.op(each) == op and _key(each) == _key(node)), None
     )
     return twin and {max(node, twin): min(node, twin)}
 

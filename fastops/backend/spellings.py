@@ -94,10 +94,9 @@ for _op in UNARY:
     reads(_op)(functools.partial(_unary, _op))
 for _op in BINARY:
     reads(_op)(functools.partial(_binary, _op))
-for _name, _op in {
-    **{"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"},
-    **{"and_": "and", "bitwise_and": "and", "__and__": "and", "or_": "or", "bitwise_or": "or", "__or__": "or"},
-}.items():
+_SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
+_SYNONYMS |= {"and_": "and", "bitwise_and": "and", "or_": "or", "bitwise_or": "or"}
+for _name, _op in _SYNONYMS.items():
     reads(_name)(functools.partial(_binary, _op))
 
 
@@ -266,7 +265,7 @@ for _op in ("softmax", "log_softmax"):
 
 @reads("F.dropout")
 def _dropout(y: Tensor, input: Node, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Spelled:
-    return ("alias", input) if y is value(input) or not training else ("dropout", input, p)
+    return ("alias", input) if not training or p == 0 or y is value(input) else ("dropout", input, p)
 
 
 reads("torch.dropout")(lambda y, input, p, train: _dropout(y, input, p, train))

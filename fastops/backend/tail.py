@@ -26,26 +26,20 @@ def _descendants(nodes: list[Node]) -> list[Node]:
     return sorted(found)
 
 
-def may_start_at(graph: Graph, nodes: list[Node], absorbed: Node) -> bool:
-    """Whether all that follows these nodes is views, casts of `absorbed` and arithmetic on scalars."""
-    modes = {state.grad for state in (graph.entry, graph.state, graph.states[graph.fx.output_node()])}
-    if graph.outer or len(modes) > 1 or graph.state.epoch:
-        return False
-    for node in _descendants(nodes):
-        is_scalar = graph.op(node) in POINTWISE and is_tensor(node) and shape(node) == ()
-        is_view = graph.op(node) is not None and graph.is_view(node)
-        if not (
-            node in nodes
-            or node is absorbed
-            or is_scalar
-            or is_view
-            or graph.op(node) == "cast"
-            or node.target is restride
-        ):
-            return False
-        if node.target is restride and any(user.op != "output" for user in node.users):
-            return False
-    return True
+def _is_light(graph: Graph, node: Node) -> bool:
+    if node.target is restride:
+        return all(user.op == "output" for user in node.users)
+    is_scalar = graph.ops.get(node) in POINTWISE and is_tensor(node) and shape(node) == ()
+    return is_scalar or graph.is_view(node) or graph.ops.get(node) == "cast"
+
+
+def may_start_at(graph: Graph, layer: Node, loss: Node) -> bool:
+    """Whether only the loss, views, casts and arithmetic on scalars follow the layer, in the caller's mode."""
+    nodes, entry = _descendants([layer]), graph.entry
+    modes = {graph.states[node]._replace(autocast=entry.autocast) for node in (*nodes, graph.fx.output_node())}
+    return (
+        not graph.outer and modes == {entry} and all(node in (layer, loss) or _is_light(graph, node) for node in nodes)
+    )
 
 
 def cut(module: fx.GraphModule, start: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

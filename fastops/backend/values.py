@@ -1,6 +1,7 @@
 """What Dynamo knows of a node: its name, and the fake tensor that stands for its value."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,7 +82,8 @@ def name_of(node: Node) -> tuple[str, str]:
     """For a call of PyTorch's or of Python's operators: "F", "torch", "Tensor" or "operator", and the name there."""
     target: Any = node.target
     if node.op == "call_method" and is_tensor(node.args[0]):
-        return "Tensor", target
+        is_operator = target.startswith("__") and hasattr(operator, target)
+        return ("operator", getattr(operator, target).__name__) if is_operator else ("Tensor", target)
     if node.op != "call_function":
         return "", ""
     if target is getattr and is_tensor(node.args[0]):

@@ -67,9 +67,7 @@ def _declared(module: fx.GraphModule, node: Node) -> list[Node]:
         return _nodes_in(node.kwargs["out"])
     if home == "operator":
         return _nodes_in(node.args[0]) if name in _PURE_OPERATORS or name == "setitem" else []
-    if name.startswith("__"):
-        return _nodes_in(node.args[0]) if name[2:-2] in _PURE_OPERATORS or name == "__setitem__" else []
-    if name.endswith("_") or name == "register_hook" or _with_inplace_flag(node):
+    if (name.endswith("_") and not name.endswith("__")) or name == "register_hook" or _with_inplace_flag(node):
         return node.all_input_nodes[: None if name.startswith("_") else 1]
     if "batch_norm" in name or "instance_norm" in name:
         spelled = spellings.read(node)

@@ -10,7 +10,7 @@ import fastops
 from fastops.backend.rewrites.attention import attention
 from fastops.backend.rewrites.qkv import packed_attention
 from fastops.backend.rewrites.stacked import stacked
-from tests.backend.running import calls_of, check, compiled, normal, reasons
+from tests.backend.running import calls_of, check, compiled, normal, reasons, rewrites
 from tests.patching.comparison import assert_same, results_of
 from tests.patching.language_models import padded_batch, plain_batch, tiny_model
 
@@ -166,3 +166,12 @@ def test_multihead_attention(case, batch_first):
 
     found = check(run, normal(3, 3, 8), normal(3, 3, layer.kdim))
     assert ("attention" in found) == (case not in ("weights", "zeros")) == (reasons() == "")
+
+
+def test_keys_and_values_that_also_go_to_a_cache_are_still_packed():
+    model, batch = tiny_model("llama"), padded_batch("cpu")
+    ours, theirs = (run(**batch).past_key_values for run in (compiled(model), model))
+    for mine, expected in zip(ours.layers, theirs.layers, strict=True):
+        assert_same({"k": mine.keys, "v": mine.values}, {"k": expected.keys, "v": expected.values})
+        assert mine.keys.is_contiguous() and mine.values.is_contiguous()
+    assert rewrites()["qkv"] == 2

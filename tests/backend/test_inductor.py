@@ -1,6 +1,7 @@
 """With generated code around our layers."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch._dynamo.utils import counters
 import fastops
 from fastops.backend import entry
 from fastops.ops.core import cache_key
-from tests.backend.running import compiled, reasons, rewrites
+from tests.backend.running import check, compiled, normal, reasons, rewrites
 from tests.backend.test_use import gpt, tokens
 from tests.patching.comparison import assert_same, results_of
 from tests.patching.language_models import padded_batch, tiny_model, transformers
@@ -115,3 +116,15 @@ def test_compare_races_the_backend(backend_options, device):
     assert {"attention", "mlp"} <= {entry.what for entry in result.report.rewritten} and result.report.graphs == 1
     assert "norm is skipped" in str(result.report) and result.compiled.milliseconds > 0 and result.share_ours > 0
     assert "The default backend takes" in str(result) and model.self_attn.dropout == 0.1
+
+
+def test_logits_that_accelerate_widens_after_autocast(device):
+    def run(x, w, target):
+        with torch.autocast(device, torch.bfloat16):
+            logits = x @ w.T
+            loss = torch.nn.functional.cross_entropy(logits, target)
+        return logits.float(), loss / 2
+
+    inputs = [normal(8, 16, dtype=torch.float32, device=device) for _ in range(2)]
+    found = check(run, *inputs, torch.arange(8, device=device), how=partial(compiled, options=None), tolerance=2e-2)
+    assert found == {"loss": 1}

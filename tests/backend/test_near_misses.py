@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.backend.patterns import PATTERNS, N
 from tests.backend.running import assert_alike, compiled, normal, observe, reasons, rewrites, traced
@@ -106,6 +107,13 @@ def inputs_for(shapes, seed):
     return [*[normal(*shape) for shape in shapes], *[normal(N, grad=False).abs() for _ in range(4)]]
 
 
+@pytest.fixture(autouse=True)
+def exact_sdpa():
+    """The fused one has the wrong gradient for a query whose keys are all hidden by a finite number."""
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
 def near_miss(name, seed):
     """The first draw that eager mode can run and that gives no NaN."""
     function, shapes, _ = PATTERNS[name]
@@ -141,5 +149,9 @@ def test_every_spelling_of_a_pattern_is_rewritten(name, seed):
 def test_a_near_miss_gives_the_eager_results(name, seed):
     run, inputs, has_gradients, expected = near_miss(name, seed)
     with torch.set_grad_enabled(has_gradients):
-        assert_alike(observe((traced if seed % 4 == 3 else compiled)(run, fullgraph=True), inputs), expected)
+        ours = observe((traced if seed % 4 == 3 else compiled)(run, fullgraph=True, dynamic=seed % 8 == 6), inputs)
+    # A cast to float32 rounds the gradients too, before or after they are summed.
+    gradients = [{key: side.pop(key) for key in list(side) if "gradient" in key} for side in (ours, expected)]
+    assert_alike(ours, expected)
+    assert_alike(*gradients, tolerance=1e-6)
     assert "failed with" not in reasons()

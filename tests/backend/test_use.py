@@ -35,7 +35,7 @@ def test_a_model_under_autocast_is_as_accurate_as_in_eager_mode(kind, backend):
     data, batch, images = tokens(4, device), plain_batch(device), torch.randn(8, 3, 16, 16, device=device)
     model, loss_of = {
         "gpt": lambda: (gpt(device), lambda model: model(*data)),
-        "llama": lambda: (tiny_model("llama", device), loss_on(batch)),
+        "llama": lambda: (tiny_model("llama", device, use_cache=False), loss_on(batch)),
         "resnet": lambda: (
             tiny_resnet(device).float(),
             lambda m: m(images.to(next(m.parameters()))).float().exp().mean(),
@@ -251,4 +251,16 @@ def test_importing_fastops_does_not_import_the_compiler():
     program = "import sys, fastops; print({'sympy', 'torch._dynamo'} & sys.modules.keys())"
     assert (
         subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "set()\n"
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", ["fastops, accelerate.utils", "accelerate.utils, fastops"])
+def test_accelerate_takes_the_name_whichever_is_imported_first(order):
+    pytest.importorskip("accelerate")
+    plugin = "pickle.loads(pickle.dumps(accelerate.utils.TorchDynamoPlugin('fastops')))"
+    program = f"import pickle, {order}; print({plugin}.to_kwargs()['backend'])"
+    assert (
+        subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+        == "fastops\n"
     )

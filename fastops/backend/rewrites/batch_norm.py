@@ -9,7 +9,7 @@ from torch.fx import Node
 from fastops.backend import gains
 from fastops.backend.epilogues import activation_after, addend, any_layout, channels_last
 from fastops.backend.graph import Graph
-from fastops.backend.values import Leave, dtype, fixed, name_of, shape
+from fastops.backend.values import Leave, NoGain, dtype, fixed, name_of, shape
 from fastops.ops.blocks.conv_chain import Link, Options, conv_chain
 from fastops.ops.core.layer import Parameters
 from fastops.ops.image.batch_norm import batch_norm_with_moments
@@ -63,9 +63,8 @@ def _unit(graph: Graph, norm: Any) -> _Unit:
     conv = x if graph.op(x) == "conv" and len(x.users) == 1 and len(shape(x)) == len(shape(x.args[1])) == 4 else None
     conv = conv if gains.product_pays(x, is_convolution=True) else None
     gains.check_dtype(norm)
-    # A plain convolution takes the statistics as it goes, which saves more than Inductor could.
-    if not (conv and conv.args[6] == 1 and is_training):
-        gains.check_unfused(graph, last)
+    if gains.would_never_store(graph, last):
+        raise NoGain("Inductor fuses it with what follows")
     counting = _counting(graph, norm) if is_training else None
     running = (mean, variance, counting and counting.args[0])
     return _Unit(norm, conv, residual, last, counting, (running, is_training, fixed(momentum), fixed(eps), activation))

@@ -106,7 +106,7 @@ def _unfused(graph: Graph, node: Any, layer: Any, steps: list[Node], settings: A
         and all(graph.match(step, "reshape", "cast") for step in steps)
         and same(shape(logits)[1:], shape(layer)[-1:])
     )
-    if not (is_plain and tail.may_start_at(graph, [layer], node)):
+    if not (is_plain and tail.may_start_at(graph, layer, node)):
         raise NoGain("its logits are used elsewhere too, or come from no linear layer, and Inductor fuses the rest")
     gains.check_product(layer)
     both = graph.call(logits_and_loss, *layer.args, target, settings, dtype(node))

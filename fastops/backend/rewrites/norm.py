@@ -115,6 +115,8 @@ def rewrite(graph: Graph, node: Node) -> Any:
     x, last = any_layout(graph, found.x), narrowed(graph, found.last)
     gains.check_dtype(last)
     gains.check_unfused(graph, last)
+    if graph.inductor and graph.is_layer(root := graph.root(x)) and not same(shape(root)[-1:], shape(x)[-1:]):
+        raise NoGain("Inductor reads each head where it lies, and our kernel would need a copy")
     if gains.is_cuda(x) and not (gains.has_whole_vectors(x) and holds(shape(x)[-1] <= _WIDEST)):
         raise NoGain("its rows are too long, or are not whole vectors")
     if dtype(last) == torch.float64:
