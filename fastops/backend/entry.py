@@ -49,7 +49,8 @@ def compile_graph(
     Any other option, and `mode`, go to Inductor.
     """
     # These import sympy, which `import fastops` should not wait for.
-    from fastops.backend import modes, passes, tail
+    from fastops.backend import passes, tail
+    from fastops.backend.reading import modes
     from fastops.backend.rewrites.loss import logits_and_loss
 
     skip, config = _checked(mode, options or {})

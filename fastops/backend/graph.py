@@ -26,6 +26,9 @@ class State(NamedTuple):
     epoch: int = 0  # counts changes of any other state
     annotation: str = ""  # such as the stream
 
+    def autocasts(self, device: torch.device) -> bool:
+        return any(is_on for kind, _, is_on in self.autocast if kind == device.type)
+
 
 class Graph:
     """A node has an op only if it is a pure function of arguments that nothing overwrites later. So what a rewrite

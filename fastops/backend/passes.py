@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from torch.fx import Node
 
 from fastops import toolchain
-from fastops.backend import activations, boundary, products, reading  # noqa: F401  (products registers its rules)
+from fastops.backend import boundary
 from fastops.backend.catalog import Rewrite
 from fastops.backend.graph import Graph
 from fastops.backend.outcome import Entry, Report
+from fastops.backend.reading import activations
+from fastops.backend.reading.calls import read
+from fastops.backend.reading.simplify import simplify
 from fastops.backend.regions import bodies_of, is_checkpoint
 from fastops.backend.replacing import attempt
-from fastops.backend.simplify import simplify
 from fastops.backend.values import Fault, Leave, NoGain, is_float, name_of
 
 # Calls that are worth a line in the report if they stay PyTorch's.
@@ -28,7 +30,7 @@ class Passes:
         self._refused_by: dict[Node, str] = {}
 
     def run(self, graph: Graph) -> None:
-        reading.read(graph)
+        read(graph)
         marks = boundary.mark(graph)
         simplify(graph, graph.fx.nodes)
         for node in list(graph.fx.nodes):

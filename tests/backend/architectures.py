@@ -83,8 +83,9 @@ def _from_transformers(task, kind, attention, device):
 
 def _classifier(model, side, device):
     """In float64, since a batch norm over few pixels amplifies rounding, and a ReLU then flips."""
-    images, labels = torch.randn(2, 3, side, side, dtype=torch.float64, device=device), torch.arange(2, device=device)
-    return model.to(device, torch.float64), lambda model: torch.nn.functional.cross_entropy(model(images), labels)
+    images, labels = torch.randn(2, 3, side, side, device=device), torch.arange(2, device=device)
+    first = next(model.to(device, torch.float64).parameters())
+    return model, lambda model: torch.nn.functional.cross_entropy(model(images.to(first.dtype)), labels)
 
 
 def _from_timm(name, device):

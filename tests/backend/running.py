@@ -7,7 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fastops
-from fastops.backend import Graph, catalog, modes, passes
+from fastops.backend import Graph, catalog, passes
+from fastops.backend.reading import modes
 
 EAGER = {"inductor": False}
 

@@ -142,11 +142,12 @@ def check_patched_llama(mesh, device):
 
 def check_backend(mesh, device):
     """DDP hands the backend a graph for each bucket, and FSDP2 one for each layer."""
-    stock, ids = tiny_model("llama", device, use_cache=False), tokens(device, batch=2 * dist.get_world_size())
+    stock = tiny_model("llama", device, use_cache=False, intermediate_size=4096, initializer_range=0.05)
+    ids = tokens(device, batch=2 * dist.get_world_size())
     shards = copy.deepcopy(stock)
     for unit in (*shards.model.layers, shards):
         fully_shard(unit, mesh=mesh)
-    replicas = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(stock), bucket_cap_mb=0.02)
+    replicas = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(stock), bucket_cap_mb=1)
     mine = ids.chunk(dist.get_world_size())[dist.get_rank()]
     for model, run_of, batch in ((stock, lambda model: model, ids), (shards, compiled, mine), (replicas, traced, mine)):
         optimizer, run = torch.optim.SGD(model.parameters(), lr=0.1), run_of(model)

@@ -4,17 +4,17 @@ import functools
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
 from fastops import functional as F
-from fastops.backend import gains
 from fastops.backend.graph import Graph
-from fastops.backend.masks import Masking, can_blind, masking
-from fastops.backend.scores import Operand, Scores, read_scores
+from fastops.backend.matching import gains
+from fastops.backend.matching.heads import beside, by_head, in_four_dims
+from fastops.backend.matching.masks import Masking, can_blind, masking
+from fastops.backend.matching.scores import Operand, Scores, read_scores
+from fastops.backend.matching.views import past_reshapes
 from fastops.backend.values import Leave, NoGain, can_hold, dtype, fixed, holds, is_float, same, shape, value
-from fastops.backend.views import past_reshapes
 
 OPS, KERNELS = ("sdpa", "softmax"), ("attention",)
 
@@ -36,64 +36,12 @@ def top_left_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: f
     return F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale, True)
 
 
-def _unrepeated(graph: Graph, x: Any, heads: int) -> Any:
-    """`x` with each of its heads once, if they come in runs of copies along that dimension."""
-    op, args = graph.op(x), x.args
-    if op in ("permute", "cast", "contiguous"):
-        inner = _unrepeated(graph, args[0], args[1][heads] if op == "permute" else heads)
-        return inner and graph.call(op, inner, *args[1:])
-    if op == "repeat_interleave":
-        return args[0] if args[2] == heads else None
-    if op == "reshape" and (copies := graph.match(args[0], "expand")):
-        sizes, runs = shape(x), shape(args[0])[heads : heads + 2]
-        before, after = sizes[:heads], sizes[heads + 1 :]
-        if same(shape(args[0]), (*before, *runs, *after)) and same(shape(copies[0]), (*before, runs[0], 1, *after)):
-            return graph.reshaped(copies[0], (*before, runs[0], *after))
-    return None
-
-
-def _in_four_dims(graph: Graph, x: Any, leading: tuple[Any, ...]) -> Any:
-    """As [batch, heads, rows, columns]. `leading` is the result's sizes before its last two. Sizes of 1 stay so."""
-    sizes = (1,) * (len(leading) + 2 - len(shape(x))) + shape(x)
-    if len(leading) < 2:
-        return graph.reshaped(x, (*(sizes[:-2] or (1,)), 1, *sizes[-2:]))
-    x = graph.reshaped(x, sizes)
-    if len(leading) == 2:
-        return x
-    if not all(holds(size == 1) for size in sizes[:-3]):
-        x = graph.call("expand", x, (*leading[:-1], *sizes[-3:]))
-    return graph.reshaped(x, (math.prod(shape(x)[:-3]), *sizes[-3:]))
-
-
-def _operands(graph: Graph, tensors: Any, leading: tuple[Any, ...], to: torch.dtype) -> list[Any]:
-    """Queries, keys and values, as [batch, heads, length, size]."""
-    q, k, v = [_in_four_dims(graph, x, leading) for x in tensors]
-    batch, heads = (math.prod(leading[:-1]), leading[-1]) if len(leading) > 1 else (math.prod(leading), 1)
-    once = [_unrepeated(graph, x, 1) or x for x in (k, v)]
-    k, v = once if holds(shape(once[0])[1] == shape(once[1])[1]) else (k, v)
-    kv_heads = shape(k)[1] if holds(shape(k)[1] == shape(v)[1]) else heads
-    counts = (heads, kv_heads, kv_heads)
-    q, k, v = [
-        graph.call("expand", graph.cast(x, to), (batch, count, *shape(x)[2:]))
-        for x, count in zip((q, k, v), counts, strict=True)
-    ]
-    gains.check_dtype(q)
-    widest = 256 if to == torch.float32 else 512
-    if gains.is_cuda(q) and not all(gains.has_whole_vectors(x) and holds(shape(x)[3] <= widest) for x in (q, v)):
-        raise NoGain("heads of this size do not run on tensor cores")
-    return [q, k, v]
-
-
 def _attend(graph: Graph, operands: list[Any], masks: Masking, scale: Any, cap: Any, dropout: float) -> Any:
     if any(each is not None and not each > 0 for each in (scale, cap)):
         raise Leave("its scale is not positive")
     scores = (*shape(operands[0])[:3], shape(operands[1])[2])
-    if (
-        masks.dense
-        and gains.is_cuda(masks.dense)
-        and same(shape(masks.dense), scores)
-        and not holds(math.prod(scores[:2]) == 1)
-    ):
+    is_unshared = masks.dense and same(shape(masks.dense), scores) and not holds(scores[0] * scores[1] == 1)
+    if is_unshared and gains.is_cuda(masks.dense):
         raise NoGain("its mask or bias is as large as its scores")
     by_token = [graph.call("permute", x, _BY_TOKEN) for x in operands]
     return graph.call("permute", graph.call(attention, *by_token, (*masks, scale, cap, dropout)), _BY_TOKEN)
@@ -104,17 +52,13 @@ def _called(graph: Graph, node: Any) -> Any:
     if type(is_causal) is not bool or (is_causal and mask):
         raise Leave("it has both a mask and is_causal")
     leading, to = shape(node)[:-2], dtype(node)
-    q, k, v = operands = _operands(graph, tensors, leading, to)
+    q, k, v = operands = by_head(graph, tensors, leading, to)
     scale, dropout = None if scale is None else fixed(scale), fixed(dropout)
     if is_causal and not holds(shape(q)[2] == shape(k)[2]):
         return graph.reshaped(graph.call(top_left_attention, q, k, v, dropout, scale), shape(node))
-    if (
-        mask
-        and is_float(mask)
-        and any(is_on and device == value(mask).device.type for device, _, is_on in graph.state.autocast)
-    ):
+    if is_float(mask) and graph.state.autocasts(value(mask).device):
         mask = graph.cast(mask, to)
-    masks = masking(graph, mask and _in_four_dims(graph, mask, leading), (*shape(q)[:3], shape(k)[2]))
+    masks = masking(graph, mask and in_four_dims(graph, mask, leading), (*shape(q)[:3], shape(k)[2]))
     y = _attend(graph, operands, masks._replace(after=0) if is_causal else masks, scale, None, dropout)
     return graph.reshaped(y, shape(node))
 
@@ -124,21 +68,11 @@ def _unscaled(graph: Graph, x: Any) -> tuple[Any, float]:
     return scaled if scaled and scaled[1] > 0 and is_float(scaled[0]) else (x, 1.0)
 
 
-def _beside(graph: Graph, x: Any, like: Node, leading: tuple[Any, ...]) -> Any:
-    """An operand of `like`, for a softmax whose leading sizes are a reshape of those."""
-    if same(shape(like)[:-2], leading):
-        return x
-    last = ((1, 1, *shape(x)))[-2:]
-    if all(holds(size == 1) for size in shape(x)[:-2]):
-        return graph.reshaped(x, last)
-    return graph.reshaped(graph.call("expand", x, (*shape(like)[:-2], *last)), (*leading, *last))
-
-
 def _one_mask(graph: Graph, scores: Scores, q: Any, keys: Any, leading: tuple[Any, ...]) -> tuple[Any, Any]:
     """All masks and biases as one; and the queries, which may have had to change."""
 
     def placed(operand: Operand) -> Any:
-        x = _in_four_dims(graph, _beside(graph, operand.node, operand.scores, leading), leading)
+        x = in_four_dims(graph, beside(graph, operand.node, operand.scores, leading), leading)
         return x if operand.factor == 1 else graph.call("mul", x, operand.factor)
 
     keeps = [placed(mask) if keeps else graph.call("logical_not", placed(mask)) for mask, keeps in scores.masks]
@@ -153,15 +87,22 @@ def _one_mask(graph: Graph, scores: Scores, q: Any, keys: Any, leading: tuple[An
     return graph.call("where", keep, bias, -math.inf) if keep and bias else keep or bias, q
 
 
+def _weights(graph: Graph, softmax: Node) -> tuple[Node, list[Node], Any]:
+    """What becomes of the softmax by casts, reshapes and one dropout; those steps; and the dropout's rate."""
+    weights, steps, dropout = past_reshapes(graph, softmax, 2), [], None
+    while step := graph.user(weights, "cast", "contiguous") or (dropout is None and graph.user(weights, "dropout")):
+        dropout = step.args[1] if graph.op(step) == "dropout" else dropout
+        weights = past_reshapes(graph, step, 2)
+        steps.append(step)
+    return weights, steps, dropout or 0.0
+
+
 def _written_out(graph: Graph, node: Any) -> Any:
     logits, dim, _ = node.args
     if len(shape(node)) < 2 or (scores := read_scores(graph, logits, node)) is None:
         return None
-    to, weights, dropout, casts = dtype(scores.product), past_reshapes(graph, node, 2), 0.0, [node, *scores.casts]
-    while step := graph.user(weights, "cast", "contiguous", *["dropout"] * (dropout == 0.0)):
-        dropout = step.args[1] if graph.op(step) == "dropout" else dropout
-        weights, casts = past_reshapes(graph, step, 2), [*casts, step]
-    last = graph.user(weights, "matmul")
+    weights, steps, dropout = _weights(graph, node)
+    to, last = dtype(scores.product), graph.user(weights, "matmul")
     if not last or last.args[0] is not weights or last.args[1] is weights or len(shape(last.args[1])) < 2:
         if any(graph.op(user) == "matmul" for user in weights.users):
             raise Leave("its weights are used elsewhere too")
@@ -174,16 +115,16 @@ def _written_out(graph: Graph, node: Any) -> Any:
         q, k = [graph.uncast(x, to) for x in (q, k)]
         if not can_hold(to, dtype(last)) or dtype(q) != dtype(last) or dtype(k) != dtype(last):
             raise Leave("its two products differ in precision")
-    if not all(can_hold(dtype(each), dtype(last)) for each in casts):
+    if not all(can_hold(dtype(each), dtype(last)) for each in (node, *scores.casts, *steps)):
         raise Leave("it rounds its scores to another dtype")
     for factor in scores.factors:
         q = graph.call("mul", q, factor)
     leading, rank = shape(node)[:-2], len(shape(k))
     k = graph.call("permute", k, (*range(rank - 2), rank - 1, rank - 2))
     tensors = [
-        _beside(graph, x, like, leading) for x, like in ((q, scores.product), (k, scores.product), (last.args[1], last))
+        beside(graph, x, like, leading) for x, like in ((q, scores.product), (k, scores.product), (last.args[1], last))
     ]
-    q, k, v = _operands(graph, tensors, leading, dtype(last))
+    q, k, v = by_head(graph, tensors, leading, dtype(last))
     mask, q = _one_mask(graph, scores, q, shape(k)[2], leading)
     masks = masking(graph, mask, (*shape(q)[:3], shape(k)[2]))
     y = _attend(graph, [q, k, v], masks, scores.scale * q_scale * k_scale, scores.cap, fixed(dropout))

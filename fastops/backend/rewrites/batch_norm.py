@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fastops.backend import gains
-from fastops.backend.epilogues import activation_after, addend, any_layout, channels_last
 from fastops.backend.graph import Graph
+from fastops.backend.matching import gains
+from fastops.backend.matching.epilogues import activation_after, addend, any_layout, channels_last
 from fastops.backend.values import Leave, NoGain, dtype, fixed, name_of, shape
 from fastops.ops.blocks.conv_chain import Link, Options, conv_chain
 from fastops.ops.core.layer import Parameters
@@ -18,17 +18,16 @@ OPS, KERNELS = ("batch_norm",), ("batch_norm", "conv")
 
 
 def chain(x: Tensor, residual: Tensor | None, layers: list[Any], links: list[Any], is_forked: bool) -> Any:
-    weights, options = (
-        tuple([Parameters(*layer) for layer in layers]),
-        Options([Link(*link) for link in links], is_forked),
-    )
+    weights = tuple([Parameters(*layer) for layer in layers])
+    options = Options([Link(*link) for link in links], is_forked)
     return conv_chain(channels_last(x), None if residual is None else channels_last(residual), weights, options)
 
 
-def batch_norm(x: Tensor, residual: Tensor | None, affine: Any, running: Any, *settings: Any) -> Tensor:
-    *modes, activation = settings
-    x, residual = channels_last(x), None if residual is None else channels_last(residual)
-    return batch_norm_with_moments(x, *running[:2], *affine, *modes, residual, activation, None, running[2])  # type: ignore[call-arg]
+def batch_norm(x: Tensor, residual: Tensor | None, affine: Any, *settings: Any) -> Tensor:
+    (mean, variance, batches), is_training, momentum, eps, activation = settings
+    x, residual, (weight, bias) = channels_last(x), None if residual is None else channels_last(residual), affine
+    options = (is_training, momentum, eps, residual, activation)
+    return batch_norm_with_moments(x, mean, variance, weight, bias, *options, batches=batches)
 
 
 class _Unit(NamedTuple):

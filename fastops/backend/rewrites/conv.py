@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from fastops import functional as F
-from fastops.backend import gains
-from fastops.backend.epilogues import any_layout, channels_last
 from fastops.backend.graph import Graph
+from fastops.backend.matching import gains
+from fastops.backend.matching.epilogues import any_layout, channels_last
 
 OPS, KERNELS = ("conv", "conv_transpose"), ("conv",)
 

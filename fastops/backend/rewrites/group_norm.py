@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fastops import functional as F
-from fastops.backend import gains
-from fastops.backend.epilogues import activation_after, any_layout, channels_last, narrowed
 from fastops.backend.graph import Graph
+from fastops.backend.matching import gains
+from fastops.backend.matching.epilogues import activation_after, any_layout, channels_last, narrowed
 from fastops.backend.values import NoGain, dtype, fixed, shape
 
 OPS, KERNELS = ("group_norm",), ("batch_norm",)

@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from fastops import functional as F
-from fastops.backend import gains
-from fastops.backend.epilogues import activation_after, as_rows, residual_after
 from fastops.backend.graph import Graph
+from fastops.backend.matching import gains
+from fastops.backend.matching.epilogues import activation_after, as_rows, residual_after
+from fastops.backend.matching.views import past_reshapes
 from fastops.backend.values import NoGain, shape
-from fastops.backend.views import past_reshapes
 
 OPS, KERNELS = ("linear",), ("gemm", "elementwise")
 

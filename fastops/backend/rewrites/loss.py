@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from fastops import functional as F
-from fastops.backend import gains, tail
-from fastops.backend.epilogues import as_rows
+from fastops.backend import tail
 from fastops.backend.graph import Graph
+from fastops.backend.matching import gains
+from fastops.backend.matching.epilogues import as_rows
 from fastops.backend.values import Leave, NoGain, dtype, fixed, holds, is_float, is_number, same, shape
 from fastops.ops.core.dtypes import HALF_DTYPES, accumulator
 from fastops.ops.core.layer import Parameters

@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from fastops import functional as F
-from fastops.backend import gains
-from fastops.backend.epilogues import as_rows, residual_after
 from fastops.backend.graph import Graph
+from fastops.backend.matching import gains
+from fastops.backend.matching.epilogues import as_rows, residual_after
+from fastops.backend.matching.views import View, consumers, past_reshapes, view_of
 from fastops.backend.values import dtype, holds, is_float, same, shape
-from fastops.backend.views import View, consumers, past_reshapes, view_of
 from fastops.ops.core.layer import Parameters
 from fastops.ops.layers.mlp import Weights
 from fastops.ops.matrix.mlp import gated_mlp_with_biases

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from fastops import functional as F
-from fastops.backend import gains
-from fastops.backend.algebra import agree, enclosing, expand, monomial
-from fastops.backend.epilogues import any_layout, as_rows, narrowed
 from fastops.backend.graph import Graph
+from fastops.backend.matching import gains
+from fastops.backend.matching.algebra import agree, enclosing, expand, monomial
+from fastops.backend.matching.epilogues import any_layout, as_rows, narrowed
 from fastops.backend.values import NoGain, dtype, fixed, holds, is_float, is_tensor, same, shape, value
 
 OPS, KERNELS = ("layer_norm", "rms_norm", "mean", "var"), ("norm",)

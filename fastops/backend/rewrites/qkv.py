@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from fastops import functional as F
-from fastops.backend import gains
 from fastops.backend.graph import Graph
+from fastops.backend.matching import gains
+from fastops.backend.matching.views import View, consumers, view_of
 from fastops.backend.rewrites.attention import attention, keywords
 from fastops.backend.rewrites.rope import rope
 from fastops.backend.rewrites.stacked import can_stack, stacked
 from fastops.backend.values import dtype, holds, same, shape
-from fastops.backend.views import View, consumers, view_of
 
 OPS, KERNELS = (attention,), ("gemm", "attention", "rope")
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from fastops import functional as F
-from fastops.backend import gains
-from fastops.backend.algebra import Polynomial, expand, monomial
-from fastops.backend.epilogues import narrowed
 from fastops.backend.graph import Graph
+from fastops.backend.matching import gains
+from fastops.backend.matching.algebra import Polynomial, expand, monomial
+from fastops.backend.matching.epilogues import narrowed
+from fastops.backend.matching.views import view_of
 from fastops.backend.values import NoGain, can_hold, dtype, holds, is_float, is_tensor, same, shape, value
-from fastops.backend.views import view_of
 from fastops.backend.vocabulary import POINTWISE
 
 OPS, KERNELS = ("cat", "stack"), ("rope",)
@@ -60,11 +60,8 @@ def _is_paired(graph: Graph, table: Any, interleaved: bool, depth: int = 16) -> 
     keeps_rows = op in ("alias", "contiguous", "reshape", "expand")
     keeps_rows |= (op == "permute" and args[1][-1] == last) or (op == "index" and isinstance(args[1][-1], slice))
     keeps_rows |= op == "take" and len(args[1]) < len(shape(args[0]))
-    return (
-        keeps_rows
-        and same(shape(args[0])[-1:], shape(table)[-1:])
-        and _is_paired(graph, args[0], interleaved, depth - 1)
-    )
+    is_as_wide = keeps_rows and same(shape(args[0])[-1:], shape(table)[-1:])
+    return is_as_wide and _is_paired(graph, args[0], interleaved, depth - 1)
 
 
 def _terms(graph: Graph, node: Any, operands: Any) -> Polynomial:
@@ -100,11 +97,7 @@ def _with_full_tables(graph: Graph, parts: Any, joined: Node, interleaved: bool)
 def _with_half_tables(graph: Graph, parts: Any, joined: Node, interleaved: bool) -> Iterator[Any]:
     first, second = [_terms(graph, part, ()) for part in parts]
     positive, negative = ([term for term, sign in first.items() if sign == each] for each in (1, -1))
-    if (
-        len(first) != 2
-        or [len(term) for term in positive + negative] != [2, 2]
-        or any(len(part.users) > 1 for part in parts)
-    ):
+    if [len(term) for term in positive + negative] != [2, 2] or not (positive and negative):
         return
     products = [[atom for atom, _ in term] for term in positive + negative]
     for a, cos in (products[0], products[0][::-1]):
@@ -134,11 +127,8 @@ def rewrite(graph: Graph, node: Any) -> Any:
     if len(parts) != 2 or dim != len(shape(node)) - 1 or not same(shape(parts[0]), shape(parts[1])):
         return None
     joined = graph.user(node, "reshape") if interleaved else node
-    if (
-        not joined
-        or len(shape(joined)) != 4
-        or not same(shape(joined), (*shape(parts[0])[:-1], 2 * shape(parts[0])[-1]))
-    ):
+    sizes = shape(parts[0])
+    if not joined or len(sizes) != 4 or not same(shape(joined), (*sizes[:3], 2 * sizes[3])):
         return None
     forms = (form(graph, parts, joined, interleaved) for form in (_with_full_tables, _with_half_tables))
     last, x, *tables = next((found for form in forms for found in form), (None, None))

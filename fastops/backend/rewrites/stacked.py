@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from fastops.backend import gains
-from fastops.backend.epilogues import as_rows
 from fastops.backend.graph import Graph
+from fastops.backend.matching import gains
+from fastops.backend.matching.epilogues import as_rows
 from fastops.backend.values import holds, shape, value
 from fastops.ops.core.layer import Parameters
 from fastops.ops.layers import linear_rope, stacked_linear

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from fastops.backend.algebra import ARITHMETIC, agree, enclosing, expand, monomial
 from fastops.backend.graph import Graph
+from fastops.backend.matching.algebra import ARITHMETIC, agree, enclosing, expand, monomial
 from fastops.backend.values import dtype, is_float
 
 _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715

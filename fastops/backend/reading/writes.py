@@ -10,8 +10,8 @@ from torch import Tensor, fx
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fastops.backend import spellings
 from fastops.backend.graph import Graph
+from fastops.backend.reading import spellings
 from fastops.backend.regions import bodies_of
 from fastops.backend.values import dtype, holds, is_tensor, name_of, value
 from fastops.ops.core.torch_internals import FakeTensor, is_higher_order, pytree, schemas_of, version_of

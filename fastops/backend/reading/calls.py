@@ -6,12 +6,12 @@ from collections import defaultdict
 import torch
 from torch.fx import Node
 
-from fastops.backend import spellings
 from fastops.backend.graph import Graph
-from fastops.backend.modes import follow_modes
+from fastops.backend.reading import spellings
+from fastops.backend.reading.modes import follow_modes
+from fastops.backend.reading.writes import find_writes, is_ordinary, tensors_of
 from fastops.backend.values import Leave, is_tensor, name_of, value
 from fastops.backend.vocabulary import TARGETS
-from fastops.backend.writes import find_writes, is_ordinary, tensors_of
 
 _SIZE_READERS = ("size", "shape", "numel", "stride", "sym_size", "sym_numel", "sym_stride")
 # They see past the elements of their argument, into the rest of its storage.

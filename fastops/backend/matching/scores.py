@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from fastops.backend.graph import Graph
-from fastops.backend.masks import hides
+from fastops.backend.matching.masks import hides
 from fastops.backend.values import dtype, holds, is_float, is_number, is_tensor, rounded, same, shape, value
 
 

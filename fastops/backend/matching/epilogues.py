@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fastops.backend.gains import would_fuse
 from fastops.backend.graph import Graph
+from fastops.backend.matching.gains import would_fuse
+from fastops.backend.matching.views import past_reshapes
 from fastops.backend.values import can_hold, dtype, is_float, same, shape
-from fastops.backend.views import past_reshapes
 from fastops.ops.core.copy import can_merge
 from fastops.ops.core.dtypes import accumulator
 

@@ -4,8 +4,8 @@ import torch
 from torch.fx import Node
 
 from fastops.backend.graph import Graph
+from fastops.backend.matching.views import consumers
 from fastops.backend.values import NoGain, dtype, holds, value
-from fastops.backend.views import consumers
 from fastops.backend.vocabulary import PRODUCTS
 from fastops.ops.core.dtypes import HALF_DTYPES
 from fastops.ops.core.torch_internals import allows_tf32, allows_tf32_in_convolution

@@ -7,8 +7,8 @@ import sympy
 import torch
 from torch.fx import Node
 
-from fastops.backend.elements import Index, broadcast, element, symbolic, through_view, triangle
 from fastops.backend.graph import Graph
+from fastops.backend.matching.elements import Index, broadcast, element, symbolic, through_view, triangle
 from fastops.backend.values import can_hold, dtype, holds, is_float, is_tensor, rounded, same, shape
 
 _INDEX = _, _HEAD, _QUERY, _KEY = sympy.symbols("batch head query key", integer=True, nonnegative=True)

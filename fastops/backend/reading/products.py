@@ -5,7 +5,7 @@ from typing import Any
 from torch.fx import Node
 
 from fastops.backend.graph import Graph
-from fastops.backend.simplify import simplifies
+from fastops.backend.reading.simplify import simplifies
 from fastops.backend.values import Leave, dtype, is_float, is_tensor, same, shape
 
 
