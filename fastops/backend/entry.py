@@ -50,15 +50,16 @@ def compile_graph(
     """
     # These import sympy, which `import fastops` should not wait for.
     from fastops.backend import passes, tail
-    from fastops.backend.reading import modes
+    from fastops.backend.reading import modes, writes
     from fastops.backend.rewrites.loss import logits_and_loss
 
     skip, config = _checked(mode, options or {})
     rewrites = catalog.rewrites()
     work = passes.Passes(*([each for each in rewrites if (each.name in skip) == side] for side in (False, True)))
+    written = {body: writes.written_inputs(body) for body in regions.all_graphs(module)[1:] if config is None}
     work.run(Graph(module, modes.present_state(), config is not None))
     if config is None:
-        regions.checkpoint_eagerly(module)
+        regions.checkpoint_eagerly(module, written)
         compiled = module.forward
     else:
         join = tail.cut(module, logits_and_loss)

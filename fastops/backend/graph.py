@@ -105,6 +105,11 @@ class Graph:
         inputs = self.fx.find_nodes(op="placeholder")
         return len(node.users) == 1 and node in inputs and sum(bool(keys & self.storages[each]) for each in inputs) == 1
 
+    def is_input(self, node: Node) -> bool:
+        """Or a view of one."""
+        keys = self.storages.get(self.root(node), frozenset())
+        return any(keys & self.storages[each] for each in self.fx.find_nodes(op="placeholder"))
+
     def is_view(self, node: Any) -> bool:
         op = self.ops.get(node)
         return op in VIEWS and (op != "item" or self.ops.get(node.args[0]) == "split")

@@ -24,14 +24,21 @@ def is_checkpoint(node: Any) -> bool:
 
 
 def checkpointed(body: fx.GraphModule, *args: Any) -> Any:
-    return checkpoint(body.forward, *args, use_reentrant=False, **checkpoint_policy(body))
+    """An input that the body writes comes in a tuple, since `checkpoint` refuses to recompute from a changed tensor."""
+
+    def run(*args: Any) -> Any:
+        return body.forward(*[arg[0] if isinstance(arg, tuple) else arg for arg in args])
+
+    return checkpoint(run, *args, use_reentrant=False, **checkpoint_policy(body))
 
 
-def checkpoint_eagerly(module: fx.GraphModule) -> None:
+def checkpoint_eagerly(module: fx.GraphModule, written: dict[fx.GraphModule, set[int]]) -> None:
     """Dynamo's node only marks a region for a compiler. Run as it is, it saves no memory in older versions of torch,
-    and in newer ones draws other random numbers when it recomputes.
+    and in newer ones draws other random numbers when it recomputes. `written` has the inputs that each body writes.
     """
     for each in all_graphs(module):
         for node in filter(is_checkpoint, each.graph.nodes):
-            node.target, node.kwargs = checkpointed, {}
+            (body,) = bodies_of(each, node)
+            args = [(arg,) if place in written[body] else arg for place, arg in enumerate(node.args[1:])]
+            node.target, node.args, node.kwargs = checkpointed, (node.args[0], *args), {}
         each.recompile()

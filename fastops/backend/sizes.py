@@ -1,5 +1,6 @@
 """Symbolic sizes as nodes. They are computed from the graph's inputs, so that they keep no other tensor alive."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,17 @@ from torch.fx.node import map_aggregate
 
 from fastops.backend.values import Leave, is_tensor, shape, value
 from fastops.ops.core.torch_internals import interpret_size
+
+
+@functools.lru_cache(1024)
+def _is_computable(expression: Any) -> bool:
+    scratch = fx.proxy.GraphAppendingTracer(fx.Graph())
+    inputs = {symbol: scratch.create_proxy("placeholder", symbol.name, (), {}) for symbol in expression.free_symbols}
+    try:
+        interpret_size(expression, inputs)
+    except Exception:  # torch's interpreter fails in many ways on a function that it lacks.
+        return False
+    return True
 
 
 class Sizes:
@@ -22,8 +34,8 @@ class Sizes:
         self._places = {size.node.expr: place for size, place in places if isinstance(size, torch.SymInt)}
 
     def check(self, sizes: Any) -> None:
-        symbols = [size.node.expr.free_symbols for size in sizes if isinstance(size, torch.SymInt)]
-        if not all(each <= self._places.keys() for each in symbols):
+        expressions = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
+        if not all(each.free_symbols <= self._places.keys() and _is_computable(each) for each in expressions):
             raise Leave("one of its sizes depends on data, or on more than the shapes of the graph's inputs")
 
     def as_nodes(self, args: Any) -> Any:

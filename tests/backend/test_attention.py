@@ -128,6 +128,28 @@ def test_heads_that_are_merged_into_the_batch_between_the_products():
     assert check(run, *[normal(6, 5, 8) for _ in range(3)], normal(6, 1, 5), normal(2, 1, 5, 5)) == {"attention": 1}
 
 
+@pytest.mark.parametrize("padding_fill", [-math.inf, -1e9, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("causal_fill", [-1e9, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_bias_may_hide_all_that_a_finite_mask_shows(is_added, causal_fill, padding_fill):
+    def run(q, k, v, padding):
+        scores = q @ k.mT + padding
+        future = torch.full((5, 5), causal_fill).triu(1)
+        return (scores + future if is_added else scores.masked_fill(future != 0, causal_fill)).softmax(-1) @ v
+
+    padding = torch.tensor([[padding_fill] * 2 + [0] * 3, [0] * 5])[:, None, None]
+    q, k, v = [normal(2, 3, 5, 4, dtype=torch.float32, grad=grad) for grad in (False, False, True)]
+    assert check(run, q, k, v, padding, tolerance=1e-5) == {"attention": 1}
+
+
+def test_narrow_biases_are_scaled_and_summed_in_the_dtype_of_the_scores():
+    def run(q, first, second):
+        return ((q @ q.mT + first + second) * 0.3).softmax(-1) @ q
+
+    biases = [normal(3, 3, dtype=torch.bfloat16, grad=False) + offset for offset in (100, 0)]
+    assert check(run, normal(2, 2, 3, 4, dtype=torch.float32), *biases, tolerance=1e-4) == {"attention": 1}
+
+
 def test_dropout_keeps_its_rate():
     def run(q):
         return T.dropout((q @ q.mT).softmax(-1), 0.25) @ torch.eye(64)

@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as T
+from torch.utils.checkpoint import checkpoint
 
-from tests.backend.running import check, compiled, normal, reasons, traced
+from tests.backend.running import assert_alike, check, compiled, normal, observe, reasons, rewrites, traced
 
 pytestmark = pytest.mark.cpu
 both_ways = pytest.mark.parametrize("how", [compiled, traced])
@@ -205,3 +206,56 @@ def test_a_bias_that_is_one_value():
         return T.linear(T.silu(gate) * up, w2)
 
     assert check(run, normal(3, 4), normal(8, 4), normal(1), normal(4, 4)) == {"linear": 1}
+
+
+@both_ways
+def test_a_hook_also_sees_the_gradient_of_an_earlier_use(how):
+    def run(x, w):
+        y = T.conv2d(x, w)
+        earlier = y.sin()
+        y.register_hook(lambda gradient: gradient * 2)
+        return earlier + y
+
+    inputs = normal(2, 3, 2, 2), normal(3, 3, 1, 1)
+    if torch._dynamo.explain(run)(*inputs).graph_break_count:
+        pytest.skip("this Dynamo ends the graph at a hook")
+    check(run, *inputs, how=how)
+
+
+@pytest.mark.parametrize("copy", [torch.clone, lambda x: x.detach().t().clone().t(), lambda x: x * 1, lambda x: 0 + x])
+def test_an_input_that_was_copied_may_be_overwritten_before_backward(copy):
+    x, queue = normal(3, 4), torch.ones(4, 5, dtype=torch.float64)
+    loss = compiled(lambda x, queue: (x @ copy(queue)).sum())(x, queue)
+    queue.zero_()
+    loss.backward()
+    assert x.grad.unique().tolist() == [5]
+
+
+@both_ways
+@pytest.mark.parametrize("rounding", [int, math.floor, math.ceil, round])
+def test_dynamic_sizes_that_are_rounded(rounding, how):
+    def run(x, w):
+        y = T.interpolate(T.conv2d(x, w, stride=2), scale_factor=1.5)
+        return T.conv2d(y[:, :, : rounding(y.shape[2] * 2 / 3)], w).flatten(1)
+
+    ours, w = how(run, dynamic=True, fullgraph=True), normal(3, 3, 2, 2)
+    for x in (normal(2, 3, 9, 11), normal(4, 3, 15, 7)):
+        assert_alike(observe(ours, (x, w)), observe(run, (x, w)))
+    assert rewrites()["conv"] >= 2 and not reasons()
+
+
+@pytest.mark.parametrize(("how", "updates"), [(compiled, 2), (traced, 1)])
+def test_a_checkpointed_batch_norm(how, updates):
+    """Eager mode updates the statistics again as it recomputes, and a compiler does not."""
+    ours, theirs = (torch.nn.BatchNorm2d(3, dtype=torch.float64) for _ in range(2))
+    inputs = normal(2, 3, 2, 2), normal(3, 3, 1, 1)
+
+    def run(x, w):
+        return checkpoint(lambda x: ours(T.conv2d(x, w)).relu(), x, use_reentrant=False)
+
+    found = observe(how(run, fullgraph=True), inputs)
+    for _ in range(updates):
+        expected = observe(lambda x, w: theirs(T.conv2d(x, w)).relu(), inputs)
+    assert_alike(found, expected)
+    assert_alike(ours.state_dict(), theirs.state_dict())
+    assert ("batch_norm" in rewrites()) == (how is compiled)

@@ -27,9 +27,9 @@ class _Bias(NamedTuple):
     is_infinite: bool = True  # wherever it does not
 
 
-def hides(score: float, dtype: torch.dtype) -> bool:
-    """Whether it has no weight beside a real score. If it is finite, a query that sees no other weighs all alike."""
-    return score <= max(-1e9, torch.finfo(dtype).min)
+def hiding_score(dtype: torch.dtype) -> float:
+    """This and less has no weight beside a real score. If it is finite, a query that sees no other weighs all alike."""
+    return max(-1e9, torch.finfo(dtype).min)
 
 
 def _choice(condition: Any, first: _Bias, second: _Bias) -> _Bias:
@@ -39,7 +39,7 @@ def _choice(condition: Any, first: _Bias, second: _Bias) -> _Bias:
 
 def _constant(number: float, dtypes: tuple[torch.dtype, ...]) -> _Bias:
     number = rounded(number, *dtypes[::-1])  # float32's lowest number is -inf in bfloat16.
-    is_hiding = bool(dtypes) and hides(number, dtypes[-1])
+    is_hiding = bool(dtypes) and number <= hiding_score(dtypes[-1])
     return _Bias(sympy.false, True, number == -math.inf) if is_hiding else _Bias(sympy.true, number == 0)
 
 
@@ -114,7 +114,8 @@ def masking(graph: Graph, mask: Node | None, scores: tuple[Any, ...]) -> Masking
         _Bias(element(graph, mask, index), True) if is_boolean else _bias(graph, mask, index)
     )
     before, after, others = _band(visible, *scores[2:])
-    if not is_infinite and (others or not holds(scores[3] >= scores[2])):
+    # A finite score hides a key only beside a better one, which other masks and biases may take away.
+    if not is_infinite and (others or not is_zero or not holds(scores[3] >= scores[2])):
         return Masking(dense=unexpanded(graph, mask))
     if not is_zero or any(condition.has(_QUERY, _HEAD) for condition in others):
         return Masking(before, after, dense=unexpanded(graph, mask))

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from fastops.backend.graph import Graph
-from fastops.backend.matching.masks import hides
+from fastops.backend.matching.masks import hiding_score
 from fastops.backend.values import dtype, holds, is_float, is_number, is_tensor, rounded, same, shape, value
 
 
@@ -54,7 +54,7 @@ def _masked(graph: Graph, scores: Scores | None, mask: Operand, keeps: bool, fil
     if (
         scores is None
         or fill is None
-        or not hides(fill, dtype(mask.scores))
+        or not fill <= hiding_score(dtype(mask.scores))
         or scores.fill not in (None, fill)
         or dtype(mask.node) != torch.bool
     ):

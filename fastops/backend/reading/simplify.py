@@ -55,9 +55,14 @@ def _merge_with_twin(graph: Graph, node: Node) -> Any:
     return twin and {max(node, twin): min(node, twin)}
 
 
+def _instead_of_copy(graph: Graph, x: Any) -> Any:
+    """A copy of an input stays, since the caller may overwrite the original before backward."""
+    return None if graph.is_input(x) else x
+
+
 @simplifies("alias", "clone")
 def _alias(graph: Graph, node: Any) -> Any:
-    return node.args[0]
+    return node.args[0] if graph.op(node) == "alias" else _instead_of_copy(graph, node.args[0])
 
 
 @simplifies("cast")
@@ -107,15 +112,15 @@ def _neutral_operand(graph: Graph, node: Any) -> Any:
     op, (first, second) = graph.op(node), node.args
     neutral = 0 if op in ("add", "sub") else 1
     if is_number(second) and second == neutral:
-        return first
-    return second if op in ("add", "mul") and is_number(first) and first == neutral else None
+        return _instead_of_copy(graph, first)
+    return _instead_of_copy(graph, second) if op in ("add", "mul") and is_number(first) and first == neutral else None
 
 
 @simplifies("cat")
 def _cat_of_one(graph: Graph, node: Any) -> Any:
     """As when an empty cache is extended."""
     parts = [part for part in node.args[0] if not (graph.match(part, "full") and holds(value(part).numel() == 0))]
-    return parts[0] if len(parts) == 1 else None
+    return _instead_of_copy(graph, parts[0]) if len(parts) == 1 else None
 
 
 @simplifies("nll_loss")

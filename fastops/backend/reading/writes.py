@@ -75,19 +75,21 @@ def _declared(module: fx.GraphModule, node: Node) -> list[Node]:
             return _nodes_in(spelled[2:4]) if spelled[6] else []
         return node.all_input_nodes[1:]
     if is_higher_order(node.target):
+        if node.target.name() == "register_hook":  # type: ignore[union-attr]
+            return node.all_input_nodes[:1]  # The hook is also for the gradients of earlier uses.
         bodies = bodies_of(module, node)
-        return node.all_input_nodes if not bodies or any(map(_writes_an_input, bodies)) else []
+        return node.all_input_nodes if not bodies or any(map(written_inputs, bodies)) else []
     if not home and any(schema.is_mutable for schema in schemas_of(node.target)):
         return node.all_input_nodes
     # What wraps a tensor may share its memory unseen.
     return [] if node.op == "output" or all(map(is_ordinary, tensors_of(node))) else node.all_input_nodes
 
 
-def _writes_an_input(body: fx.GraphModule) -> bool:
-    inputs = {key for node in body.graph.find_nodes(op="placeholder") for key in storages_of(node)}
+def written_inputs(body: fx.GraphModule) -> set[int]:
+    """Their positions."""
     unexplained = _unexplained(body)
-    written = [arg for node in body.graph.nodes for arg in _written(body, node, unexplained)]
-    return any(inputs & storages_of(arg) for arg in written)
+    keys = {key for node in body.graph.nodes for arg in _written(body, node, unexplained) for key in storages_of(arg)}
+    return {place for place, node in enumerate(body.graph.find_nodes(op="placeholder")) if keys & storages_of(node)}
 
 
 def _unexplained(module: fx.GraphModule) -> set[object]:

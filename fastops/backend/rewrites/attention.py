@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -11,7 +12,7 @@ from fastops import functional as F
 from fastops.backend.graph import Graph
 from fastops.backend.matching import gains
 from fastops.backend.matching.heads import beside, by_head, in_four_dims
-from fastops.backend.matching.masks import Masking, can_blind, masking
+from fastops.backend.matching.masks import Masking, can_blind, hiding_score, masking
 from fastops.backend.matching.scores import Operand, Scores, read_scores
 from fastops.backend.matching.views import past_reshapes
 from fastops.backend.values import Leave, NoGain, can_hold, dtype, fixed, holds, is_float, same, shape, value
@@ -73,18 +74,22 @@ def _one_mask(graph: Graph, scores: Scores, q: Any, keys: Any, leading: tuple[An
 
     def placed(operand: Operand) -> Any:
         x = in_four_dims(graph, beside(graph, operand.node, operand.scores, leading), leading)
+        x = graph.cast(x, dtype(operand.scores)) if is_float(x) else x
         return x if operand.factor == 1 else graph.call("mul", x, operand.factor)
 
     keeps = [placed(mask) if keeps else graph.call("logical_not", placed(mask)) for mask, keeps in scores.masks]
     keep = functools.reduce(functools.partial(graph.call, "and"), keeps) if keeps else None
     biases = [placed(bias) for bias in scores.biases]
     bias = functools.reduce(functools.partial(graph.call, "add"), biases) if biases else None
-    if keep and scores.fill != -math.inf and can_blind(graph, keep, (*shape(q)[:3], keys)):
-        # A query that sees no key weighs them all alike, as a query of zeros does.
-        is_blind = graph.call("logical_not", graph.call("any", keep, 3, True))
-        q, keep = graph.call("masked_fill", q, is_blind, 0), graph.call("or", keep, is_blind)
-        bias = bias and graph.call("where", is_blind, 0.0, bias)
-    return graph.call("where", keep, bias, -math.inf) if keep and bias else keep or bias, q
+    if keep and bias:
+        to = functools.reduce(torch.promote_types, [dtype(mask.scores) for mask, _ in scores.masks], dtype(bias))
+        bias = graph.call("where", keep, graph.cast(bias, to), scores.fill)
+    if keep and scores.fill != -math.inf and (bias or can_blind(graph, keep, (*shape(q)[:3], keys))):
+        # A query that sees no key weighs the filled ones alike, as a query of zeros does.
+        seen = graph.call("gt", bias, hiding_score(dtype(bias))) if bias else keep
+        is_blind = graph.call("logical_not", graph.call("any", seen, 3, True))
+        return bias or graph.call("or", keep, is_blind), graph.call("masked_fill", q, is_blind, 0)
+    return bias or keep, q
 
 
 def _weights(graph: Graph, softmax: Node) -> tuple[Node, list[Node], Any]:

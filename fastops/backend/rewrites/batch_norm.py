@@ -55,6 +55,8 @@ def _unit(graph: Graph, norm: Any) -> _Unit:
     x, mean, variance, _, _, is_training, momentum, eps = norm.args
     if is_training and not all(graph.is_private(each) for each in (mean, variance) if each):
         raise Leave("its running statistics are read elsewhere in the graph")
+    if is_training and mean and graph.outer and graph.inductor:
+        raise Leave("it updates its running statistics in a checkpointed region")
     total, residual = addend(graph, norm)
     if total and dtype(residual) != dtype(norm):
         total = residual = None

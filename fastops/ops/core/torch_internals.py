@@ -5,11 +5,12 @@ Other files read only the tables of `nn.Module`, such as `_parameters`, which ev
 
 import importlib
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, truediv
 from typing import Any, TypeVar
 
 import torch
@@ -110,11 +111,20 @@ def checkpoint_policy(region: torch.fx.GraphModule) -> dict[str, Any]:
 
 
 def interpret_size(expression: Any, symbols: dict[Any, Any]) -> Any:
-    """Computes a symbolic size by Python's operators, from values for its symbols."""
+    """Computes a symbolic size by Python's operators, from FX proxies for its symbols."""
     from torch.utils._sympy.interp import sympy_interp
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-    return sympy_interp(PythonReferenceAnalysis, symbols, expression)
+    def to_int(rounding: Any) -> Any:
+        return staticmethod(lambda x, _: x.tracer.create_proxy("call_function", rounding, (x,), {}))
+
+    class Analysis(PythonReferenceAnalysis):
+        """torch's own cannot round a proxy, as the sizes of `interpolate` need."""
+
+        trunc_to_int, floor_to_int, ceil_to_int, round_to_int = map(to_int, (math.trunc, math.floor, math.ceil, round))
+        int_truediv: Any = staticmethod(truediv)
+
+    return sympy_interp(Analysis, symbols, expression)
 
 
 def inductor() -> Any:
