@@ -61,6 +61,10 @@ def test_the_example_learns_the_same_under_ddp_and_fsdp(device, example):
     assert ddp < 2.9 and fsdp == pytest.approx(ddp, abs=0.03)  # Untrained, it is above 3.1.
 
 
+def test_the_example_learns_with_muon_under_fsdp(device, example):
+    assert validation_loss(torchrun(2, *example, "--device", device, "--fsdp", "--optimizer", "muon")) < 2.9
+
+
 def test_the_example_on_one_nccl_rank(gpu, example):
     output = torchrun(1, *example, "--fsdp")
     assert "ranks: 1, over nccl" in output and validation_loss(output) < 2.9
