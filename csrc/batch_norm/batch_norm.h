@@ -1,4 +1,4 @@
-// Batch norm, fused with a residual and an activation; and group norm, which differs only in how sums are merged.
+// Batch normalisation, fused with a residual and an activation.
 #pragma once
 
 #include <optional>
@@ -9,18 +9,17 @@
 
 namespace fastops {
 
-// A dense tensor of [samples, outer, channels, inner]. With its channels last, `inner` is 1. Each sample has statistics
-// of its own, so in batch norm there is one.
+// A dense tensor of [outer, channels, inner]. With its channels last, `inner` is 1.
 struct ChannelShape {
-  int64_t outer, channels, inner, samples = 1;
+  int64_t outer, channels, inner;
 
   constexpr int64_t per_channel() const { return outer * inner; }
 };
 
-// How many partial results a pass over such a tensor leaves for each channel of a sample.
+// How many partial results a pass over such a tensor leaves for each channel.
 int64_t parts_of(const Gpu& gpu, const ChannelShape& shape, DType dtype);
 
-// moments is [samples, parts_of(), 3, channels]: each part's count, mean, and sum of squared deviations from that mean.
+// moments is [parts_of(), 3, channels]: each part's count, mean, and sum of squared deviations from that mean.
 void take_moments(const Gpu& gpu, const ChannelShape& shape, Buffer x, Buffer moments);
 
 struct StatisticsParams {
@@ -36,18 +35,13 @@ struct StatisticsParams {
 
 void merge_moments(const Gpu& gpu, const StatisticsParams& p);
 
-// Gives each channel of each sample the mean and the variance of its group.
-void merge_group_moments(const Gpu& gpu, const StatisticsParams& p, int64_t groups);
-
 // z = (x - mean) * rsqrt(variance + eps) * weight + bias + residual;  y = activation(z)
 struct Normalization {
   ChannelShape shape;
   Buffer x, residual;
-  Buffer mean, variance;  // [samples, channels]
-  Buffer weight, bias;
+  Buffer mean, variance, weight, bias;
   double eps;
   std::optional<Activation> activation;
-  int64_t groups = 0;  // of a group norm
 };
 
 // Where ReLU let values through: a byte for each 16 bytes of y, with a bit for each element. Only for channels that are
@@ -56,25 +50,18 @@ struct Signs {
   uint8_t* bytes = nullptr;
 };
 
-// For a half type, y may be float32, and then so is its gradient. That rules out a residual.
-void batch_norm_forward(const Gpu& gpu, const Normalization& norm, Buffer y, Signs signs);
+void normalize_channels(const Gpu& gpu, const Normalization& norm, Buffer y, Signs signs);
 
 struct ChannelGradients {
   Buffer grad_y, other_grad_y;  // The gradient of y is their sum.
-  Buffer y;                     // tells ReLU's derivative, in place of the residual
+  Buffer y;                     // tells ReLU's slope, in place of the residual
   Signs signs;                  // the same, in place of y
   Buffer grad_z;                // needed with any of other_grad_y, y, the signs and the residual
   Buffer grad_x, grad_weight, grad_bias;
-  Buffer partial_sums;  // workspace: [samples, parts_of(), 2, channels]
-  // Workspace: [2, samples, channels]. What grad_x loses through the statistics is the first, plus the second times
-  // (x - mean). Absent where they are constants.
-  Buffer through_statistics;
+  Buffer partial_sums;  // workspace: [parts_of(), 2, channels]
+  Buffer mean_sums;     // workspace: [2, channels]; absent where the statistics are constants
 };
 
-void batch_norm_gradients(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p);
-
-// A step of that, for a group norm: fills through_statistics, and scales each partial sum of g * (x - mean) by its
-// rstd.
-void merge_group_gradients(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p, int64_t parts);
+void normalize_channels_backward(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p);
 
 }  // namespace fastops

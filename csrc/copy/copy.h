@@ -11,12 +11,11 @@ namespace fastops {
 void copy(const Gpu& gpu, const Shape& shape, const Strided& out, const Strided& source);
 
 struct Part {
-  Buffer source;
-  void* out;
+  Buffer buffer;
   int64_t size;
 };
 
-// Contiguous arrays, between float types that accumulate alike.
-void copy_parts(const Gpu& gpu, DType out_dtype, std::span<const Part> parts);
+// Of float types that accumulate alike.
+void join(const Gpu& gpu, Buffer out, std::span<const Part> parts);
 
 }  // namespace fastops

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-from fastops.ops.core.torch_internals import pytree
+from torch.utils._pytree import tree_map
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
@@ -17,7 +16,7 @@ def _map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
             leaf.update(_map_tensors(function, dict(leaf)))
         return function(leaf) if isinstance(leaf, Tensor) else leaf
 
-    return pytree.tree_map(visit, batch)
+    return tree_map(visit, batch)
 
 
 class Prefetcher:

@@ -24,11 +24,6 @@ def common_shape(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     return shape
 
 
-def output_shapes(program: Program, shape: tuple[int, ...], sum_shapes: Sequence[int]) -> list[tuple[int, ...]]:
-    rank = len(shape)
-    return [tuple(sum_shapes[index * rank : (index + 1) * rank]) or shape for index in range(len(program.outputs))]
-
-
 def allocate(program: Program, tensors: Sequence[Tensor], sum_shapes: Sequence[int]) -> list[Tensor]:
     """Outputs of the common shape lie as the first dense input of that shape does. Sums are contiguous."""
     shape = common_shape(tensors)
@@ -36,7 +31,8 @@ def allocate(program: Program, tensors: Sequence[Tensor], sum_shapes: Sequence[i
     whole = (x for x in tensors if x.dim() == rank and x.shape == shape)
     model = next((x for x in whole if x.is_contiguous() or is_non_overlapping_and_dense(x)), None)
     outputs = []
-    for own, (_, dtype) in zip(output_shapes(program, shape, sum_shapes), program.outputs, strict=True):
+    for index, (_, dtype) in enumerate(program.outputs):
+        own = tuple(sum_shapes[index * rank : (index + 1) * rank]) or shape
         if model is not None and own == shape:
             outputs.append(empty_like(model, dtype))
         else:
@@ -64,15 +60,6 @@ def run_kernels(
 
 
 def run_plain(program: Program, tensors: Sequence[Tensor], numbers: Numbers, outputs: Sequence[Tensor]) -> None:
-    results = evaluate(program, tensors, numbers, [output.shape for output in outputs])
-    for output, result in zip(outputs, results, strict=True):
-        output.copy_(result)
-
-
-def evaluate(
-    program: Program, tensors: Sequence[Tensor], numbers: Numbers, shapes: Sequence[Sequence[int]]
-) -> list[Tensor]:
-    """By operations that autograd and torch.func can follow."""
     device, shape = tensors[0].device, common_shape(tensors)
     last_use = {operand: index for index, node in program.steps for operand in node.operands}
     last_use |= {node: len(program.nodes) for node, _ in program.outputs}
@@ -81,11 +68,10 @@ def evaluate(
         if node.op == "tensor":
             values[index] = tensors[program.slots.index(int(node.value))]
         elif node.op in PRIMITIVES:
-            with torch.autocast(device.type, enabled=False):
-                values[index] = PRIMITIVES[node.op].plain(*map(values.get, node.operands)).to(node.dtype)
+            values[index] = PRIMITIVES[node.op].plain(*map(values.get, node.operands)).to(node.dtype)
             values = {held: value for held, value in values.items() if last_use[held] > index}
         else:
             number = node.value if node.op == "constant" else numbers[node.op][int(node.value)]
             values[index] = torch.tensor(number, dtype=node.dtype, device=device)
-    results = zip(program.outputs, shapes, strict=True)
-    return [values[result].expand(shape).sum_to_size(own).to(dtype) for (result, dtype), own in results]
+    for output, (result, _) in zip(outputs, program.outputs, strict=True):
+        output.copy_(values[result].expand(shape).sum_to_size(output.shape))

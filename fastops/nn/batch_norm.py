@@ -1,18 +1,21 @@
 """torch.nn's batch norms, on our kernels."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from fastops.nn.fusable import fusable
-from fastops.ops.image.batch_norm import batch_norm_with_moments, with_strides_of_torch
+from fastops.ops.image.batch_norm import batch_norm_operands, with_strides_of_torch
+from fastops.ops.image.batch_norm_kernels import batch_normalize
 
 
-def run_norm(
+def operands_of(
     norm: nn.modules.batchnorm._BatchNorm,
     x: Tensor,
     residual: Tensor | None,
     activation: str | None,
     moments: Tensor | None = None,
-) -> Tensor:
+) -> tuple[Any, ...]:
     """Updates the module's state as torch does. The kernel counts the batch, so `momentum=None` needs no host sync."""
     is_frozen = norm.training and not norm.track_running_stats
     mean, variance, batches = (
@@ -21,7 +24,7 @@ def run_norm(
     batches = batches if norm.training else None
     momentum = 0.0 if norm.momentum is None and batches is None else norm.momentum
     training = norm.training or (mean is None and variance is None)
-    return batch_norm_with_moments(
+    return batch_norm_operands(
         x, mean, variance, norm.weight, norm.bias, training, momentum, norm.eps, residual, activation, moments, batches
     )
 
@@ -31,12 +34,12 @@ class _BatchNorm(nn.modules.batchnorm._BatchNorm):
         """With the options, `activation(norm(input) + residual)` in the same pass."""
         self._check_input_dim(input)
 
-        def run(x: Tensor, residual: Tensor | None) -> Tensor:
-            return run_norm(self, x, residual, activation)
+        def normalize(x: Tensor, residual: Tensor | None) -> Tensor:
+            return batch_normalize(*operands_of(self, x, residual, activation))
 
         if input.is_contiguous():
-            return run(input, residual)
-        return with_strides_of_torch(run, input, residual, self.weight, self.bias)
+            return normalize(input, residual)
+        return with_strides_of_torch(normalize, input, residual, self.weight, self.bias)
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):

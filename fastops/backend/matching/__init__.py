@@ -1,1 +1,0 @@
-"""What rewrites recognise their patterns with, and how they judge whether one pays."""

@@ -1,4 +1,0 @@
-#pragma once
-
-// One compiler builds both bindings and kernels.
-#define FASTOPS_DEVICE_CODE 1
