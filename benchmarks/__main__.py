@@ -10,8 +10,10 @@ import torch
 
 from benchmarks.harness import group_rows, require_gpu, run_race, save_report, table_row
 
-SUITES = ("gemm", "mlp", "attention", "ragged", "memory_bound", "loss", "optimizers", "steps", "conv", "cnn")
-SUITES += ("patched", "captured", "scaling", "fusion", "specialised")
+SUITES = ("gemm", "mlp", "attention", "varlen", "memory_bound", "loss", "optimizers", "steps", "conv", "cnn")
+SUITES += ("patched", "captured", "scaling", "fusion", "specialised", "host", "stock_ops", "any_model")
+SUITES += ("backend",)
+OTHER_NAMES = {"ragged": "varlen"}
 
 
 def main() -> None:
@@ -20,14 +22,15 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="PATTERN", help="run only the races whose name matches")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder for SUITE.json")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(SUITES):
+    suites = [OTHER_NAMES.get(name, name) for name in arguments.suites]
+    if unknown := set(suites) - set(SUITES):
         parser.error(f"unknown suite {', '.join(sorted(unknown))}")
     require_gpu()
 
     arguments.out.mkdir(parents=True, exist_ok=True)  # A bad folder should fail before the races.
     setting = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
     print(f"{setting['card']}, torch {setting['torch']}")
-    for suite in arguments.suites or SUITES:
+    for suite in suites or SUITES:
         torch.manual_seed(0)
         results = []
         for race in importlib.import_module(f"benchmarks.{suite}").races():

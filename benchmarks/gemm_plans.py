@@ -53,8 +53,8 @@ def main() -> None:
             torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ((m, k), (n, k), (m, n))
         )
         survey("forward", x, weight.t())
-        survey("input gradient", grad, weight)
-        survey("weight gradient", grad.t(), x)
+        survey("dgrad", grad, weight)
+        survey("wgrad", grad.t(), x)
 
 
 if __name__ == "__main__":

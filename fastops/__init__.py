@@ -1,12 +1,12 @@
 """Hand-written CUDA kernels for training in PyTorch."""
 
-from fastops import checkpoint, comparison, data, functional, fusion, models, monitor, nn, optim, patching
+from fastops import backend, checkpoint, comparison, data, functional, fusion, models, monitor, nn, optim, patching
 from fastops.capture import capture
 from fastops.comparison import compare
 from fastops.fusion import fuse
 from fastops.monitor import profile
 from fastops.nn.fallback import FallbackWarning
-from fastops.ops.core.inductor import declare_ops as _declare_ops
+from fastops.ops import aliases as _aliases  # noqa: F401  (defines ops)
 from fastops.patching import patch, unpatch
 from fastops.toolchain import BuildError, include_dir
 
@@ -16,6 +16,7 @@ __all__ = [
     "BuildError",
     "FallbackWarning",
     "__version__",
+    "backend",
     "capture",
     "checkpoint",
     "compare",
@@ -34,5 +35,3 @@ __all__ = [
     "profile",
     "unpatch",
 ]
-
-_declare_ops()

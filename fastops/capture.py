@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils import _pytree as pytree
 
 from fastops.ops.core.checks import complaint
+from fastops.ops.core.torch_internals import pytree
 from fastops.optim.base import MASTER
 
 Stateful = nn.Module | Optimizer | GradScaler | Tensor

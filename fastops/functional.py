@@ -17,6 +17,7 @@ from fastops.ops.elementwise.activation import (
     leaky_relu,
     mish,
     relu,
+    relu2,
     relu6,
     sigmoid,
     silu,
@@ -27,7 +28,8 @@ from fastops.ops.elementwise.arithmetic import add, mul
 from fastops.ops.elementwise.dropout import dropout, dropout2d
 from fastops.ops.elementwise.gate import geglu, swiglu
 from fastops.ops.image.batch_norm import batch_norm
-from fastops.ops.image.conv import conv1d, conv2d
+from fastops.ops.image.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d
+from fastops.ops.image.group_norm import group_norm
 from fastops.ops.image.pool import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from fastops.ops.loss.cross_entropy import cross_entropy
 from fastops.ops.loss.linear_cross_entropy import linear_cross_entropy
@@ -57,6 +59,9 @@ __all__ = [
     "cast",
     "conv1d",
     "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cross_entropy",
     "dropout",
     "dropout2d",
@@ -66,6 +71,7 @@ __all__ = [
     "gated_mlp",
     "geglu",
     "gelu",
+    "group_norm",
     "hardsigmoid",
     "hardswish",
     "l1_loss",
@@ -85,6 +91,7 @@ __all__ = [
     "nll_loss",
     "packed_flash_attention",
     "relu",
+    "relu2",
     "relu6",
     "rms_norm",
     "rope",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from fastops.ops.blocks import transformer_block
 from fastops.ops.core.registry import Operator
 from tests import emulator, gpu_record
 from tests.missing import skip_except_in_ci
@@ -29,6 +30,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: sweeps, compiles, installs, downloads or starts other programs")
+    torch.backends.cudnn.allow_tf32 = False  # for us and for the peer; a test of TF32 switches it on
     for name in ("cpu", "emulator", "cuda"):
         config.addinivalue_line("markers", f"{name}: runs on the {name} backend")
     if hasattr(config, "workerinput"):
@@ -62,10 +64,8 @@ def _run_on(request, monkeypatch):
     else:
         if not torch.cuda.is_available():
             pytest.skip("no GPU")
-        families, dispatch = set(), Operator.without_gradient
-        monkeypatch.setattr(
-            Operator, "without_gradient", lambda op, *args: (families.add(op.family), dispatch(op, *args))[1]
-        )
+        families, dispatch = set(), Operator.run
+        monkeypatch.setattr(Operator, "run", lambda op, *args: (families.add(op.family), dispatch(op, *args))[1])
         _poison_free_memory()
         yield backend
         torch.cuda.synchronize()
@@ -105,6 +105,12 @@ def device(request, monkeypatch):
     """For what concerns Python and torch, rather than the kernels."""
     for backend in _run_on(request, monkeypatch):
         yield backend.device
+
+
+@pytest.fixture(params=["small", "large"])
+def any_block_size(request, monkeypatch):
+    """Has a transformer block take its input for either, since it saves less of a large one."""
+    monkeypatch.setattr(transformer_block, "SMALL_INPUT", 0 if request.param == "large" else 2**40)
 
 
 @_backends("cuda")

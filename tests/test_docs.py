@@ -54,7 +54,7 @@ def test_the_quick_start_runs(device, monkeypatch, capsys):
 def test_the_api_page_names_everything_public():
     page = read("docs/api.md")
     modules = (fastops.functional, fastops.nn, fastops.optim, fastops.models, fastops.data, fastops.patching)
-    modules += (fastops.monitor, fastops.checkpoint, fastops.fusion, fastops.comparison)
+    modules += (fastops.monitor, fastops.checkpoint, fastops.fusion, fastops.comparison, fastops.backend)
     assert [name for module in modules for name in module.__all__ if not re.search(rf"`{name}\b", page)] == []
 
 
@@ -64,8 +64,8 @@ def test_the_support_table_has_each_op_once():
 
 @pytest.mark.cpu
 def test_the_support_table_names_a_family_that_each_op_runs(monkeypatch):
-    used, dispatch, cases = set(), Operator.without_gradient, {case.name: case for case in CASES}
-    monkeypatch.setattr(Operator, "without_gradient", lambda op, *args: (used.add(op.family), dispatch(op, *args))[1])
+    used, dispatch, cases = set(), Operator.run, {case.name: case for case in CASES}
+    monkeypatch.setattr(Operator, "run", lambda op, *args: (used.add(op.family), dispatch(op, *args))[1])
     for ops, (family,), *_ in table("docs/api.md", "Support"):
         for op in ops:
             used.clear()
@@ -85,7 +85,8 @@ def test_the_support_table_s_paths_are_those_in_the_sources():
         text += text_of("gemm") if '#include "gemm/' in text else ""
         sm90, sm80 = ["sm90"] * ("wgmma" in text), ["sm80"] * bool(re.search(r"ptx::mma\b", text))
         assert half == [*sm90, *sm80, "simt"], family
-        assert single == [*sm80 * ("allow_tf32" in text), "simt"] and double == ["simt"], family
+        assert single == [*sm90 * ("rounds_to_tf32" in text), *sm80 * ("allow_tf32" in text), "simt"], family
+        assert double == ["simt"], family
 
 
 def test_the_architecture_page_has_a_line_for_each_folder():

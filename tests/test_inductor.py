@@ -33,3 +33,18 @@ def test_it_gives_the_eager_gradients(make):
     model.compile(fullgraph=True, backend="inductor")
     with falls_back():
         assert_same(results_of(model, run), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("make", [our_gpt, patched_resnet])
+def test_compiled_autograd_takes_an_eager_forward(make):
+    def gradients():
+        model.zero_grad()
+        run(model).backward(), run(model).backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    torch.compiler.reset()
+    model, run = make()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        compiled = gradients()
+    assert_same(compiled, gradients())

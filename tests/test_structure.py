@@ -12,7 +12,7 @@ from fastops.toolchain.sources import CSRC, families
 PACKAGE = Path(fastops.__file__).parent
 LAYERS = {"toolchain": 0, "ops": 1, "functional": 2, "nn": 3, "optim": 3, "data": 3, "models": 4, "cli": 4}
 LAYERS |= {"checkpoint": 2, "monitor": 3, "patching": 4, "capture": 4}
-LAYERS |= {"fusion": 2, "comparison": 5}
+LAYERS |= {"fusion": 2, "backend": 4, "comparison": 5}
 
 
 def imported_parts(path):
@@ -29,6 +29,11 @@ def test_python_imports_point_downwards():
         if not part.startswith("__"):
             upward = {other for other in imported_parts(path) if other != part and LAYERS[other] >= LAYERS[part]}
             assert not upward, path
+
+
+def test_private_names_of_torch_are_in_one_module():
+    private = re.compile(r"(?<![\"\w])torch[\w.]*(\.| import )_[a-zA-Z]")
+    assert [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())] == ["torch_internals.py"]
 
 
 @pytest.mark.parametrize("folder", ["common", "binding", *families()])

@@ -1,7 +1,7 @@
 // Forward for a few queries on many keys, as in decoding from a cache.
 //
 // The queries of a group's heads are packed into one strip, so that its keys are read once. A block's warps take blocks
-// of keys in turn, each through its own ring of copies, and merge their results by exp(lse). If that leaves the GPU
+// of keys in turn, each through its own ring of copies, and merge their results by their sums. If that leaves the GPU
 // short of blocks, the keys are also split among blocks, and a second kernel merges those. Bound by memory: the bytes
 // of K and V.
 #include "attention/online_softmax.cuh"
@@ -10,9 +10,10 @@
 
 namespace fastops::attention {
 
-// For each row of the output and each split: the lse, and the normalised out. Unused if there is one split.
+// For each row of the output and each split: its sum, and the normalised out. Unused if there is one split.
 struct Partials {
-  float *lse, *out;
+  RowSum<float>* sums;
+  float* out;
   int splits;
 };
 
@@ -36,10 +37,13 @@ struct DecodeWork : Sequence {
   }
 
   FASTOPS_DEVICE int query_of(int row) const { return (first_row + row) % mask.queries; }
+  FASTOPS_DEVICE int head_of(const Params& p, int row) const {
+    return kv_head * p.group + (first_row + row) / mask.queries;
+  }
 
   template <typename T>
   FASTOPS_DEVICE T* row_in(const Heads& tensor, const Params& p, int row) const {
-    return tensor.at<T>(batch, query_of(row), kv_head * p.group + (first_row + row) / mask.queries);
+    return tensor.at<T>(batch, query_of(row), head_of(p, row));
   }
 };
 
@@ -49,7 +53,8 @@ struct DecodeShared {
   union OfWarp {
     SharedTile<T, kKeys, kHead> ring[kStages][2];
     struct {
-      float out[16][kHead + 8], lse[16];
+      float out[16][kHead + 8];
+      RowSum<float> sums[16];
     } result;
   } warps[kWarps];
   DecodeWork work;  // Here it takes no registers.
@@ -97,7 +102,7 @@ FASTOPS_DEVICE void attend_to_share(typename DecodeShared<T, kHead>::OfWarp& min
     scores.add_dots(q, mine.ring[stage][0]);
     if (!mask.allows_all(0, mask.queries, key, kKeys))
       hide_keys(scores.values[0], mask, {work.query_of(accumulator_row(0)), work.query_of(accumulator_row(2))}, key);
-    to_logits(scores.values[0], p);
+    to_logits<T>(scores.values[0], p);
     rescale(out.values[0], softmax.step(scores.values[0], p));
     out.add_weighted_rows(scores, mine.ring[stage][1]);
     __syncwarp();
@@ -105,7 +110,11 @@ FASTOPS_DEVICE void attend_to_share(typename DecodeShared<T, kHead>::OfWarp& min
   }
   ptx::await_copies<0>();
 
-  const auto factors = softmax.finish(p, [&](int row, float lse) { mine.result.lse[row] = lse; });
+  const auto factors = Vec<float, 2>::from([&](int half) {
+    const RowSum<float> sum = softmax.row_sum(p, half);
+    if (threadIdx.x % 4 == 0) mine.result.sums[accumulator_row(2 * half)] = sum;
+    return softmax.factor_for(p, sum);
+  });
   each_index<kHead / 2>(
       [&](int i) { mine.result.out[accumulator_row(i)][accumulator_col(i)] = out.values[0][i] * factors[half_of(i)]; });
 }
@@ -126,22 +135,27 @@ __global__ void __launch_bounds__(DecodeShared<T, kHead>::kWarps* kWarpSize, 2)
     for (int i = 4 * threadIdx.x; i < work.rows * kHead; i += 4 * blockDim.x) {
       const int row = i / kHead, col = i % kHead;
       if (col >= p.out.size) continue;
-      const auto lses = Vec<float, Shared::kWarps>::from([&](int warp) { return warps[warp].result.lse[row]; });
-      const float largest = finite_or_zero(lses.max());
-      const auto weights = lses.map([&](float lse) { return fast_exp(lse - largest); });
-      const float total = weights.sum(), lse = largest + logf(total);
+      using PerWarp = Vec<float, Shared::kWarps>;
+      const float peak = PerWarp::from([&](int warp) { return warps[warp].result.sums[row].peak; }).max();
+      const auto weights =
+          PerWarp::from([&](int warp) { return warps[warp].result.sums[row].total_from(finite_or_zero(peak)); });
+      RowSum<float> all{peak, weights.sum()};
+      const bool has_sink = p.sinks && work.split == 0;
+      const float decay = has_sink ? all.add_sink(sink_of<float>(p, work.head_of(p, row))) : 1;
       Vec<float, 4> sum = {};
       each_index<Shared::kWarps>(
           [&](int warp) { sum += load_aligned<4>(&warps[warp].result.out[row][col]).unpack() * weights[warp]; });
-      sum = sum * (total == 0 ? 0 : 1 / total);
+      sum = sum * (all.total == 0 ? 0 : decay / all.total);
 
       const int64_t place =
           (p.lse_offset(work, work.kv_head * p.group) + work.first_row + row) * partials.splits + work.split;
-      if (col == 0) (partials.splits == 1 ? static_cast<float*>(p.lse) : partials.lse)[place] = lse;
-      if (partials.splits == 1)
+      if (partials.splits == 1) {
+        if (col == 0) static_cast<float*>(p.lse)[place] = all.lse();
         store_aligned(work.row_in<T>(p.out, p, row) + col, pack<T>(sum));
-      else
+      } else {
+        if (col == 0) partials.sums[place] = all;
         store_aligned(partials.out + place * p.out.size + col, pack<float>(sum));
+      }
     }
   }
 }
@@ -153,11 +167,11 @@ template <typename T>
 __global__ void merge_splits_kernel(const __grid_constant__ Params p, const Partials partials) {
   ptx::await_previous_kernel();
   const int64_t row = blockIdx.x;
-  const float* lse = partials.lse + row * partials.splits;
+  const RowSum<float>* sums = partials.sums + row * partials.splits;
   float largest = -kInfinity<float>, total = 0;
-  for (int split = threadIdx.x; split < partials.splits; split += kWarpSize) largest = fmaxf(largest, lse[split]);
+  for (int split = threadIdx.x; split < partials.splits; split += kWarpSize) largest = fmaxf(largest, sums[split].peak);
   largest = finite_or_zero(reduce_lanes<Max>(largest));
-  for (int split = threadIdx.x; split < partials.splits; split += kWarpSize) total += fast_exp(lse[split] - largest);
+  for (int split = threadIdx.x; split < partials.splits; split += kWarpSize) total += sums[split].total_from(largest);
   total = reduce_lanes<Sum>(total);
   if (threadIdx.x + threadIdx.y == 0) static_cast<float*>(p.lse)[row] = largest + logf(total);
 
@@ -169,7 +183,7 @@ __global__ void merge_splits_kernel(const __grid_constant__ Params p, const Part
 #pragma unroll 4
     for (int split = threadIdx.y; split < partials.splits && col < p.out.size; split += blockDim.y) {
       sum += load_aligned<4>(partials.out + (row * partials.splits + split) * p.out.size + col).unpack() *
-             fast_exp(lse[split] - largest);
+             sums[split].total_from(largest);
     }
     sum = sum_thread_column<kMaxMergingWarps * kWarpSize>(sum);
     if (threadIdx.y == 0 && col < p.out.size) store_aligned(out + col, pack<T>(sum * (total == 0 ? 0 : 1 / total)));
@@ -186,9 +200,9 @@ int decoding_splits(const Gpu& gpu, const Params& p) {
 
 void decode(const Gpu& gpu, const Params& p, int splits, float* workspace) {
   const int64_t rows = int64_t{p.sequences.batch} * p.heads * p.sequences.queries;
-  const Partials partials{workspace + rows * splits * p.out.size, workspace, splits};
+  const Partials partials{reinterpret_cast<RowSum<float>*>(workspace + rows * splits * p.out.size), workspace, splits};
   with_half_type(p.dtype, [&]<typename T>(T) {
-    with_head_size<64>(p, [&]<int kHead>(Constant<kHead>) {
+    with_padded_head_size<64, 256>(p, [&]<int kHead>(Constant<kHead>) {
       launch(decode_kernel<T, kHead>, gpu,
              {.blocks = int64_t{p.sequences.batch} * p.kv_heads * strips_of(p) * splits,
               .threads = DecodeShared<T, kHead>::kWarps * kWarpSize,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/dropout.cuh"
+#include "attention/row_sum.cuh"
 #include "common/reduce.cuh"
 #include "common/shared_tile.cuh"
 
@@ -42,24 +43,47 @@ FASTOPS_DEVICE void hide_keys(float (&scores)[N], const Mask& mask, Vec<int, 2> 
   if (mask.kept) hide_unless(scores, [&](int, int col) { return mask.kept_from(key + col); });
 }
 
-// cap(scale * dot), and its slope by the scaled dot.
-struct Logit {
-  float value, slope;
-
-  static FASTOPS_DEVICE Logit capped(const Params& p, float dot) {
-    const float ratio = ptx::tanh_approx(dot * p.factors.scale_over_cap);
-    return {dot == -kInfinity<float> ? dot : p.factors.cap * ratio, 1 - ratio * ratio};
+// Turns dot products into cap(scale * dot) + bias(i). Hidden ones stay -inf. Under a cap it calls capped(i, derivative
+// by the scaled dot). The multiply-adds are explicit, so that every kernel rounds a logit alike.
+template <typename T, int N, typename Bias, typename Capped>
+FASTOPS_DEVICE void to_logits(float (&scores)[N], const Params& p, Bias&& bias, Capped&& capped) {
+  const Factors<float>& f = p.factors;
+  if (f.cap > 0) {
+    each_index<N>([&](int i) {
+      const float x = scores[i] * f.scale_over_cap, ratio = std::is_same_v<T, float> ? tanhf(x) : ptx::tanh_approx(x);
+      if (scores[i] != -kInfinity<float>) scores[i] = fmaf(f.cap, ratio, bias(i));
+      capped(i, 1 - ratio * ratio);
+    });
+  } else if (f.scale > 0) {
+    each_index<N>([&](int i) { scores[i] = fmaf(scores[i], f.scale, bias(i)); });
+  } else {
+    each_index<N>([&](int i) {
+      if (scores[i] != -kInfinity<float>) scores[i] = fmaf(scores[i], f.scale, bias(i));
+    });
   }
+}
 
-  static FASTOPS_DEVICE Logit scaled(const Params& p, float dot) {
-    return {dot == -kInfinity<float> ? dot : dot * p.factors.scale, 1};
-  }
-};
+template <typename T, int N>
+FASTOPS_DEVICE void to_logits(float (&scores)[N], const Params& p, const float* bias = nullptr) {
+  to_logits<T>(scores, p, [&](int i) { return bias ? bias[i] : 0; }, [](int, float) {});
+}
 
-template <int N>
-FASTOPS_DEVICE void to_logits(float (&scores)[N], const Params& p) {
-  if (p.factors.cap > 0) return each_index<N>([&](int i) { scores[i] = Logit::capped(p, scores[i]).value; });
-  each_index<N>([&](int i) { scores[i] = Logit::scaled(p, scores[i]).value; });
+// A logit becomes its probability if dropout keeps it, and its entry of dO V^T becomes its gradient.
+FASTOPS_DEVICE void differentiate_logit(float& logit, float& grad, bool is_kept, float lse, float delta,
+                                        const Params& p) {
+  const float probability = fast_exp(logit - lse);
+  grad = probability * ((is_kept ? grad * p.factors.keep : 0) - delta);
+  logit = is_kept ? probability : 0;
+}
+
+// In a block of a TiledBias, the place of a thread's four values from index i on.
+FASTOPS_DEVICE int place_in_block(int i) { return i * kWarpSize + threadIdx.x % kWarpSize * 4; }
+
+FASTOPS_DEVICE void load_block(float (&values)[8], const float* block) {
+  each_index<2>([&](int run) {
+    const Packed<float, 4> packed = load_aligned<4>(block + place_in_block(4 * run));
+    each_index<4>([&](int i) { values[4 * run + i] = packed.get(i); });
+  });
 }
 
 // The place of a strip, whose rows are queries or, transposed, keys. Both numbers are multiples of 16.
@@ -104,26 +128,48 @@ struct Strip {
     };
     if (dense.element_bytes == 1)
       load_as(uint8_t{}, [](uint8_t seen) { return seen ? 0 : -kInfinity<float>; });
-    else if (dense.element_bytes == 2)
-      load_as(T{}, [](T value) { return widen(value); });
-    else
+    else if (dense.element_bytes == 4)
       load_as(float{}, [](float value) { return value; });
+    else if constexpr (is_half<T>)
+      load_as(T{}, [](T value) { return widen(value); });
     bool any = false;
     each_index<N>([&](int i) { any |= bias[i] != -kInfinity<float>; });
     return __any_sync(kAllLanes, any);
   }
 
+  template <int N>
+  FASTOPS_DEVICE void add_to(const Dense& sums, const float (&values)[N]) const {
+    each_index<N>([&](int i) {
+      if (exists(i)) atomicAdd(static_cast<float*>(sums.data) + offset_in(sums, i), values[i]);
+    });
+  }
+
   // Bit j says whether dropout keeps the value at index first + j, for the eight of one block.
   FASTOPS_DEVICE uint32_t survivors(const Dropout& dropout, int first) const {
-    Vec<uint32_t, 4> words[2] = {dropout.draw(query_of(first), key_of(first))};
-    if (kTransposed) words[1] = dropout.draw(query_of(first + 1), key_of(first));
+    // Transposed, a thread needs half of each of two draws, and the thread of the next key the other halves.
+    const int is_odd = kTransposed && accumulator_row(0) % 2;
+    const Vec<uint32_t, 4> words = dropout.draw(query_of(first) + is_odd, key_of(first));
     uint32_t kept = 0;
     each_index<8>([&](int j) {
-      kept |= (kTransposed ? dropout.keeps(words[j % 2], j / 4, half_of(j), accumulator_row(0) % 2)
-                           : dropout.keeps(words[0], half_of(j), j / 4, j % 2))
-              << j;
+      kept |= dropout.keeps(words, kTransposed ? j / 4 : half_of(j), kTransposed ? half_of(j) : j / 4, j % 2) << j;
     });
+    if constexpr (kTransposed) {
+      const uint32_t other = __shfl_xor_sync(kAllLanes, kept, 4);
+      return is_odd ? (other >> 1 & 0x55) | (kept & 0xaa) : (kept & 0x55) | (other << 1 & 0xaa);
+    }
     return kept;
+  }
+
+  // The same for a whole strip, 32 values to a word.
+  template <int kWords>
+  FASTOPS_DEVICE void find_survivors(uint32_t (&kept)[kWords], const Params& p) const {
+    each_index<kWords>([&](int word) { kept[word] = p.seed ? 0 : ~0u; });
+    if (!p.seed) return;
+    const Dropout dropout(p, sequence, head);
+#pragma unroll 1
+    for (int first = 0; first < 32; first += 8)
+      each_index<kWords>([&](int word)
+                             FASTOPS_INLINE { kept[word] |= survivors(dropout, 32 * word + first) << first; });
   }
 
   template <int N>
@@ -136,26 +182,40 @@ struct Strip {
     });
   }
 
+  // `split` starts at the sequence's first query. Takes the values from index `first` on. A lane loads one query's pair
+  // and passes it round, since loads for each score would cost registers even where they never run.
+  template <int N>
+  FASTOPS_DEVICE void subtract_split_lse(float (&scores)[N], const SplitLse<float>* split, int first = 0) const {
+    SplitLse<float> mine;
+    each_index<N>([&](int i) {
+      const int row = query + (kTransposed ? 2 * (first + i) : 0) + threadIdx.x % kWarpSize;
+      if (kTransposed ? i % 16 == 0 : i == 0) mine = split[smaller(row, sequence.mask.queries - 1)];
+      const auto of_query = [&](float value) {
+        return __shfl_sync(kAllLanes, value, kTransposed ? accumulator_col(i % 16) : accumulator_row(i));
+      };
+      scores[i] = SplitLse<float>{of_query(mine.peak), of_query(mine.rest)}.subtracted_from(scores[i]);
+    });
+  }
+
   // Backward with every modifier. Q K^T becomes the probabilities that dropout keeps, and dO V^T becomes dS. With
   // `bias`, its gradient is left there. lse(i) and delta(i) are those of the query at index i.
-  template <int N, typename Lse, typename Delta>
-  FASTOPS_DEVICE void differentiate(float (&scores)[N], float (&grads)[N], float* bias, const Params& p, Lse&& lse,
-                                    Delta&& delta) const {
+  template <typename T, int N, typename Lse, typename Delta>
+  FASTOPS_DEVICE void differentiate(float (&scores)[N], float (&grads)[N], float* bias, const BackwardParams& p,
+                                    const SplitLse<float>* split, Lse&& lse, Delta&& delta) const {
     each_index<N / 8>([&](int block) FASTOPS_INLINE {
       const int first = 8 * block;
       const uint32_t kept = p.seed ? survivors(Dropout(p, sequence, head), first) : 0xff;
-      Logit logits[8];
-      if (p.factors.cap > 0)
-        each_index<8>([&](int j) { logits[j] = Logit::capped(p, scores[first + j]); });
-      else
-        each_index<8>([&](int j) { logits[j] = Logit::scaled(p, scores[first + j]); });
+      float (&logits)[8] = part_of<8>(scores, block);
+      auto derivatives = Vec<float, 8>::filled(1);
+      to_logits<T>(
+          logits, p, [&](int j) { return bias ? bias[first + j] : 0; },
+          [&](int j, float derivative) { derivatives[j] = derivative; });
+      if (split) subtract_split_lse(logits, split, first);
       each_index<8>([&](int j) {
         const int i = first + j;
-        const float probability = fast_exp((bias ? logits[j].value + bias[i] : logits[j].value) - lse(i));
-        const float grad_logit = probability * ((kept >> j & 1 ? grads[i] * p.factors.keep : 0) - delta(i));
-        scores[i] = kept >> j & 1 ? probability : 0;
-        grads[i] = grad_logit * logits[j].slope;
-        if (bias) bias[i] = grad_logit;
+        differentiate_logit(scores[i], grads[i], kept >> j & 1, lse(i), delta(i), p);
+        if (bias) bias[i] = grads[i];
+        grads[i] *= derivatives[j];
       });
     });
   }

@@ -9,8 +9,8 @@ namespace fastops::attention {
 
 // Lengths stay below this, so that sums of three fit an int. A window this wide is no window.
 constexpr int kUnlimited = 1 << 29;
-// In workspaces, each sequence's queries are padded to a multiple of this.
-constexpr int kQueryPadding = 128;
+// In workspaces, each sequence's queries are padded to a multiple of the first if dQ has sums, or else of the second.
+constexpr int kQueryPadding = 128, kTightPadding = 4;
 
 struct Sequence {
   Mask mask;
@@ -32,6 +32,7 @@ struct Sequences {
   int before, after;         // the window around a query's own key
   bool from_top;             // The first query owns the first key; otherwise the last owns the last.
   int packed;                // how many; 0 for a batch
+  int padding;               // of queries in workspaces
   // On the device, and null if not in use. prepare() fills them.
   int32_t *query_starts, *key_starts;  // [packed + 1]
   int32_t* key_lengths;                // [batch]
@@ -43,14 +44,16 @@ struct Sequences {
   // Packed sequence i has its tiles in the slots from starts[i] / rows + i on. That leaves a few slots empty, but needs
   // neither the longest length on the host nor a prefix sum.
   constexpr int slots(int length, int rows) const { return packed ? length / rows + packed : ceil_div(length, rows); }
-  constexpr int64_t padded_queries() const { return int64_t{slots(queries, kQueryPadding)} * kQueryPadding; }
+  constexpr int64_t padded_queries() const {
+    return (queries + (packed ? int64_t{packed} * padding : padding - 1)) & -padding;
+  }
 
   constexpr Sequence at(int row, int index) const {
     Sequence s{{queries, keys}, row, packed ? index : row, 0, 0, 0, keys};
     if (packed) {
       s.first_query = query_starts[index], s.mask.queries = query_starts[index + 1] - s.first_query;
       s.first_key = key_starts[index], s.stored_keys = key_starts[index + 1] - s.first_key;
-      s.first_padded_query = (s.first_query / kQueryPadding + index) * kQueryPadding;
+      s.first_padded_query = (s.first_query & -padding) + index * padding;
       s.mask.keys = index + 1 < packed ? s.stored_keys : 0;
     }
     if (key_lengths) s.mask.keys = key_lengths[row];

@@ -21,8 +21,8 @@ struct alignas(16) ScoreGradients {
   }
 
   // The warps divide the columns, and at head size 32 also the queries.
-  template <int kHead>
-  FASTOPS_DEVICE void add_to_sums(float* sums, int64_t padded_query, const SharedTile<T, kKeys, kHead>& k) const {
+  template <int kHead, int kPitch>
+  FASTOPS_DEVICE void add_to_sums(float* sums, int64_t padded_query, const SharedTile<T, kKeys, kPitch>& k) const {
     constexpr int kAcross = smaller(kWarps, kHead / 16), kCols = kHead / kAcross,
                   kStrips = kQueries / 16 * kAcross / kWarps;
     const int lane = threadIdx.x % kWarpSize, col = warp_index() % kAcross * kCols,

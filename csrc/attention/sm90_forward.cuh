@@ -19,16 +19,23 @@ struct ForwardMaps {
   TensorMap q, k, v, out;
 };
 
-template <typename T, int kHead, int kConsumers, bool kModified>
+template <typename T, int kHead, int kConsumers, bool kModified, bool kBiased>
 struct Sm90Forward {
-  static constexpr int kQueries = 64 * kConsumers, kKeys = kModified && kHead > 64 ? 64 : kHead == 256 ? 80 : 128;
-  static constexpr int kStages = kHead == 64 ? 3 : 2, kQueryBuffers = kHead == 256 ? 1 : kStages;
+  // At head size 512 the registers hold half of the output. Both consumers then form the scores of the same queries.
+  static constexpr bool kSharesQueries = kHead == 512;
+  static constexpr int kValue = value_size_for(kHead), kCols = kSharesQueries ? kValue / kConsumers : kValue;
+  static constexpr int kQueries = kSharesQueries ? 64 : 64 * kConsumers, kKeys = kBiased || (kModified && kHead > 64)
+                                                                                     ? 64
+                                                                                 : kHead == 256 ? 80
+                                                                                                : 128;
+  static_assert(!kBiased || kKeys == TiledBias::kForwardKeys);
+  static constexpr int kStages = kHead == 64 ? 3 : kHead == 512 ? 1 : 2, kQueryBuffers = kHead > 128 ? 1 : kStages;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
   static constexpr int kTiles = 8;  // more than the producer can run ahead
 
   // The widest heads leave no shared memory for this, and three consumers are quicker without.
-  static constexpr bool kStagesOutput = kHead < 256 && kConsumers == 2;
+  static constexpr bool kStagesOutput = kHead <= 128 && kConsumers == 2;
 
   // What the producer tells the consumers about the keys in a stage.
   struct alignas(8) Step {
@@ -37,7 +44,8 @@ struct Sm90Forward {
   };
   struct Shared {
     Panels<T, kQueries, kHead> q[kQueryBuffers];
-    Panels<T, kKeys, kHead> k[kStages], v[kStages];
+    Panels<T, kKeys, kHead> k[kStages];
+    Panels<T, kKeys, kValue> v[kStages];
     StagedStrip<T> out[kStagesOutput ? 4 * kConsumers * kHead / kPanelCols : 1];
     Ring<kStages> keys, values;
     Step steps[kStages];
@@ -45,14 +53,17 @@ struct Sm90Forward {
   };
   using Cursor = RingCursor<kStages>;
 
+  // Where a consumer warp's strip of the output begins, within a tile.
+  static constexpr int row_of(int warp) { return 16 * (kSharesQueries ? warp % 4 : warp); }
+  static constexpr int col_of(int warp) { return kSharesQueries ? warp / 4 * kCols : 0; }
+
   static FASTOPS_DEVICE void produce(Shared& shared, const Params& p, const Tiling& tiling, const ForwardMaps& maps) {
-    constexpr int kBlockBytes = sizeof(shared.k[0]);
     Cursor cursor;
     struct Place {
       int batch, row, head;
     } before{-1};
     const auto send_values = [&]() FASTOPS_INLINE {
-      ptx::Mbarrier& full = shared.values.acquire(cursor, before.batch < 0 ? 0 : kBlockBytes);
+      ptx::Mbarrier& full = shared.values.acquire(cursor, before.batch < 0 ? 0 : sizeof(shared.v[0]));
       if (before.batch >= 0) shared.v[cursor.stage].load(maps.v, before.batch, before.row, before.head, full);
     };
     const auto draw = [&](unsigned count) FASTOPS_INLINE {
@@ -73,7 +84,7 @@ struct Sm90Forward {
         const Place place{tile.batch, tile.first_key + key, kv_head};
         shared.keys.await_free(cursor);
         shared.steps[cursor.stage] = step;
-        ptx::Mbarrier& full = shared.keys.expect(cursor, kBlockBytes + (opens ? sizeof(shared.q[0]) : 0));
+        ptx::Mbarrier& full = shared.keys.expect(cursor, sizeof(shared.k[0]) + (opens ? sizeof(shared.q[0]) : 0));
         shared.k[cursor.stage].load(maps.k, place.batch, place.row, place.head, full);
         // With a buffer for each stage, a free stage implies a free buffer.
         const auto send_queries = [&] {
@@ -92,15 +103,26 @@ struct Sm90Forward {
   }
 
   static FASTOPS_DEVICE void write_output(Shared& shared, const Params& p, const ForwardMaps& maps, const Tile& tile,
-                                          int warp, const float (&out)[kHead / 2], Vec<float, 2> factors) {
-    const int first = tile.first + 16 * warp;
+                                          int warp, const float (&out)[kCols / 2], Vec<float, 2> factors) {
+    const int first = tile.first + row_of(warp), col = col_of(warp);
     const StripPlace at{tile.batch, tile.first_query + first, tile.head, tile.mask.queries - first};
     if constexpr (kStagesOutput) {
       reclaim_staging();
       send_strip(shared.out + warp * (kHead / kPanelCols), maps.out, p.out, at, out, factors);
     } else {
-      store_strip(p.out.at<T>(at.batch, at.row, at.head), p.out.row_stride, at.rows, p.out.size, out, factors);
+      store_strip(p.out.at<T>(at.batch, at.row, at.head) + col, p.out.row_stride, at.rows, p.out.size - col, out,
+                  factors);
     }
+  }
+
+  // An idle step has no tile, and one that sees nothing may lie past the keys. Any block serves those.
+  static FASTOPS_DEVICE void load_bias(float (&bias)[kKeys / 2], const Params& p, const Tile& tile, Step step,
+                                       int warp) {
+    const TiledBias& tiles = p.tiled_bias;
+    const int key = smaller(step.key, p.sequences.keys / 16 * 16);
+    const float* first =
+        tiles.values + (step.is_idle ? 0 : tiles.offset(tile.batch, tile.head, tile.first + row_of(warp), key));
+    each_index<kKeys / 16>([&](int block) { load_block(part_of<8>(bias, block), first + block * tiles.strides[3]); });
   }
 
   static FASTOPS_DEVICE void consume(Shared& shared, const Params& p, const ForwardMaps& maps, int warp) {
@@ -108,7 +130,7 @@ struct Sm90Forward {
     const auto pass_turn = [&] { ptx::pass_barrier(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
     if (consumer == kConsumers - 1) pass_turn();
 
-    float out[kHead / 2] = {};
+    float out[kCols / 2] = {};
     uint32_t weights[kKeys / 4] = {};
     OnlineSoftmax<T, kModified> softmax;
     Cursor cursor;
@@ -117,28 +139,30 @@ struct Sm90Forward {
     for (bool opens = true;;) {
       float scores[kKeys / 2];
       const Step step = shared.steps[cursor.stage];
+      float bias[kKeys / 2];
+      if constexpr (kBiased) load_bias(bias, p, shared.tiles[count % kTiles], step, warp);
       ptx::wait_at_barrier(1 + consumer, 2 * kWarpgroupSize);
-      start_product<T, kHead>(scores, shared.q[count % kQueryBuffers].along_rows(consumer),
+      start_product<T, kHead>(scores, shared.q[count % kQueryBuffers].along_rows(kSharesQueries ? 0 : consumer),
                               shared.k[cursor.stage].along_rows());
       shared.values.await(cursor);
       ptx::pin(weights), ptx::pin(out);
       ptx::wgmma_begin();
-      add_weighted_rows<T>(out, weights, shared.v[cursor.stage].down_columns());
+      add_weighted_rows<T>(out, weights, shared.v[cursor.stage].down_columns(col_of(warp) / kPanelCols));
       ptx::wgmma_commit();
       pass_turn();
 
       const Tile &tile = shared.tiles[count % kTiles], &closed = shared.tiles[(count - 1) % kTiles];
       Vec<float, 2> factors;
       if (opens && count > 0) {
-        factors = softmax.finish(p, closed, closed.first + 16 * warp);
+        factors = softmax.finish(p, closed, closed.first + row_of(warp));
         softmax = {};
       }
       await_product<1>(scores);
       shared.keys.release(cursor.stage);
 
-      const auto strip = [&] { return Strip<false>{tile, tile.head, tile.first + 16 * warp, step.key}; };
+      const auto strip = [&] { return Strip<false>{tile, tile.head, tile.first + row_of(warp), step.key}; };
       if (step.needs_mask) strip().hide(scores);
-      if constexpr (kModified) to_logits(scores, p);
+      if constexpr (kModified) to_logits<T>(scores, p, kBiased ? bias : nullptr);
       const Vec<float, 2> decay = softmax.step(scores, p);
       if (!opens) factors = decay;
       if constexpr (kModified) strip().drop(scores, p);
@@ -155,7 +179,7 @@ struct Sm90Forward {
       if (opens) {
         if (count > 0) write_output(shared, p, maps, closed, warp, out, factors);
         if (step.is_idle) return reclaim_staging();
-        each_index<kHead / 2>([&](int i) { out[i] = 0; });
+        each_index<kCols / 2>([&](int i) { out[i] = 0; });
       } else {
         rescale(out, factors);
       }
@@ -165,12 +189,12 @@ struct Sm90Forward {
   }
 };
 
-template <typename T, int kHead, int kConsumers, bool kModified>
+template <typename T, int kHead, int kConsumers, bool kModified, bool kBiased>
 __global__ void __launch_bounds__((kConsumers + 1) * kWarpgroupSize, 1)
     sm90_forward_kernel(const __grid_constant__ Params p, const __grid_constant__ Tiling tiling,
                         const __grid_constant__ ForwardMaps maps) {
   if constexpr (ptx::kHasSm90 && is_half<T>) {
-    using Kernel = Sm90Forward<T, kHead, kConsumers, kModified>;
+    using Kernel = Sm90Forward<T, kHead, kConsumers, kModified, kBiased>;
     auto& shared = *dynamic_shared<typename Kernel::Shared>();
     const int warp = warp_index();
     if (threadIdx.x == 0) {
@@ -193,16 +217,23 @@ __global__ void __launch_bounds__((kConsumers + 1) * kWarpgroupSize, 1)
 
 template <typename T, bool kModified>
 void launch_forward_sm90(const Gpu& gpu, const Params& p) {
-  const auto run = [&]<int kHead, int kConsumers>(Constant<kHead>, Constant<kConsumers>) {
-    using Kernel = Sm90Forward<T, kHead, kConsumers, kModified>;
+  const auto run = [&]<int kHead, int kConsumers, bool kBiased = false>(Constant<kHead>, Constant<kConsumers>,
+                                                                        std::bool_constant<kBiased> = {}) {
+    using Kernel = Sm90Forward<T, kHead, kConsumers, kModified, kBiased>;
     const Tiling tiling(p.sequences, Side::queries, Kernel::kQueries, p.heads, gpu.multiprocessors);
     const ForwardMaps maps{map_of(gpu, p, p.q, Side::queries, Kernel::kQueries),
                            map_of(gpu, p, p.k, Side::keys, Kernel::kKeys),
                            map_of(gpu, p, p.v, Side::keys, Kernel::kKeys), map_of(gpu, p, p.out, Side::queries, 16)};
-    launch(sm90_forward_kernel<T, kHead, kConsumers, kModified>, gpu, persistent_shape<Kernel>(gpu, tiling), p, tiling,
-           maps);
+    launch(sm90_forward_kernel<T, kHead, kConsumers, kModified, kBiased>, gpu, persistent_shape<Kernel>(gpu, tiling), p,
+           tiling, maps);
   };
+  if constexpr (kModified) {
+    if (p.bias.data && sm90_head_size(p) == 64) return run(Constant<64>{}, Constant<2>{}, std::true_type{});
+    if (p.bias.data) return run(Constant<128>{}, Constant<2>{}, std::true_type{});
+    if (sm90_head_size(p) == 512) return run(Constant<512>{}, Constant<2>{});
+  }
   if (sm90_head_size(p) == 256) return run(Constant<256>{}, Constant<2>{});
+  if (sm90_head_size(p) == 192) return run(Constant<192>{}, Constant<2>{});
   if (sm90_head_size(p) == 128) return run(Constant<128>{}, Constant<2>{});
   if constexpr (!kModified) {
     // A third warpgroup hides more of the exponentials, but its tiles waste more at the end and on the diagonal.

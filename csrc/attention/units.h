@@ -13,5 +13,7 @@ template <typename T, bool kModified>
 void launch_forward_sm80(const Gpu& gpu, const Params& p);
 template <typename T, bool kModified>
 void launch_backward_sm80(const Gpu& gpu, const BackwardParams& p);
+template <typename T, bool kModified>
+void launch_delta_sm80(const Gpu& gpu, const BackwardParams& p);
 
 }  // namespace fastops::attention

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "batch_norm/walk.cuh"
-#include "common/activation.cuh"
 
 namespace fastops {
 
@@ -13,15 +12,16 @@ struct Affine {
 
   Values mean, scale, bias;
 
-  static FASTOPS_DEVICE Vec<A, 3> of_channel(const Normalization& norm, int64_t channel) {
-    const A mean = read<A>(norm.mean, channel), variance = read<A>(norm.variance, channel);
+  static FASTOPS_DEVICE Vec<A, 3> of_channel(const Normalization& norm, int64_t channel, int64_t statistic) {
+    const A mean = read<A>(norm.mean, statistic), variance = read<A>(norm.variance, statistic);
     const A weight = norm.weight ? read<A>(norm.weight, channel) : 1,
             bias = norm.bias ? read<A>(norm.bias, channel) : 0;
     return {mean, weight * rsqrt(variance + A(norm.eps)), bias};
   }
 
   static FASTOPS_DEVICE Affine of(const W& walk, const Normalization& norm) {
-    const auto rows = walk.template coefficients<3>([&](int64_t channel) { return of_channel(norm, channel); });
+    const auto rows = walk.template coefficients<3>(
+        [&](int64_t channel, int64_t statistic) { return of_channel(norm, channel, statistic); });
     return {rows[0], rows[1], rows[2]};
   }
 
@@ -38,7 +38,7 @@ FASTOPS_DEVICE typename W::Values map_activated(Activation activation, const typ
   const auto run = [&]<typename Function>(Function)
                        FASTOPS_INLINE { result = W::Values::from([&](int i) { return pick(i, Function::at(z[i])); }); };
   if constexpr (W::kTuned) {
-    run(Relu{});
+    run(typename W::TunedActivation{});
   } else {
     with_activation(activation, run);
   }

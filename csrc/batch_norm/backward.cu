@@ -1,6 +1,8 @@
 // With n = (x - mean) * rsqrt(variance + eps) and g = grad_y * activation'(z), for each channel:
 //   grad_bias = sum(g);  grad_weight = sum(g * n);  grad_x = (g - mean(g) - n * mean(g * n)) * scale
 //
+// In a group norm those means are over a group, with each channel's weight inside them.
+//
 // One pass takes the sums, and a second writes grad_x; both are mapped as in walk.cuh. Bound by memory: four reads and
 // a write. Where g needs more than x and one gradient, the first pass stores it, as the residual's gradient too.
 #include "batch_norm/affine.cuh"
@@ -26,7 +28,19 @@ struct GradientSums {
 template <typename W, typename Values>
 FASTOPS_DEVICE Values through_activation(const Normalization& norm, const Values& grad, const Values& z) {
   if (!norm.activation) return grad;
-  return map_activated<W>(*norm.activation, z, [&](int i, auto at) { return at.slope == 0 ? 0 : at.slope * grad[i]; });
+  return map_activated<W>(*norm.activation, z,
+                          [&](int i, auto at) { return at.derivative == 0 ? 0 : at.derivative * grad[i]; });
+}
+
+// Calls body(place, x, grad), where the gradient may be wider than x.
+template <From kFrom, typename W, typename Body>
+FASTOPS_DEVICE void sweep_with_gradient(const W& walk, Body&& body, Buffer x, Buffer grad) {
+  if constexpr (is_half<typename W::Element>) {
+    const auto join = [&](Place place, const auto& values, const auto& low, const auto& high)
+                          FASTOPS_INLINE { body(place, values, low + high); };
+    if (grad.dtype == DType::f32) return walk.template sweep<kFrom>(join, x, WideHalf<0>{grad}, WideHalf<1>{grad});
+  }
+  walk.template sweep<kFrom>(body, x, grad);
 }
 
 template <typename W>
@@ -53,7 +67,7 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
   } else if (p.grad_z) {
     walk.template sweep<From::end>(join_and_sum, norm.x, p.grad_y, p.other_grad_y, p.y ? p.y : norm.residual);
   } else {
-    walk.template sweep<From::end>(sum, norm.x, p.grad_y);
+    sweep_with_gradient<From::end>(walk, sum, norm.x, p.grad_y);
   }
   walk.leave_part(p.partial_sums, sums);
 }
@@ -64,60 +78,68 @@ __global__ void __launch_bounds__(kMergeThreads)
   using Sums = GradientSums<A, 1>;
   const int64_t channels = norm.shape.channels;
   merge_parts<Sums>(p.partial_sums.as<A>(), parts, channels, [&](int64_t channel, const Sums& sums) {
-    const A per_deviation = rsqrt(read<A>(norm.variance, channel) + A(norm.eps));
-    const A grad_weight = sums.centered[0] * per_deviation;
+    const A rstd = norm.groups ? 1 : rsqrt(read<A>(norm.variance, channel) + A(norm.eps));
+    const A grad_weight = sums.centered[0] * rstd;
     if (p.grad_weight) write(p.grad_weight, channel, grad_weight);
     if (p.grad_bias) write(p.grad_bias, channel, sums.plain[0]);
-    if (!p.mean_sums) return;
-    p.mean_sums.as<A>()[channel] = sums.plain[0] / norm.shape.per_channel();
-    p.mean_sums.as<A>()[channels + channel] = grad_weight * per_deviation / norm.shape.per_channel();
+    if (!p.through_statistics || norm.groups) return;
+    const A share = (norm.weight ? read<A>(norm.weight, channel) : 1) * rstd / norm.shape.per_channel();
+    p.through_statistics.as<A>()[channel] = sums.plain[0] * share;
+    p.through_statistics.as<A>()[channels + channel] = grad_weight * rstd * share;
   });
 }
 
 template <typename W>
 __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
-    input_gradient_kernel(Normalization norm, WalkGrid grid, Buffer grad, Buffer mean_sums, Buffer grad_x) {
+    input_gradient_kernel(Normalization norm, WalkGrid grid, Buffer grad, Buffer through_statistics, Buffer grad_x) {
   using A = typename W::A;
   using Values = typename W::Values;
   const W walk(norm.shape, grid);
-  const auto rows = walk.template coefficients<5>([&](int64_t channel) {
-    const auto sum = [&](int row) { return mean_sums ? mean_sums.as<A>()[row * norm.shape.channels + channel] : 0; };
-    const A offset = sum(0), slope = sum(1);
-    const auto affine = Affine<W>::of_channel(norm, channel);
-    return Vec<A, 5>{affine[0], affine[1], affine[2], offset, slope};
+  const auto rows = walk.template coefficients<5>([&](int64_t channel, int64_t statistic) {
+    const int64_t pitch = norm.shape.samples * norm.shape.channels;
+    const auto term = [&](int row) {
+      return through_statistics ? through_statistics.as<A>()[row * pitch + statistic] : 0;
+    };
+    const A offset = term(0), per_deviation = term(1);
+    const auto affine = Affine<W>::of_channel(norm, channel, statistic);
+    return Vec<A, 5>{affine[0], affine[1], affine[2], offset, per_deviation};
   });
   const Affine<W> affine{rows[0], rows[1], rows[2]};
-  const Values &offset = rows[3], &slope = rows[4];
+  const Values &offset = rows[3], &per_deviation = rows[4];
   const auto finish = [&](Place place, const Values& x, const Values& upstream) FASTOPS_INLINE {
-    Values g = through_activation<W>(norm, upstream, affine(x));
-    if (mean_sums) g -= (x - affine.mean) * slope + offset;
-    walk.put(grad_x, place, g * affine.scale);
+    Values g = through_activation<W>(norm, upstream, affine(x)) * affine.scale;
+    if (through_statistics) g -= (x - affine.mean) * per_deviation + offset;
+    walk.put(grad_x, place, g);
   };
-  walk.template sweep<From::start>(finish, mean_sums || norm.activation ? norm.x : Buffer{}, grad);
+  sweep_with_gradient<From::start>(walk, finish, through_statistics || norm.activation ? norm.x : Buffer{}, grad);
 }
 
-void normalize_channels_backward(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p) {
-  const bool is_empty = norm.shape.per_channel() == 0, needs_sums = p.grad_weight || p.grad_bias || p.mean_sums;
+void batch_norm_gradients(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p) {
+  const bool is_empty = norm.shape.samples * norm.shape.per_channel() == 0,
+             has_parameters = p.grad_weight || p.grad_bias;
   int64_t parts = 0;
-  if ((needs_sums || p.grad_z) && !is_empty) {
+  if ((has_parameters || p.through_statistics || p.grad_z) && !is_empty) {
     with_walk(gpu, norm.shape, norm.activation, {norm.x, norm.residual, p.grad_y, p.other_grad_y, p.y, p.grad_z},
               [&]<typename W>(W*, const WalkGrid& grid) {
                 launch(sum_gradients_kernel<W>, gpu, grid.launch_shape(), norm, grid, p);
                 parts = grid.slices;
               });
+    if (norm.groups) merge_group_gradients(gpu, norm, p, parts);
   }
-  if (needs_sums) {
+  if (has_parameters || (p.through_statistics && !norm.groups)) {
+    parts *= norm.shape.samples;
     launch(norm.x.dtype == DType::f64 ? merge_gradients_kernel<double> : merge_gradients_kernel<float>, gpu,
            merge_shape(parts, norm.shape.channels), norm, p, parts);
   }
-  if (!p.grad_x) return;
+  if (!p.grad_x || is_empty) return;
 
   Normalization rest = norm;
   if (p.grad_z) rest.activation.reset();
   const Buffer grad = p.grad_z ? p.grad_z : p.grad_y;
   with_walk(gpu, norm.shape, rest.activation, {norm.x, grad, p.grad_x}, [&]<typename W>(W*, const WalkGrid& grid) {
     const WalkGrid short_grid = grid.in_short_blocks(2);
-    launch(input_gradient_kernel<W>, gpu, short_grid.launch_shape(), rest, short_grid, grad, p.mean_sums, p.grad_x);
+    launch(input_gradient_kernel<W>, gpu, short_grid.launch_shape(), rest, short_grid, grad, p.through_statistics,
+           p.grad_x);
   });
 }
 

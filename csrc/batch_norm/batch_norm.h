@@ -1,4 +1,4 @@
-// Batch normalisation, fused with a residual and an activation.
+// Batch norm, fused with a residual and an activation; and group norm, which differs only in how sums are merged.
 #pragma once
 
 #include <optional>
@@ -9,17 +9,18 @@
 
 namespace fastops {
 
-// A dense tensor of [outer, channels, inner]. With its channels last, `inner` is 1.
+// A dense tensor of [samples, outer, channels, inner]. With its channels last, `inner` is 1. Each sample has statistics
+// of its own, so in batch norm there is one.
 struct ChannelShape {
-  int64_t outer, channels, inner;
+  int64_t outer, channels, inner, samples = 1;
 
   constexpr int64_t per_channel() const { return outer * inner; }
 };
 
-// How many partial results a pass over such a tensor leaves for each channel.
+// How many partial results a pass over such a tensor leaves for each channel of a sample.
 int64_t parts_of(const Gpu& gpu, const ChannelShape& shape, DType dtype);
 
-// moments is [parts_of(), 3, channels]: each part's count, mean, and sum of squared deviations from that mean.
+// moments is [samples, parts_of(), 3, channels]: each part's count, mean, and sum of squared deviations from that mean.
 void take_moments(const Gpu& gpu, const ChannelShape& shape, Buffer x, Buffer moments);
 
 struct StatisticsParams {
@@ -35,13 +36,18 @@ struct StatisticsParams {
 
 void merge_moments(const Gpu& gpu, const StatisticsParams& p);
 
+// Gives each channel of each sample the mean and the variance of its group.
+void merge_group_moments(const Gpu& gpu, const StatisticsParams& p, int64_t groups);
+
 // z = (x - mean) * rsqrt(variance + eps) * weight + bias + residual;  y = activation(z)
 struct Normalization {
   ChannelShape shape;
   Buffer x, residual;
-  Buffer mean, variance, weight, bias;
+  Buffer mean, variance;  // [samples, channels]
+  Buffer weight, bias;
   double eps;
   std::optional<Activation> activation;
+  int64_t groups = 0;  // of a group norm
 };
 
 // Where ReLU let values through: a byte for each 16 bytes of y, with a bit for each element. Only for channels that are
@@ -50,18 +56,25 @@ struct Signs {
   uint8_t* bytes = nullptr;
 };
 
-void normalize_channels(const Gpu& gpu, const Normalization& norm, Buffer y, Signs signs);
+// For a half type, y may be float32, and then so is its gradient. That rules out a residual.
+void batch_norm_forward(const Gpu& gpu, const Normalization& norm, Buffer y, Signs signs);
 
 struct ChannelGradients {
   Buffer grad_y, other_grad_y;  // The gradient of y is their sum.
-  Buffer y;                     // tells ReLU's slope, in place of the residual
+  Buffer y;                     // tells ReLU's derivative, in place of the residual
   Signs signs;                  // the same, in place of y
   Buffer grad_z;                // needed with any of other_grad_y, y, the signs and the residual
   Buffer grad_x, grad_weight, grad_bias;
-  Buffer partial_sums;  // workspace: [parts_of(), 2, channels]
-  Buffer mean_sums;     // workspace: [2, channels]; absent where the statistics are constants
+  Buffer partial_sums;  // workspace: [samples, parts_of(), 2, channels]
+  // Workspace: [2, samples, channels]. What grad_x loses through the statistics is the first, plus the second times
+  // (x - mean). Absent where they are constants.
+  Buffer through_statistics;
 };
 
-void normalize_channels_backward(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p);
+void batch_norm_gradients(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p);
+
+// A step of that, for a group norm: fills through_statistics, and scales each partial sum of g * (x - mean) by its
+// rstd.
+void merge_group_gradients(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p, int64_t parts);
 
 }  // namespace fastops

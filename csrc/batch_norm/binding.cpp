@@ -6,15 +6,45 @@ namespace {
 
 class BatchNormCall : public ChannelCall {
  public:
-  BatchNormCall(const char* op, const Tensor& x)
-      : ChannelCall(op, x), sizes(shape_of(x)), dtype(dtype_of(x)), accumulator(accumulator_of(dtype)) {
+  BatchNormCall(const char* op, const Tensor& x, std::optional<int64_t> groups = {})
+      : ChannelCall(op, x),
+        sizes(shape_of(x)),
+        dtype(dtype_of(x)),
+        accumulator(accumulator_of(dtype)),
+        groups(groups.value_or(0)) {
+    require(!groups || (*groups > 0 && sizes[1] % *groups == 0), "groups that divide the channels");
     const int64_t plane = std::accumulate(sizes.begin() + 2, sizes.end(), int64_t{1}, std::multiplies());
-    shape = channels_last ? ChannelShape{sizes[0] * plane, sizes[1], 1} : ChannelShape{sizes[0], sizes[1], plane};
+    const int64_t samples = groups ? sizes[0] : 1, images = groups ? 1 : sizes[0];
+    shape = channels_last ? ChannelShape{images * plane, sizes[1], 1, samples}
+                          : ChannelShape{images, sizes[1], plane, samples};
   }
 
   Buffer like_x(const MaybeTensor& tensor) { return in_order(tensor, sizes, dtype); }
 
   Buffer per_channel(const MaybeTensor& tensor) { return side_operand(tensor, shape.channels, accumulator); }
+
+  Buffer statistic(const Tensor& tensor) { return side_operand(tensor, shape.samples * shape.channels, accumulator); }
+
+  // Returns the parts, and their number for each sample.
+  std::pair<Buffer, int64_t> moments_of(Buffer x) {
+    const int64_t parts = parts_of(gpu(), shape, dtype);
+    const Buffer moments = workspace(shape.samples * parts * 3 * shape.channels, accumulator);
+    take_moments(gpu(), shape, x, moments);
+    return {moments, parts};
+  }
+
+  // Adds the workspaces.
+  void run_gradients(const Normalization& norm, ChannelGradients p, bool has_own_statistics) {
+    const int64_t table = 2 * shape.samples * shape.channels;
+    const Buffer sums = workspace((1 + parts_of(gpu(), shape, dtype)) * table, accumulator);
+    p.partial_sums = {sums.as<char>() + table * size_of(sums.dtype), sums.dtype};
+    if (has_own_statistics && p.grad_x) p.through_statistics = sums;
+    batch_norm_gradients(gpu(), norm, p);
+  }
+
+  void require_result_dtype(DType result) const {
+    require(result == dtype || result == accumulator, "a result in the input's dtype or in float32");
+  }
 
   Normalization normalization(const Tensor& x, const MaybeTensor& residual, const MaybeTensor& weight,
                               const MaybeTensor& bias, const Tensor& mean, const Tensor& variance, double eps,
@@ -22,12 +52,13 @@ class BatchNormCall : public ChannelCall {
     return {.shape = shape,
             .x = like_x(x),
             .residual = like_x(residual),
-            .mean = per_channel(mean),
-            .variance = per_channel(variance),
+            .mean = statistic(mean),
+            .variance = statistic(variance),
             .weight = per_channel(weight),
             .bias = per_channel(bias),
             .eps = eps,
-            .activation = activation == "none" ? std::nullopt : std::optional(activation_named(activation))};
+            .activation = activation == "none" ? std::nullopt : std::optional(activation_named(activation)),
+            .groups = groups};
   }
 
   // In 32-bit words, each for four vectors.
@@ -41,6 +72,7 @@ class BatchNormCall : public ChannelCall {
 
   const Shape sizes;
   const DType dtype, accumulator;
+  const int64_t groups;
   ChannelShape shape;
 };
 
@@ -72,9 +104,7 @@ std::tuple<Tensor, Tensor> batch_statistics(Tensor x, MaybeTensor moments, Maybe
   if (p.parts > 0) {
     p.moments = call.contiguous(moments, p.parts * 3 * channels, call.accumulator);
   } else if (x.numel() > 0) {
-    p.parts = parts_of(call.gpu(), call.shape, call.dtype);
-    p.moments = call.workspace(p.parts * 3 * channels, call.accumulator);
-    take_moments(call.gpu(), call.shape, call.like_x(x), p.moments);
+    std::tie(p.moments, p.parts) = call.moments_of(call.like_x(x));
   }
   merge_moments(call.gpu(), p);
   if (running_mean && !running_mean->is_contiguous()) Call::copy_into(*running_mean, *next_mean);
@@ -83,66 +113,101 @@ std::tuple<Tensor, Tensor> batch_statistics(Tensor x, MaybeTensor moments, Maybe
 }
 
 // Whether the statistics are the batch's own matters only to the gradient.
-Tensor batch_normalize(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias, Tensor mean,
-                       Tensor variance, double eps, std::string activation, bool /*training*/) {
-  BatchNormCall call("batch_normalize", x);
+Tensor forward(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias, Tensor mean, Tensor variance,
+               double eps, std::string activation, bool /*training*/) {
+  BatchNormCall call("batch_norm_forward", x);
   Tensor y = call.empty_in_order(call.sizes, call.dtype);
   if (x.numel() == 0) return y;
-  normalize_channels(call.gpu(), call.normalization(x, residual, weight, bias, mean, variance, eps, activation),
+  batch_norm_forward(call.gpu(), call.normalization(x, residual, weight, bias, mean, variance, eps, activation),
                      call.buffer(y), {});
   return y;
 }
 
-std::tuple<Tensor, Tensor> batch_normalize_with_signs(Tensor x, Tensor residual, MaybeTensor weight, MaybeTensor bias,
-                                                      Tensor mean, Tensor variance, double eps) {
-  BatchNormCall call("batch_normalize_with_signs", x);
+std::tuple<Tensor, Tensor> batch_norm_with_signs(Tensor x, Tensor residual, MaybeTensor weight, MaybeTensor bias,
+                                                 Tensor mean, Tensor variance, double eps) {
+  BatchNormCall call("batch_norm_with_signs", x);
   Tensor y = call.empty_in_order(call.sizes, call.dtype), signs = call.empty({call.sign_words()}, DType::i32);
   if (x.numel() == 0) return {y, signs};
-  normalize_channels(call.gpu(), call.normalization(x, residual, weight, bias, mean, variance, eps, "relu"),
+  batch_norm_forward(call.gpu(), call.normalization(x, residual, weight, bias, mean, variance, eps, "relu"),
                      call.buffer(y), call.signs_in(signs));
   return {y, signs};
 }
 
 // `y` is the output, or its signs.
-std::tuple<Tensor, Tensor, Tensor, Tensor> batch_normalize_backward(Tensor grad_y, MaybeTensor other_grad_y,
-                                                                    MaybeTensor y, Tensor x, MaybeTensor residual,
-                                                                    MaybeTensor weight, MaybeTensor bias, Tensor mean,
-                                                                    Tensor variance, double eps, std::string activation,
-                                                                    bool training, bool needs_input,
-                                                                    MaybeDType weight_dtype, MaybeDType bias_dtype) {
-  BatchNormCall call("batch_normalize_backward", x);
+std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> batch_norm_backward(
+    Tensor grad_y, MaybeTensor other_grad_y, MaybeTensor y, Tensor x, MaybeTensor residual, MaybeTensor weight,
+    MaybeTensor bias, Tensor mean, Tensor variance, double eps, std::string activation, bool training, bool needs_input,
+    MaybeDType weight_dtype, MaybeDType bias_dtype) {
+  BatchNormCall call("batch_norm_backward", x);
   const int64_t channels = call.shape.channels;
-  Tensor grad_x = call.empty_in_order(call.sizes, call.dtype, needs_input);
-  Tensor grad_z = call.empty_in_order(call.sizes, call.dtype, other_grad_y || y || residual);
-  Tensor grad_weight = call.optional_output(weight_dtype, {channels}, call.accumulator);
-  Tensor grad_bias = call.optional_output(bias_dtype, {channels}, call.accumulator);
+  MaybeTensor grad_x, grad_z;
+  if (needs_input) grad_x = call.empty_in_order(call.sizes, call.dtype);
+  if (other_grad_y || y || residual) grad_z = call.empty_in_order(call.sizes, call.dtype);
+  MaybeTensor grad_weight = call.maybe_output(weight_dtype, {channels}, call.accumulator);
+  MaybeTensor grad_bias = call.maybe_output(bias_dtype, {channels}, call.accumulator);
   if (channels == 0) return {grad_x, grad_z, grad_weight, grad_bias};
 
-  const int64_t parts = parts_of(call.gpu(), call.shape, call.dtype);
   const bool has_signs = y && dtype_of(*y) == DType::i32;
-  const Buffer sums = call.workspace((1 + parts) * 2 * channels, call.accumulator);
-  normalize_channels_backward(call.gpu(),
-                              call.normalization(x, residual, weight, bias, mean, variance, eps, activation),
-                              {.grad_y = call.like_x(grad_y),
-                               .other_grad_y = call.like_x(other_grad_y),
-                               .y = has_signs ? Buffer{} : call.like_x(y),
-                               .signs = has_signs ? call.signs_in(*y) : Signs{},
-                               .grad_z = call.buffer(grad_z),
-                               .grad_x = call.buffer(grad_x),
-                               .grad_weight = call.buffer(grad_weight),
-                               .grad_bias = call.buffer(grad_bias),
-                               .partial_sums = {sums.as<char>() + 2 * channels * size_of(sums.dtype), sums.dtype},
-                               .mean_sums = training && needs_input ? sums : Buffer{}});
+  call.run_gradients(call.normalization(x, residual, weight, bias, mean, variance, eps, activation),
+                     {.grad_y = call.like_x(grad_y),
+                      .other_grad_y = call.like_x(other_grad_y),
+                      .y = has_signs ? Buffer{} : call.like_x(y),
+                      .signs = has_signs ? call.signs_in(*y) : Signs{},
+                      .grad_z = call.buffer(grad_z),
+                      .grad_x = call.buffer(grad_x),
+                      .grad_weight = call.buffer(grad_weight),
+                      .grad_bias = call.buffer(grad_bias)},
+                     training);
   return {grad_x, grad_z, grad_weight, grad_bias};
+}
+
+std::tuple<Tensor, Tensor, Tensor> group_norm_forward(Tensor x, MaybeTensor weight, MaybeTensor bias, int64_t groups,
+                                                      double eps, std::string activation, ScalarType dtype) {
+  BatchNormCall call("group_norm_forward", x, groups);
+  call.require_result_dtype(dtype_of(dtype));
+  const Shape table{call.shape.samples, call.shape.channels};
+  Tensor y = call.empty_in_order(call.sizes, dtype_of(dtype));
+  Tensor mean = call.empty(table, call.accumulator), variance = call.empty(table, call.accumulator);
+  if (mean.numel() == 0) return {y, mean, variance};
+
+  const Normalization norm = call.normalization(x, {}, weight, bias, mean, variance, eps, activation);
+  StatisticsParams p{.shape = call.shape, .mean = norm.mean, .variance = norm.variance};
+  if (x.numel() > 0) std::tie(p.moments, p.parts) = call.moments_of(norm.x);
+  merge_group_moments(call.gpu(), p, groups);
+  if (x.numel() > 0) batch_norm_forward(call.gpu(), norm, call.buffer(y), {});
+  return {y, mean, variance};
+}
+
+std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> group_norm_backward(Tensor grad_y, Tensor x, MaybeTensor weight,
+                                                                      MaybeTensor bias, Tensor mean, Tensor variance,
+                                                                      int64_t groups, double eps,
+                                                                      std::string activation, bool needs_input,
+                                                                      MaybeDType weight_dtype, MaybeDType bias_dtype) {
+  BatchNormCall call("group_norm_backward", x, groups);
+  call.require_result_dtype(dtype_of(grad_y));
+  MaybeTensor grad_x;
+  if (needs_input) grad_x = call.empty_in_order(call.sizes, call.dtype);
+  MaybeTensor grad_weight = call.maybe_output(weight_dtype, {call.shape.channels}, call.accumulator);
+  MaybeTensor grad_bias = call.maybe_output(bias_dtype, {call.shape.channels}, call.accumulator);
+  if (call.shape.channels == 0) return {grad_x, grad_weight, grad_bias};
+  call.run_gradients(call.normalization(x, {}, weight, bias, mean, variance, eps, activation),
+                     {.grad_y = call.in_order(grad_y, call.sizes, dtype_of(grad_y)),
+                      .grad_x = call.buffer(grad_x),
+                      .grad_weight = call.buffer(grad_weight),
+                      .grad_bias = call.buffer(grad_bias)},
+                     true);
+  return {grad_x, grad_weight, grad_bias};
 }
 
 }  // namespace
 
 FASTOPS_KERNELS(library) {
   library.impl("batch_statistics", TORCH_BOX(&batch_statistics));
-  library.impl("batch_normalize", TORCH_BOX(&batch_normalize));
-  library.impl("batch_normalize_with_signs", TORCH_BOX(&batch_normalize_with_signs));
-  library.impl("batch_normalize_backward", TORCH_BOX(&batch_normalize_backward));
+  library.impl("batch_norm_forward", TORCH_BOX(&forward));
+  library.impl("batch_norm_with_signs", TORCH_BOX(&batch_norm_with_signs));
+  library.impl("batch_norm_backward", TORCH_BOX(&batch_norm_backward));
+  library.impl("group_norm_forward", TORCH_BOX(&group_norm_forward));
+  library.impl("group_norm_backward", TORCH_BOX(&group_norm_backward));
 }
 
 }  // namespace fastops

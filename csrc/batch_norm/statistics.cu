@@ -15,7 +15,9 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
   Moments<A, W::kChannels> total{};
   const auto add = [&](Place place, const typename W::Values& values) {
     if constexpr (W::kPlanar) {
-      const A count = place.count, mean = values.sum() / count;
+      // About the first value, so that the mean of a constant is exact.
+      const A count = place.count,
+              mean = values[0] + W::sum_by_channel(values - values[0], place)[0] * fast_reciprocal(count);
       total += Moments<A, 1>{count, {mean}, W::sum_by_channel((values - mean) * (values - mean), place)};
     } else {
       total += values;
@@ -50,7 +52,7 @@ __global__ void count_batch_kernel(int64_t* batches) { ++*batches; }
 int64_t parts_of(const Gpu& gpu, const ChannelShape& shape, DType dtype) { return WalkGrid(gpu, shape, dtype).slices; }
 
 void take_moments(const Gpu& gpu, const ChannelShape& shape, Buffer x, Buffer moments) {
-  with_walk(gpu, shape, {}, {x}, [&]<typename W>(W*, const WalkGrid& grid) {
+  with_walk<false>(gpu, shape, {}, {x}, [&]<typename W>(W*, const WalkGrid& grid) {
     launch(take_moments_kernel<W>, gpu, grid.launch_shape(), shape, grid, x, moments);
   });
 }

@@ -1,4 +1,4 @@
-// How every pass of batch norm covers its tensor.
+// How every pass of batch norm and group norm covers its tensor.
 //
 // A thread keeps the same channels from start to end, so their coefficients and sums stay in its registers. With
 // channels last it owns one 16-byte vector of them, and otherwise one channel. threadIdx.x runs across the channels.
@@ -9,6 +9,7 @@
 #include <initializer_list>
 
 #include "batch_norm/batch_norm.h"
+#include "common/activation.cuh"
 #include "common/memory.cuh"
 #include "common/reduce.cuh"
 #include "common/runtime/launch.cuh"
@@ -20,20 +21,21 @@ constexpr int kWalkThreads = 256, kResidentBlocks = 2;
 enum class Order {
   planes,       // inner > 1
   pixels,       // channels last
-  whole_pixels  // the same, in whole aligned vectors and with no activation but ReLU: the tuned case
+  whole_pixels  // the same, in whole aligned vectors and with one known activation: the tuned case
 };
 
 // A pass that starts where the previous kernel ended finds its first rows in L2.
 enum class From { start, end };
 
 struct WalkGrid {
+  int64_t samples;
   int64_t tiles;   // blocks across the channels
   int64_t slices;  // blocks along them
   int64_t length;  // vectors along them
   int threads, thread_rows;
   int run = 0;  // If set, a block takes this many adjacent turns, and no more.
 
-  WalkGrid(const Gpu& gpu, const ChannelShape& shape, DType dtype) {
+  WalkGrid(const Gpu& gpu, const ChannelShape& shape, DType dtype) : samples(shape.samples) {
     const bool planar = shape.inner > 1;
     const int width = 16 / size_of(dtype);
     const int64_t owners = planar ? shape.channels : ceil_div(shape.channels, width);
@@ -41,10 +43,13 @@ struct WalkGrid {
     threads = ceil_div(owners, tiles);
     length = shape.outer * ceil_div(shape.inner, width);
     thread_rows = next_power_of_two(smaller(length, kWalkThreads / next_power_of_two(threads)));
+    // Among many short planes, a block's set-up and its sum would outweigh a thread's few loads.
+    if (planar && samples * tiles >= 8 * gpu.multiprocessors)
+      thread_rows = smaller(thread_rows, next_power_of_two(larger(length / 8, kWarpSize)));
     // Planes come in any number, so several waves of blocks even them out.
     const int resident = kResidentBlocks * kWalkThreads / round_up(threads * thread_rows, kWarpSize);
     const int64_t blocks = int64_t{gpu.multiprocessors} * resident * (planar ? 4 : 1);
-    slices = larger(smaller(blocks / tiles, length / (4 * thread_rows)), 1);
+    slices = larger(smaller(blocks / larger(samples * tiles, 1), length / (4 * thread_rows)), 1);
   }
 
   // For a pass that sums nothing. Blocks that come and go keep to a narrow front in memory, which is a seventh faster.
@@ -57,7 +62,7 @@ struct WalkGrid {
   }
 
   LaunchShape launch_shape() const {
-    return {.blocks = tiles * slices, .threads = threads, .thread_rows = thread_rows, .starts_early = true};
+    return {.blocks = samples * tiles * slices, .threads = threads, .thread_rows = thread_rows, .starts_early = true};
   }
 };
 
@@ -67,9 +72,17 @@ struct Place {
   int count;
 };
 
-template <typename T, Order kOrder>
+// A float32 tensor beside half types comes as two sources, each with half of every vector. Their sum is the vector.
+template <int kHalf>
+struct WideHalf {
+  Buffer buffer;
+};
+
+template <typename T, Order kOrder, typename Function = Relu>
 class Walk {
  public:
+  using Element = T;
+  using TunedActivation = Function;
   using A = Accumulator<T>;
   static constexpr bool kPlanar = kOrder == Order::planes, kTuned = kOrder == Order::whole_pixels;
   static constexpr int kWidth = kVectorWidth<T>, kChannels = kPlanar ? 1 : kWidth;
@@ -79,8 +92,10 @@ class Walk {
   FASTOPS_DEVICE Walk(const ChannelShape& shape, const WalkGrid& grid)
       : shape_(shape),
         grid_(grid),
-        slice_(blockIdx.x / uint32_t(grid.tiles)),
-        channel_(((blockIdx.x - slice_ * grid.tiles) * blockDim.x + threadIdx.x) * kChannels),
+        part_(blockIdx.x / uint32_t(grid.tiles)),
+        sample_(shape.samples == 1 ? 0 : part_ / uint32_t(grid.slices)),
+        channel_((int64_t{blockIdx.x - part_ * uint32_t(grid.tiles)} * blockDim.x + threadIdx.x) * kChannels),
+        origin_((sample_ * shape.outer * shape.channels + channel_) * shape.inner),
         owned_(smaller(shape.channels - channel_, kChannels)) {
     ptx::await_previous_kernel();
   }
@@ -90,7 +105,7 @@ class Walk {
   template <From kFrom, typename Body, typename... Sources>
   FASTOPS_DEVICE void sweep(Body&& body, const Sources&... sources) const {
     constexpr int kSources = sizeof...(Sources), kBatch = (kTuned ? 8 : 4) / kSources;
-    const int64_t first = slice_ * blockDim.y * larger(grid_.run, 1) + threadIdx.y;
+    const int64_t first = (part_ - sample_ * grid_.slices) * blockDim.y * larger(grid_.run, 1) + threadIdx.y;
     const int64_t step = (grid_.run ? 1 : grid_.slices) * blockDim.y;
     const int turns =
         grid_.run ? int(smaller(grid_.length - first, grid_.run * step) + blockDim.y - 1) >> (__ffs(blockDim.y) - 1)
@@ -123,6 +138,15 @@ class Walk {
     }
   }
 
+  static FASTOPS_DEVICE void put_wide(Buffer out, Place place, const Values& values) {
+    constexpr int kPart = kVectorWidth<A>;
+    each_index<kWidth / kPart>([&](int part) FASTOPS_INLINE {
+      A* address = out.as<A>() + place.offset + part * kPart;
+      const auto packed = pack<A>(Vec<A, kPart>::from([&](int i) { return values[part * kPart + i]; }));
+      kTuned ? store_aligned(address, packed) : store_packed(address, packed, place.count - part * kPart);
+    });
+  }
+
   static FASTOPS_DEVICE void put(Signs signs, Place place, const Values& values) {
     const Values rounded = pack<T>(values).unpack();
     uint32_t bits = 0;
@@ -130,14 +154,15 @@ class Walk {
     signs.bytes[uint64_t(place.offset) / kWidth] = bits;
   }
 
-  // The kCount numbers that of_channel(channel) gives, for this thread's channels, lined up with a vector. Blocks are
-  // short, so their threads share this work, and all must call it.
+  // The kCount numbers that of_channel(channel, place of its statistics) gives, for this thread's channels, lined up
+  // with a vector. Blocks are short, so their threads share this work, and all must call it.
   template <int kCount, typename OfChannel>
   FASTOPS_DEVICE Vec<Values, kCount> coefficients(OfChannel&& of_channel) const {
     __shared__ __align__(16) A table[kCount][kWarpSize * kChannels];
     const int mine = threadIdx.x * kChannels, first_thread = threadIdx.y * blockDim.x + threadIdx.x;
     for (int place = first_thread; place < blockDim.x * kChannels; place += blockDim.x * blockDim.y) {
-      const Vec<A, kCount> numbers = of_channel(smaller(channel_ - mine + place, shape_.channels - 1));
+      const int64_t channel = smaller(channel_ - mine + place, shape_.channels - 1);
+      const Vec<A, kCount> numbers = of_channel(channel, sample_ * shape_.channels + channel);
       each_index<kCount>([&](int row) { table[row][place] = numbers[row]; });
     }
     __syncthreads();
@@ -154,15 +179,15 @@ class Walk {
     }
   }
 
-  // Adds up the block's results into its part of `parts`, which is [slices, Part::kRows, channels]. The whole block
-  // must call it.
+  // Adds up the block's results into its part of `parts`, which is [samples, slices, Part::kRows, channels]. The whole
+  // block must call it.
   template <typename Part>
   FASTOPS_DEVICE void leave_part(Buffer parts, Part part) const {
     part = sum_thread_column<kWalkThreads>(part);
     if (threadIdx.y > 0) return;
     FASTOPS_UNROLL
     for (int row = 0; row < Part::kRows; ++row) {
-      A* out = parts.as<A>() + (slice_ * Part::kRows + row) * shape_.channels + channel_;
+      A* out = parts.as<A>() + (int64_t{part_} * Part::kRows + row) * shape_.channels + channel_;
       store(out, part.row(row), owned_);
     }
   }
@@ -179,10 +204,11 @@ class Walk {
   FASTOPS_DEVICE Place locate(int64_t cursor) const {
     if constexpr (kPlanar) {
       const uint64_t per_plane = ceil_div(uint64_t(shape_.inner), kWidth);
-      const int64_t outer = larger(cursor, 0) / per_plane, start = (cursor - outer * per_plane) * kWidth;
-      return {(outer * shape_.channels + channel_) * shape_.inner + start, int(smaller(shape_.inner - start, kWidth))};
+      const int64_t outer = shape_.outer == 1 ? 0 : larger(cursor, 0) / per_plane;
+      const int64_t start = (cursor - outer * per_plane) * kWidth;
+      return {origin_ + outer * shape_.channels * shape_.inner + start, int(smaller(shape_.inner - start, kWidth))};
     } else {
-      return {cursor + channel_, kTuned ? kWidth : owned_};
+      return {origin_ + cursor, kTuned ? kWidth : owned_};
     }
   }
 
@@ -202,6 +228,24 @@ class Walk {
     return fetched;
   }
 
+  template <int kHalf>
+  static FASTOPS_DEVICE Packed<T, kWidth> fetch(WideHalf<kHalf> source, Place place) {
+    constexpr int kFirst = kHalf * kWidth / 2;
+    const A* address = source.buffer.template as<A>() + place.offset + kFirst;
+    Packed<A, kWidth / 2> half{};
+    if (place.count)
+      half = kTuned ? load_aligned<kWidth / 2>(address) : load_packed<kWidth / 2>(address, place.count - kFirst);
+    Packed<T, kWidth> fetched;
+    memcpy(&fetched, &half, sizeof(half));
+    return fetched;
+  }
+
+  template <int kHalf>
+  static FASTOPS_DEVICE Values unpack(WideHalf<kHalf>, const Packed<T, kWidth>& fetched) {
+    // The compiler drops an addition of negative zero.
+    return Values::from([&](int i) { return i / 4 == kHalf ? __uint_as_float(fetched.words[i % 4]) : -0.f; });
+  }
+
   static FASTOPS_DEVICE Values unpack(Buffer, const Packed<T, kWidth>& fetched) { return fetched.unpack(); }
 
   static FASTOPS_DEVICE Values unpack(Signs, const Packed<T, kWidth>& fetched) {
@@ -212,22 +256,27 @@ class Walk {
 
   const ChannelShape shape_;
   const WalkGrid grid_;
-  const int64_t slice_, channel_;
+  const uint32_t part_, sample_;
+  const int64_t channel_, origin_;
   const int owned_;
 };
 
 // Calls visit(Walk*, grid) with the walk that suits these tensors, of which the first is present.
-template <typename Visit>
+template <bool kActivates = true, typename Visit>
 void with_walk(const Gpu& gpu, const ChannelShape& shape, std::optional<Activation> activation,
                std::initializer_list<Buffer> tensors, Visit&& visit) {
   const DType dtype = tensors.begin()->dtype;
   const WalkGrid grid(gpu, shape, dtype);
-  bool is_tuned =
-      activation.value_or(Activation::relu) == Activation::relu && shape.channels * size_of(dtype) % 16 == 0;
+  bool is_tuned = shape.channels * size_of(dtype) % 16 == 0;
   for (const Buffer& tensor : tensors) is_tuned &= reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
   with_float_type(dtype, [&]<typename T>(T) {
     if (shape.inner > 1) return visit(static_cast<Walk<T, Order::planes>*>(nullptr), grid);
-    if (is_tuned) return visit(static_cast<Walk<T, Order::whole_pixels>*>(nullptr), grid);
+    if (is_tuned && activation.value_or(Activation::relu) == Activation::relu)
+      return visit(static_cast<Walk<T, Order::whole_pixels>*>(nullptr), grid);
+    if constexpr (kActivates && !std::is_same_v<T, double>) {
+      if (is_tuned && activation == Activation::silu)
+        return visit(static_cast<Walk<T, Order::whole_pixels, Silu>*>(nullptr), grid);
+    }
     visit(static_cast<Walk<T, Order::pixels>*>(nullptr), grid);
   });
 }

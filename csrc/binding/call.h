@@ -19,6 +19,7 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 using MaybeDType = std::optional<ScalarType>;
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;  // A view, so that passing one allocates nothing.
 
 inline DType dtype_of(ScalarType type) {
   switch (type) {
@@ -61,7 +62,7 @@ inline bool is_dense(const Tensor& tensor) {
 }
 
 // Another view of the same memory, starting `offset` elements further on.
-inline Tensor view_of(const Tensor& tensor, const Shape& shape, const Shape& strides, int64_t offset = 0) {
+inline Tensor view_of(const Tensor& tensor, Sizes shape, Sizes strides, int64_t offset = 0) {
   AtenTensorHandle handle;
   TORCH_ERROR_CODE_CHECK(
       aoti_torch__reinterpret_tensor(tensor.get(), shape.size(), shape.data(), strides.data(), offset, &handle));
@@ -77,33 +78,45 @@ class Call : public DeviceScope {
     if (!condition) throw std::invalid_argument(std::string("fastops::") + op_ + ": expected " + expectation);
   }
 
-  Tensor empty(const Shape& shape, const Shape& strides, DType dtype) const {
+  Tensor empty(Sizes shape, Sizes strides, DType dtype) const {
     static const int32_t codes[] = {aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float32(),
                                     aoti_torch_dtype_float64(), aoti_torch_dtype_int32(),    aoti_torch_dtype_int64()};
     return allocate(shape.size(), shape.data(), strides.data(), codes[static_cast<int>(dtype)]);
   }
 
-  Tensor empty(const Shape& shape, DType dtype) const {
-    Shape strides(shape.size(), 1);
-    for (int dim = shape.size() - 1; dim > 0; --dim) strides[dim - 1] = strides[dim] * larger(shape[dim], 1);
-    return empty(shape, strides, dtype);
+  Tensor empty(Sizes shape, DType dtype) const {
+    int64_t strides[kMostDims], stride = 1;
+    require(shape.size() <= kMostDims, "at most 64 dimensions");
+    for (int dim = shape.size() - 1; dim >= 0; stride *= larger(shape[dim--], 1)) strides[dim] = stride;
+    return empty(shape, {strides, shape.size()}, dtype);
   }
 
-  // An output that may not be wanted. Schemas have a fixed number of results, so it is then left empty.
-  Tensor empty_if(bool wanted, const Shape& shape, DType dtype) const {
-    return empty(wanted ? shape : Shape{0}, dtype);
+  // For a `Tensor?` result.
+  MaybeTensor maybe_empty(bool wanted, Sizes shape, DType dtype) const {
+    return wanted ? MaybeTensor(empty(shape, dtype)) : std::nullopt;
   }
 
-  // An output that the caller asks for by naming its dtype.
-  Tensor optional_output(MaybeDType dtype, const Shape& shape, DType accumulator) const {
+  // A result that the caller asks for by naming its dtype.
+  MaybeTensor maybe_output(MaybeDType dtype, Sizes shape, DType accumulator) const {
+    if (!dtype) return std::nullopt;
+    require_accumulates_in(dtype_of(*dtype), accumulator);
+    return empty(shape, dtype_of(*dtype));
+  }
+
+  // For a `Tensor` result that may not be wanted, and then has no elements.
+  Tensor empty_if(bool wanted, Sizes shape, DType dtype) const {
+    return wanted ? empty(shape, dtype) : empty({0}, dtype);
+  }
+
+  Tensor optional_output(MaybeDType dtype, Sizes shape, DType accumulator) const {
     if (dtype) require_accumulates_in(dtype_of(*dtype), accumulator);
     return empty_if(dtype.has_value(), shape, dtype ? dtype_of(*dtype) : DType::f32);
   }
 
   // Keeps the strides of a permuted dense tensor, such as a channels-last one; otherwise contiguous.
   Tensor empty_like(const Tensor& tensor, DType dtype) const {
-    if (tensor.is_contiguous() || !is_dense(tensor)) return empty(shape_of(tensor), dtype);
-    return empty(shape_of(tensor), strides_of(tensor), dtype);
+    return tensor.is_contiguous() || !is_dense(tensor) ? empty(tensor.sizes(), dtype)
+                                                       : empty(tensor.sizes(), tensor.strides(), dtype);
   }
 
   // The number of rows along the last dimension, and their length.
@@ -118,6 +131,8 @@ class Call : public DeviceScope {
     return {tensor.numel() ? const_cast<void*>(tensor.const_data_ptr()) : nullptr, dtype_of(tensor)};
   }
 
+  Buffer buffer(const MaybeTensor& tensor) const { return tensor ? buffer(*tensor) : Buffer{}; }
+
   // The memory of a contiguous input with `count` elements. A strided input is copied, and the copy lives as long as
   // this call.
   Buffer contiguous(const MaybeTensor& tensor, int64_t count) {
@@ -128,7 +143,7 @@ class Call : public DeviceScope {
 
   // Contiguous and aligned, and alive as long as this call.
   Tensor copy_of(const Tensor& tensor) {
-    const Tensor copy = keep_alive(empty(shape_of(tensor), dtype_of(tensor)));
+    const Tensor copy = keep_alive(empty(tensor.sizes(), dtype_of(tensor)));
     copy_into(copy, tensor);
     return copy;
   }
@@ -177,6 +192,8 @@ class Call : public DeviceScope {
   }
 
  private:
+  static constexpr size_t kMostDims = 64;
+
   const char* op_;
   std::vector<Tensor> temporaries_;
 };

@@ -6,6 +6,8 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <optional>
+
 #include "common/gpu.h"
 
 // Opens the block in which a family registers its kernels. The schemas are defined in Python.
@@ -16,9 +18,12 @@ namespace fastops {
 // Makes a tensor's GPU the current one for as long as it lives.
 class DeviceScope {
  public:
-  explicit DeviceScope(const torch::stable::Tensor& tensor) : guard_(tensor.get_device_index()) {
+  explicit DeviceScope(const torch::stable::Tensor& tensor) {
+    const int index = tensor.get_device_index();
+    // A guard makes several calls into the driver, and the device is nearly always the current one.
+    if (int current; cudaGetDevice(&current) != cudaSuccess || current != index) guard_.emplace(index);
     thread_local Gpu latest{.index = -1};
-    if (const int index = tensor.get_device_index(); index != latest.index) latest = describe(index);
+    if (index != latest.index) latest = describe(index);
     gpu_ = latest;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(gpu_.index, &gpu_.stream));
   }
@@ -50,10 +55,11 @@ class DeviceScope {
     return {
         .index = index,
         .capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor),
-        .multiprocessors = attribute(cudaDevAttrMultiProcessorCount)};
+        .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+        .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
   }
 
-  torch::stable::accelerator::DeviceGuard guard_;
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   Gpu gpu_;
 };
 

@@ -9,7 +9,7 @@ namespace fastops {
 
 template <typename A>
 struct Activated {
-  A value, slope;
+  A value, derivative;
 };
 
 // For a result that is rounded to a half type, one tanh replaces an exponential and a reciprocal.
@@ -26,6 +26,15 @@ struct Relu {
   template <typename Out = float, typename A>
   static FASTOPS_DEVICE Activated<A> at(A x) {
     return {x <= 0 ? A(0) : x, x <= 0 ? A(0) : A(1)};  // In this order, so that NaN passes through.
+  }
+};
+
+// relu(x)^2
+struct Relu2 {
+  template <typename Out = float, typename A>
+  static FASTOPS_DEVICE Activated<A> at(A x) {
+    const A positive = Relu::at(x).value;
+    return {positive * positive, 2 * positive};
   }
 };
 
@@ -68,6 +77,7 @@ template <typename Visit>
 __host__ FASTOPS_DEVICE void with_activation(Activation activation, Visit&& visit) {
   switch (activation) {
     case Activation::relu: return visit(Relu{});
+    case Activation::relu2: return visit(Relu2{});
     case Activation::gelu: return visit(Gelu{});
     case Activation::gelu_tanh: return visit(GeluTanh{});
     case Activation::silu: return visit(Silu{});

@@ -50,6 +50,12 @@ void with_half_type(DType dtype, Visit&& visit) {
   throw std::invalid_argument("fastops: this kernel does not take the given dtype");
 }
 
+// There, float means TF32.
+template <typename Visit>
+void with_tensor_core_type(DType dtype, Visit&& visit) {
+  dtype == DType::f32 ? visit(float{}) : with_half_type(dtype, visit);
+}
+
 template <typename Visit>
 void with_float_type(DType dtype, Visit&& visit) {
   if (dtype == DType::f32) return visit(float{});

@@ -7,7 +7,7 @@ namespace fastops {
 
 constexpr int kWarpgroupSize = 128;
 
-// A panel is rows of 64 half elements. The 16-byte chunk c of row r lies at chunk c ^ (r % 8).
+// A panel is rows of 64 half elements, or of 32 floats. The 16-byte chunk c of row r lies at chunk c ^ (r % 8).
 constexpr int kPanelCols = 64;
 constexpr int kPanelRowBytes = 128;
 constexpr int kSquarePanelBytes = 64 * kPanelRowBytes;
@@ -22,7 +22,7 @@ struct PanelDescriptor {
   FASTOPS_DEVICE explicit PanelDescriptor(const void* panel)
       : low((ptx::shared_address(panel) & 0x3ffff) >> 4 | (kTransposed ? kPanelBytes >> 4 : 1) << 16) {}
 
-  // The `step`-th slice of 16 in k, of the `block`-th 64 in m or n.
+  // The `step`-th slice of 32 bytes in k, of the `block`-th 64 in m or n.
   FASTOPS_DEVICE uint64_t at(int step, int block = 0) const {
     constexpr uint64_t kHigh = uint64_t{1} << 62 | uint64_t{8 * kPanelRowBytes >> 4} << 32;  // swizzle; 8-row pitch
     const int offset = kTransposed ? step * 16 * kPanelRowBytes + block * kPanelBytes

@@ -14,7 +14,7 @@ struct SoftCap {
   FASTOPS_DEVICE A operator()(A logit) const { return limit > 0 ? limit * tanh(logit * per_limit) : logit; }
 
   // From the capped value, which may have been masked to -inf.
-  FASTOPS_DEVICE A slope(A z) const { return limit > 0 ? fmax(1 - (z * per_limit) * (z * per_limit), A(0)) : 1; }
+  FASTOPS_DEVICE A derivative(A z) const { return limit > 0 ? fmax(1 - (z * per_limit) * (z * per_limit), A(0)) : 1; }
 
   template <int N>
   FASTOPS_DEVICE Vec<A, N> operator()(const Vec<A, N>& logits) const {
@@ -23,7 +23,7 @@ struct SoftCap {
 
   template <int N>
   FASTOPS_DEVICE Vec<A, N> backward(const Vec<A, N>& grad_z, const Vec<A, N>& z) const {
-    return limit > 0 ? grad_z * z.map([&](A value) { return slope(value); }) : grad_z;
+    return limit > 0 ? grad_z * z.map([&](A value) { return derivative(value); }) : grad_z;
   }
 };
 

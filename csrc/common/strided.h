@@ -32,8 +32,8 @@ struct IndexSpace {
   IndexSpace(const Shape& shape, const std::array<const Strided*, kOperands>& operands) {
     std::vector<int> order(shape.size());
     std::iota(order.rbegin(), order.rend(), 0);
-    std::stable_sort(order.begin(), order.end(),
-                     [&](int a, int b) { return operands[0]->strides[a] < operands[0]->strides[b]; });
+    const auto is_inner = [&](int a, int b) { return operands[0]->strides[a] < operands[0]->strides[b]; };
+    if (!std::is_sorted(order.begin(), order.end(), is_inner)) std::stable_sort(order.begin(), order.end(), is_inner);
     for (int dim : order) {
       if (shape[dim] == 1) continue;
       bool continues = rank > 0;

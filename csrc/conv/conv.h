@@ -1,8 +1,11 @@
 // y[image, row, col, k] = bias[k] + sum over taps (r, s) and channels c of
 //                         x[image, rows.at(row, r), cols.at(col, s), c] * w[k, r, s, c]
 //
-// The input's gradient has the same form, so there are two jobs: this correlation, and the weight's gradient.
+// That is fprop. dgrad, the input's gradient, has the same form, so the only other kernel is wgrad, the weight's. In
+// three dimensions, planes are one more side.
 #pragma once
+
+#include <compare>
 
 #include "common/dtype.h"
 #include "common/gpu.h"
@@ -18,12 +21,13 @@ struct Axis {
 
   constexpr int at(int output, int tap = 0) const { return output * stride + offset + tap * dilation; }
   constexpr bool has_input(int index) const { return static_cast<unsigned>(index) < static_cast<unsigned>(inputs); }
+  auto operator<=>(const Axis&) const = default;
 };
 
 struct Pixel {
-  int image, row, col;
+  int image, row, col, plane = 0;
   constexpr Pixel operator+(const Pixel& other) const {
-    return {image + other.image, row + other.row, col + other.col};
+    return {image + other.image, row + other.row, col + other.col, plane + other.plane};
   }
 };
 
@@ -34,10 +38,11 @@ constexpr int vector_of(DType dtype) { return 16 / size_of(dtype); }
 // A filter is an image too: its pixels are the taps.
 struct Images {
   void* data;
-  int64_t image_stride, row_stride, col_stride, group_stride;
+  int64_t image_stride, row_stride, col_stride, group_stride, plane_stride;
 
   constexpr int64_t offset(const Pixel& pixel, int group = 0) const {
-    return pixel.image * image_stride + pixel.row * row_stride + pixel.col * col_stride + group * group_stride;
+    return pixel.image * image_stride + pixel.row * row_stride + pixel.col * col_stride + pixel.plane * plane_stride +
+           group * group_stride;
   }
   template <typename T>
   constexpr T* at(const Pixel& pixel, int group = 0) const {
@@ -54,13 +59,17 @@ struct Problem {
   Method method;
   int images, groups;
   int in_channels, out_channels;  // of one group
-  Axis rows, cols;
+  Axis rows, cols, planes = {1, 1, 1};
+  int merged = 1;  // Each group stands for so many of the layer's, and its filters are block-diagonal.
   Images x, w, y;
   bool transposed_filters = false;  // sm90 only: w is [c, r, s, k]
   Buffer bias;
   Buffer moments;  // Optional: [moment_parts()][count, mean, squared deviations][groups * out_channels]
 
-  constexpr int taps() const { return rows.taps * cols.taps; }
+  constexpr bool has_planes() const {
+    return planes.inputs > 1 || planes.outputs > 1 || planes.taps > 1 || planes.offset != 0;
+  }
+  constexpr int taps() const { return planes.taps * rows.taps * cols.taps; }
   constexpr int in_pitch() const { return round_up(in_channels, vector_of(dtype)); }
   constexpr int filter_size() const { return taps() * in_pitch(); }
   constexpr int64_t all_filters_size() const {
@@ -70,12 +79,12 @@ struct Problem {
 
 // Each step is planned first, so that the binding can allocate what it needs.
 int64_t moment_parts(const Gpu& gpu, const Problem& p);
-void correlate(const Gpu& gpu, const Problem& p);
+void fprop(const Gpu& gpu, const Problem& p);
 
 // Here y is the output's gradient. Each split of the pixels leaves a dense w in the accumulator's dtype, one after
 // another from w.data on.
-int weight_gradient_splits(const Gpu& gpu, const Problem& p);
-void weight_gradient(const Gpu& gpu, const Problem& p, int splits);
+int wgrad_splits(const Gpu& gpu, const Problem& p);
+void wgrad(const Gpu& gpu, const Problem& p, int splits);
 
 // Few enough for batch norm to merge in passing, and enough to spread merge_moments() over the GPU.
 constexpr int kMomentParts = 32;

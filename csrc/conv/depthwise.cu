@@ -94,7 +94,7 @@ constexpr int kGradientWidth = smaller(4, kVectorWidth<T>);
 // along the runs; further taps and channels go to further blocks.
 template <typename T, int kTaps>
 __global__ void __launch_bounds__(kMostGradientThreads, is_half<T> ? 2 : 1)
-    depthwise_weight_gradient_kernel(const __grid_constant__ Problem p, int splits) {
+    depthwise_wgrad_kernel(const __grid_constant__ Problem p, int splits) {
   constexpr int kWidth = kGradientWidth<T>;
   using A = Accumulator<T>;
   const uint32_t across = ceil_div(p.cols.taps, kTapCols), tap_tiles = across * ceil_div(p.rows.taps, kTaps);
@@ -155,7 +155,7 @@ int taps_per_window(const Problem& p) {
   return p.rows.stride == 1 && p.rows.dilation == 1 && p.rows.taps > 1 ? kSlidingTaps : 1;
 }
 
-void correlate_depthwise(const Gpu& gpu, const Problem& given) {
+void depthwise_fprop(const Gpu& gpu, const Problem& given) {
   const Problem p = upright(given);
   const int64_t threads = run_count(p) * ceil_div(p.in_channels, vector_of(p.dtype));
   with_float_type(p.dtype, [&]<typename T>(T) {
@@ -184,19 +184,18 @@ int depthwise_splits(const Gpu& gpu, const Problem& given) {
                 1);
 }
 
-void depthwise_weight_gradient(const Gpu& gpu, const Problem& given, int splits) {
+void depthwise_wgrad(const Gpu& gpu, const Problem& given, int splits) {
   const Problem p = upright(given);
   LaunchShape shape = gradient_shape(p);
   shape.blocks *= splits;
   with_float_type(p.dtype, [&]<typename T>(T) {
-    launch(taps_per_window(p) > 1 ? depthwise_weight_gradient_kernel<T, kSlidingTaps>
-                                  : depthwise_weight_gradient_kernel<T, 1>,
-           gpu, shape, p, splits);
+    launch(taps_per_window(p) > 1 ? depthwise_wgrad_kernel<T, kSlidingTaps> : depthwise_wgrad_kernel<T, 1>, gpu, shape,
+           p, splits);
   });
 }
 
 }  // namespace
 
-Launchers depthwise_launchers() { return {nullptr, correlate_depthwise, depthwise_splits, depthwise_weight_gradient}; }
+Launchers depthwise_launchers() { return {nullptr, depthwise_fprop, depthwise_splits, depthwise_wgrad}; }
 
 }  // namespace fastops::conv

@@ -4,7 +4,7 @@
 namespace fastops::conv {
 namespace {
 
-Problem forward(const Layer& layer, const Tensor& x, const Tensor& weight) {
+Problem fprop_problem(const Layer& layer, const Tensor& x, const Tensor& weight) {
   Problem p = layer.p;
   p.x = layer.images(x).for_reading();
   p.w = layer.filters(weight).for_reading();
@@ -12,7 +12,7 @@ Problem forward(const Layer& layer, const Tensor& x, const Tensor& weight) {
   return p;
 }
 
-// The inputs `first`, `first` + stride, ... all meet the same taps, so their gradient is a correlation of stride 1.
+// The inputs `first`, `first` + stride, ... all meet the same taps, so their gradient is an fprop of stride 1.
 struct Phase {
   int first, first_tap, tap_step;
   Axis axis;
@@ -35,49 +35,56 @@ std::vector<Phase> phases_of(const Axis& forward) {
   return phases;
 }
 
-// Every `row_step`-th row and `col_step`-th column, from `first` on.
-Images subsampled(Images images, DType dtype, const Pixel& first, int row_step, int col_step) {
+// Every `step`-th row, column and plane, from `first` on.
+Images subsampled(Images images, DType dtype, const Pixel& first, const Pixel& step) {
   images.data = static_cast<char*>(images.data) + images.offset(first) * size_of(dtype);
-  images.row_stride *= row_step, images.col_stride *= col_step;
+  images.row_stride *= step.row, images.col_stride *= step.col, images.plane_stride *= step.plane;
   return images;
 }
 
-void input_gradient(const Layer& layer, const Images& grad, const Tensor& weight, const Tensor& out) {
-  const Axis &rows = layer.p.rows, &cols = layer.p.cols;
+void dgrad(const Layer& layer, const Images& grad, const Tensor& weight, const MaybeTensor& bias, const Tensor& out) {
+  const Axis &rows = layer.p.rows, &cols = layer.p.cols, &planes = layer.p.planes;
   Problem p = layer.p;
   std::swap(p.in_channels, p.out_channels);
   p.x = grad;
-  p.transposed_filters = p.method == Method::sm90;
+  p.bias = layer.call.side_operand(bias, out.size(1), accumulator_of(p.dtype));
+  p.transposed_filters = p.method == Method::sm90 && size_of(p.dtype) == 2;
   const bool takes_weight = p.transposed_filters || layer.is_depthwise();
   const Staged filters =
       takes_weight ? layer.filters(weight) : Staged(layer.call, View::of_transposed_filters(weight, p.groups), p.dtype);
-  const Images all_taps = filters.for_reading();
+  Images all_taps = filters.for_reading();
+  if (takes_weight) all_taps.group_stride = p.in_channels * all_taps.image_stride;
 
   const Staged result = layer.images(out);
-  const std::vector<Phase> row_phases = phases_of(rows), col_phases = phases_of(cols);
+  const std::vector<Phase> row_phases = phases_of(rows), col_phases = phases_of(cols), plane_phases = phases_of(planes);
   const auto has_gaps = [](const Axis& axis, size_t phases) { return int(phases) < smaller(axis.stride, axis.inputs); };
-  if (has_gaps(rows, row_phases.size()) || has_gaps(cols, col_phases.size())) result.clear();
-  for (const Phase& row : row_phases) {
-    for (const Phase& col : col_phases) {
-      p.rows = row.axis, p.cols = col.axis;
-      p.w = subsampled(all_taps, p.dtype, {0, row.first_tap, col.first_tap}, row.tap_step, col.tap_step);
-      p.y = subsampled(result.for_writing(), p.dtype, {0, row.first, col.first}, rows.stride, cols.stride);
-      correlate(layer.call.gpu(), p);
+  if (has_gaps(rows, row_phases.size()) || has_gaps(cols, col_phases.size()) || has_gaps(planes, plane_phases.size()))
+    bias ? result.fill(*bias) : result.clear();
+  for (const Phase& plane : plane_phases) {
+    for (const Phase& row : row_phases) {
+      for (const Phase& col : col_phases) {
+        p.rows = row.axis, p.cols = col.axis, p.planes = plane.axis;
+        p.w = subsampled(all_taps, p.dtype, {0, row.first_tap, col.first_tap, plane.first_tap},
+                         {1, row.tap_step, col.tap_step, plane.tap_step});
+        p.y = subsampled(result.for_writing(), p.dtype, {0, row.first, col.first, plane.first},
+                         {1, rows.stride, cols.stride, planes.stride});
+        fprop(layer.call.gpu(), p);
+      }
     }
   }
   result.publish();
 }
 
-void filter_gradient(const Layer& layer, const Images& grad, const Tensor& x, const Tensor& out) {
+void wgrad(const Layer& layer, const Images& grad, const Tensor& x, const Tensor& out) {
   Problem p = layer.p;
   p.x = layer.images(x).for_reading(), p.y = grad;
   const Staged result = layer.filters(out);
-  layer.sum_weight_gradient(p, result.buffer());
+  layer.sum_wgrad(p, result.buffer());
   result.publish();
 }
 
 }  // namespace
 
-Passes direct_passes() { return {forward, input_gradient, filter_gradient}; }
+Passes direct_passes() { return {fprop_problem, dgrad, wgrad}; }
 
 }  // namespace fastops::conv

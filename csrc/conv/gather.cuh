@@ -5,6 +5,7 @@
 // 2 * pixels * out_channels * taps * in_channels operations.
 #pragma once
 
+#include "common/residency.h"
 #include "common/runtime/launch.cuh"
 #include "common/shared_tile.cuh"
 #include "conv/methods.h"
@@ -24,12 +25,13 @@ using WarpResults = Accumulator<T>[4][16];
 
 // A place along the dimension of taps and channels.
 struct FilterPlace {
-  int row, col, channel;
+  int plane, row, col, channel;
   bool exists;
 
   FASTOPS_DEVICE FilterPlace(const Problem& p, unsigned index) {
-    const unsigned pitch = p.in_pitch(), tap = index / pitch;
-    row = tap / p.cols.taps, col = tap % p.cols.taps, channel = index % pitch, exists = row < p.rows.taps;
+    const unsigned pitch = p.in_pitch(), tap = index / pitch, line = tap / p.cols.taps;
+    plane = p.planes.taps == 1 ? 0 : line / p.rows.taps, row = line - plane * p.rows.taps;
+    col = tap % p.cols.taps, channel = index % pitch, exists = int(tap) < p.taps();
   }
 };
 
@@ -81,7 +83,7 @@ struct Gather {
   }
 
   // m counts the pixels of a patch, n the output channels, and the depth taps and input channels.
-  static FASTOPS_DEVICE void correlate(const Problem& p, const Patches& patches) {
+  static FASTOPS_DEVICE void fprop(const Problem& p, const Patches& patches) {
     using OfX = TileShare<T, kGatherM, kDepth, kThreads>;
     using OfW = TileShare<T, kN, kDepth, kThreads>;
     const uint32_t tiles = ceil_div(p.out_channels, kN), patch = blockIdx.x / tiles / p.groups;
@@ -93,25 +95,26 @@ struct Gather {
     FASTOPS_UNROLL
     for (int i = 0; i < OfX::kCount; ++i) {
       const Pixel mine = corner + patches.within(OfX::row(i)), pixel = patches.has(mine) ? mine : corner;
-      origins[i] = {pixel.image, p.rows.at(pixel.row), p.cols.at(pixel.col)};
+      origins[i] = {pixel.image, p.rows.at(pixel.row), p.cols.at(pixel.col), p.planes.at(corner.plane)};
       sources[i] = p.x.at<T>(origins[i], group);
     }
 
     WarpResults<T> results = {};
     multiply<false>(results, ceil_div(p.filter_size(), kDepth), [&](int step, auto& stage) FASTOPS_INLINE {
       const FilterPlace place(p, step * kDepth + OfX::col());
-      const Pixel shift{0, place.row * p.rows.dilation, place.col * p.cols.dilation};
+      const Pixel shift{0, place.row * p.rows.dilation, place.col * p.cols.dilation, place.plane * p.planes.dilation};
+      const bool has_plane = place.exists && p.planes.has_input(p.planes.at(corner.plane, place.plane));
       const int64_t offset = p.x.offset(shift) + place.channel;
       FASTOPS_UNROLL
       for (int i = 0; i < OfX::kCount; ++i) {
         const Pixel pixel = origins[i] + shift;
         OfX::fill(stage.a, i, sources[i] + offset,
-                  place.exists && p.rows.has_input(pixel.row) && p.cols.has_input(pixel.col));
+                  has_plane && p.rows.has_input(pixel.row) && p.cols.has_input(pixel.col));
       }
       FASTOPS_UNROLL
       for (int i = 0; i < OfW::kCount; ++i) {
         const int filter = first_channel + OfW::row(i);
-        OfW::fill(stage.b, i, p.w.at<T>({filter, place.row, place.col}, group) + place.channel,
+        OfW::fill(stage.b, i, p.w.at<T>({filter, place.row, place.col, place.plane}, group) + place.channel,
                   place.exists && filter < p.out_channels);
       }
     });
@@ -162,7 +165,7 @@ struct Gather {
   }
 
   // m counts taps and input channels, n the output channels, and the depth the pixels of one patch after another.
-  static FASTOPS_DEVICE void weight_gradient(const Problem& p, const Patches& patches, int splits) {
+  static FASTOPS_DEVICE void wgrad(const Problem& p, const Patches& patches, int splits) {
     using OfX = TileShare<T, kDepth, kGatherM, kThreads>;
     using OfY = TileShare<T, kDepth, kN, kThreads>;
     const int size = p.filter_size();
@@ -176,12 +179,14 @@ struct Gather {
     WarpResults<T> results = {};
     multiply<true>(results, split.count, [&](int step, auto& stage) FASTOPS_INLINE {
       const Pixel corner = patches.corner(split.first + step);
+      const int plane = p.planes.at(corner.plane, place.plane);
+      const bool has_plane = place.exists && p.planes.has_input(plane);
       FASTOPS_UNROLL
       for (int i = 0; i < OfX::kCount; ++i) {
         const Pixel pixel = corner + patches.within(OfX::row(i));
-        const Pixel source{pixel.image, p.rows.at(pixel.row, place.row), p.cols.at(pixel.col, place.col)};
+        const Pixel source{pixel.image, p.rows.at(pixel.row, place.row), p.cols.at(pixel.col, place.col), plane};
         const bool exists =
-            place.exists && patches.has(pixel) && p.rows.has_input(source.row) && p.cols.has_input(source.col);
+            has_plane && patches.has(pixel) && p.rows.has_input(source.row) && p.cols.has_input(source.col);
         OfX::fill(stage.a, i, p.x.at<T>(source, group) + place.channel, exists);
       }
       FASTOPS_UNROLL
@@ -203,15 +208,14 @@ struct Gather {
 
 template <typename T, typename Product, int kN>
 __global__ void __launch_bounds__(2 * kN, 1)
-    gather_correlate_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches) {
-  if constexpr (Product::kIsAvailable) Gather<T, Product, kN>::correlate(p, patches);
+    gather_fprop_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches) {
+  if constexpr (Product::kIsAvailable) Gather<T, Product, kN>::fprop(p, patches);
 }
 
 template <typename T, typename Product, int kN>
 __global__ void __launch_bounds__(2 * kN, 1)
-    gather_weight_gradient_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches,
-                                  int splits) {
-  if constexpr (Product::kIsAvailable) Gather<T, Product, kN>::weight_gradient(p, patches, splits);
+    gather_wgrad_kernel(const __grid_constant__ Problem p, const __grid_constant__ Patches patches, int splits) {
+  if constexpr (Product::kIsAvailable) Gather<T, Product, kN>::wgrad(p, patches, splits);
 }
 
 // Product::with_tile(p, visit) calls visit(T{}, Constant<kN>{}).
@@ -222,37 +226,39 @@ struct GatherLaunchers {
     return {.blocks = blocks, .threads = 2 * kN, .shared_bytes = Gather<T, Product, kN>::kSharedBytes};
   }
 
-  static int64_t gradient_tiles(const Problem& p, int n) {
+  static int64_t wgrad_tiles(const Problem& p, int n) {
     return int64_t{p.groups} * ceil_div(p.out_channels, n) * ceil_div(p.filter_size(), kGatherM);
   }
 
   static int64_t moment_parts(const Gpu&, const Problem& p) { return 2 * choose_patches(p, kGatherM).count(); }
 
-  static void correlate(const Gpu& gpu, const Problem& p) {
+  static void fprop(const Gpu& gpu, const Problem& p) {
     const Patches patches = choose_patches(p, kGatherM);
     Product::with_tile(p, [&]<typename T, int kN>(T, Constant<kN>) {
       const int64_t blocks = patches.count() * p.groups * ceil_div(p.out_channels, kN);
-      launch(gather_correlate_kernel<T, Product, kN>, gpu, shape<T, kN>(blocks), p, patches);
+      launch(gather_fprop_kernel<T, Product, kN>, gpu, shape<T, kN>(blocks), p, patches);
     });
   }
 
-  static int weight_gradient_splits(const Gpu& gpu, const Problem& p) {
+  static int wgrad_splits(const Gpu& gpu, const Problem& p) {
     int splits;
     Product::with_tile(p, [&]<typename T, int kN>(T, Constant<kN>) {
-      splits = choose_splits(p, choose_patches(p, kStageDepth<T>), gradient_tiles(p, kN), 2 * gpu.multiprocessors,
-                             Product::kClocksPerStage);
+      // Where a multiprocessor holds one block and not two, that has all of it.
+      const int resident = smaller(blocks_that_fit(gpu, Gather<T, Product, kN>::kSharedBytes), 2);
+      splits = choose_splits(p, choose_patches(p, kStageDepth<T>), wgrad_tiles(p, kN), resident * gpu.multiprocessors,
+                             Product::kClocksPerStage * resident / 2);
     });
     return splits;
   }
 
-  static void weight_gradient(const Gpu& gpu, const Problem& p, int splits) {
+  static void wgrad(const Gpu& gpu, const Problem& p, int splits) {
     Product::with_tile(p, [&]<typename T, int kN>(T, Constant<kN>) {
-      launch(gather_weight_gradient_kernel<T, Product, kN>, gpu, shape<T, kN>(splits * gradient_tiles(p, kN)), p,
+      launch(gather_wgrad_kernel<T, Product, kN>, gpu, shape<T, kN>(splits * wgrad_tiles(p, kN)), p,
              choose_patches(p, kStageDepth<T>), splits);
     });
   }
 
-  static Launchers all() { return {moment_parts, correlate, weight_gradient_splits, weight_gradient}; }
+  static Launchers all() { return {moment_parts, fprop, wgrad_splits, wgrad}; }
 };
 
 }  // namespace fastops::conv

@@ -8,16 +8,19 @@ namespace fastops::conv {
 // The layer's sizes, and the ways in which its operands are staged.
 struct Layer {
   Call& call;
-  Problem p;  // of the forward pass, without its operands
+  Problem p;  // of fprop, without its operands
   Path path;  // the best that the GPU and the dtype allow
 
   bool is_depthwise() const { return p.method == Method::depthwise; }
 
-  // TMA steps over at most 8 pixels, and its boxes would run from one group into the next.
+  // TMA steps over at most 8 pixels, and has one dimension to spare, for groups or for planes. Each tap takes a whole
+  // stage there, which a few channels would waste.
   Method method_for(const Problem& product) const {
     if (is_depthwise()) return Method::depthwise;
     if (path == Path::simt) return Method::simt;
-    const bool fits_tma = product.groups == 1 && larger(product.rows.stride, product.cols.stride) <= 8;
+    const bool suits_planes = product.groups == 1 && product.in_channels > 8;
+    const bool fits_tma =
+        larger(product.rows.stride, product.cols.stride) <= 8 && (!product.has_planes() || suits_planes);
     return path == Path::sm90 && fits_tma ? Method::sm90 : Method::sm80;
   }
 
@@ -27,15 +30,15 @@ struct Layer {
     return {call, is_depthwise() ? View::of_transposed_filters(weight) : View::of_images(weight), p.dtype};
   }
 
-  // Runs weight_gradient(), and adds its splits into `out`.
-  void sum_weight_gradient(Problem product, Buffer out) const {
-    const int splits = weight_gradient_splits(call.gpu(), product);
+  // Runs wgrad(), and adds its splits into `out`.
+  void sum_wgrad(Problem product, Buffer out) const {
+    const int splits = wgrad_splits(call.gpu(), product);
     const int64_t count = splits * product.all_filters_size();
     const Buffer partial = call.workspace(count, accumulator_of(p.dtype));
     // The depthwise kernel leaves the padding of its channels unwritten, and the sum would read it.
     if (is_depthwise() && product.in_pitch() != product.in_channels) fill_with_zeros(call.gpu(), partial, count);
     product.w.data = partial.data;
-    weight_gradient(call.gpu(), product, splits);
+    wgrad(call.gpu(), product, splits);
     sum_rows(call.gpu(), partial, splits, product.all_filters_size(), 1, out);
   }
 };
@@ -43,9 +46,10 @@ struct Layer {
 // One way to compute a layer. `weight` has the layer's dtype, and `grad` is the output's gradient.
 struct Passes {
   // Gives the problem without its y, bias and moments.
-  Problem (*forward)(const Layer&, const Tensor& x, const Tensor& weight);
-  void (*input_gradient)(const Layer&, const Images& grad, const Tensor& weight, const Tensor& out);
-  void (*weight_gradient)(const Layer&, const Images& grad, const Tensor& x, const Tensor& out);
+  Problem (*fprop_problem)(const Layer&, const Tensor& x, const Tensor& weight);
+  // With a bias, this is the forward pass of a transposed convolution.
+  void (*dgrad)(const Layer&, const Images& grad, const Tensor& weight, const MaybeTensor& bias, const Tensor& out);
+  void (*wgrad)(const Layer&, const Images& grad, const Tensor& x, const Tensor& out);
 };
 
 Passes direct_passes();

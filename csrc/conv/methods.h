@@ -7,14 +7,17 @@ namespace fastops::conv {
 
 struct Launchers {
   int64_t (*moment_parts)(const Gpu&, const Problem&);  // null for a method that takes no moments
-  void (*correlate)(const Gpu&, const Problem&);
-  int (*weight_gradient_splits)(const Gpu&, const Problem&);
-  void (*weight_gradient)(const Gpu&, const Problem&, int splits);
+  void (*fprop)(const Gpu&, const Problem&);
+  int (*wgrad_splits)(const Gpu&, const Problem&);
+  void (*wgrad)(const Gpu&, const Problem&, int splits);
 };
 
 Launchers simt_launchers();
 Launchers sm80_launchers();
 Launchers sm90_launchers();
 Launchers depthwise_launchers();
+
+// Follows an fprop of merged groups.
+void recompute_nans(const Gpu& gpu, const Problem& p);
 
 }  // namespace fastops::conv

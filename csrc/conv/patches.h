@@ -1,7 +1,7 @@
 // Cuts the output's pixels into patches: boxes of columns, images and rows, each side a power of two.
 //
 // A box is what TMA moves, and a pixel's place in it is a few bit fields. Images make up for odd sides: 7 x 7 maps go
-// one pixel of many images at a time, with nothing wasted.
+// one pixel of many images at a time, with nothing wasted. A patch lies in one plane.
 #pragma once
 
 #include "conv/conv.h"
@@ -20,11 +20,12 @@ struct Patches {
 
   constexpr uint32_t across() const { return (end.col + cols() - 1) >> col_bits; }
   constexpr uint32_t down() const { return (end.row + rows() - 1) >> row_bits; }
-  constexpr int64_t count() const { return int64_t{across()} * down() * ceil_div(end.image, images()); }
+  constexpr int64_t count() const { return int64_t{across()} * down() * end.plane * ceil_div(end.image, images()); }
 
   constexpr Pixel corner(uint32_t patch) const {
-    const uint32_t line = patch / across();
-    return {int(line / down()) << image_bits, int(line % down()) << row_bits, int(patch % across()) << col_bits};
+    const uint32_t line = patch / across(), slab = line / down(), stack = end.plane == 1 ? slab : slab / end.plane;
+    return {int(stack) << image_bits, int(line % down()) << row_bits, int(patch % across()) << col_bits,
+            int(slab - stack * end.plane)};
   }
 
   constexpr Pixel within(int index) const {
@@ -53,11 +54,12 @@ constexpr double kUnusable = 1e30;
 template <typename Cost>
 Patches choose_patches(const Problem& p, int pixels, Cost&& cost) {
   const int bits = __builtin_ctz(pixels);
+  const Pixel end{p.images, p.rows.outputs, p.cols.outputs, p.planes.outputs};
   Patches best{};
   double least = -1;
   for (int col_bits = bits; col_bits >= 0; --col_bits) {
     for (int row_bits = bits - col_bits; row_bits >= 0; --row_bits) {
-      const Patches shape{col_bits, bits - col_bits - row_bits, row_bits, {p.images, p.rows.outputs, p.cols.outputs}};
+      const Patches shape{col_bits, bits - col_bits - row_bits, row_bits, end};
       const double total = double(shape.count()) * cost(shape);
       if (least < 0 || total < least) best = shape, least = total;
     }

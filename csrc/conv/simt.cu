@@ -20,8 +20,8 @@ struct FmaProduct {
     constexpr int kRun = smaller(4, kVectorWidth<T>);
     // In float32, one long chain of additions would lose more than PyTorch's blocked sums do.
     constexpr bool kSumsApart = std::is_same_v<T, float>;
-    A of_stage[4][16] = {};
-    auto& sums = kSumsApart ? of_stage : results;
+    A stage_sums[4][16] = {};
+    auto& sums = kSumsApart ? stage_sums : results;
 #pragma unroll 1
     for (int k = 0; k < kStageDepth<T>; k += kRun) {
       const auto run = [&](const auto& tile, int outer) FASTOPS_INLINE {
@@ -46,7 +46,7 @@ struct FmaProduct {
     }
     if constexpr (kSumsApart) {
       FASTOPS_UNROLL
-      for (int i = 0; i < 64; ++i) results[i / 16][i % 16] += of_stage[i / 16][i % 16];
+      for (int i = 0; i < 64; ++i) results[i / 16][i % 16] += stage_sums[i / 16][i % 16];
     }
   }
 };

@@ -9,10 +9,9 @@ struct MmaProduct {
 
   template <typename Visit>
   static void with_tile(const Problem& p, Visit&& visit) {
-    const auto with_width = [&](auto element) {
+    with_tensor_core_type(p.dtype, [&](auto element) {
       p.out_channels <= 64 ? visit(element, Constant<64>{}) : visit(element, Constant<128>{});
-    };
-    p.dtype == DType::f32 ? with_width(float{}) : with_half_type(p.dtype, with_width);
+    });
   }
 
   template <bool kTransposed, typename Stage>

@@ -14,17 +14,17 @@ FASTOPS_DEVICE Pixel pixel_at(uint64_t index, uint32_t rows, uint32_t cols) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kStemThreads) fold_kernel(Planes planes, Axis rows, Axis cols, T* cells) {
+__global__ void __launch_bounds__(kStemThreads) fold_kernel(StridedImages tensor, Axis rows, Axis cols, T* cells) {
   const Pixel cell = pixel_at(thread_in_grid(), rows.outputs, cols.outputs);
-  if (cell.image >= planes.images) return;
+  if (cell.image >= tensor.images) return;
   const Pixel top{cell.image, rows.at(cell.row), cols.at(cell.col)};
-  const T* source = planes.buffer.as<T>() + planes.offset(top);
+  const T* source = tensor.buffer.as<T>() + tensor.offset(top);
   T values[kCellSize];
   FASTOPS_UNROLL
   for (int j = 0, i = 0, c = 0; j < kCellSize; ++j) {
     const bool exists = i < rows.taps && rows.has_input(top.row + i) && cols.has_input(top.col);
-    values[j] = exists ? source[i * planes.row_stride + c * planes.channel_stride] : T{};
-    if (++c == planes.channels) c = 0, ++i;
+    values[j] = exists ? source[i * tensor.row_stride + c * tensor.channel_stride] : T{};
+    if (++c == tensor.channels) c = 0, ++i;
   }
   Packed<T, kCellSize> packed{};
   FASTOPS_UNROLL
@@ -33,23 +33,24 @@ __global__ void __launch_bounds__(kStemThreads) fold_kernel(Planes planes, Axis 
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kStemThreads) unfold_kernel(Images blocks, int height, int width, Planes planes) {
-  const Pixel pixel = pixel_at(thread_in_grid(), planes.rows, planes.cols);
-  if (pixel.image >= planes.images) return;
+__global__ void __launch_bounds__(kStemThreads)
+    unfold_kernel(Images blocks, int height, int width, StridedImages tensor) {
+  const Pixel pixel = pixel_at(thread_in_grid(), tensor.rows, tensor.cols);
+  if (pixel.image >= tensor.images) return;
   const T* source = blocks.at<T>({pixel.image, pixel.row / height, pixel.col / width}) +
-                    (pixel.row % height * width + pixel.col % width) * planes.channels;
+                    (pixel.row % height * width + pixel.col % width) * tensor.channels;
   T values[kMostStemChannels];
   FASTOPS_UNROLL
-  for (int c = 0; c < kMostStemChannels; ++c) values[c] = c < planes.channels ? source[c] : T{};
+  for (int c = 0; c < kMostStemChannels; ++c) values[c] = c < tensor.channels ? source[c] : T{};
   FASTOPS_UNROLL
   for (int c = 0; c < kMostStemChannels; ++c) {
-    if (c < planes.channels) planes.buffer.as<T>()[planes.offset(pixel) + c * planes.channel_stride] = values[c];
+    if (c < tensor.channels) tensor.buffer.as<T>()[tensor.offset(pixel) + c * tensor.channel_stride] = values[c];
   }
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kStemThreads)
-    spread_filters_kernel(Planes weight, BlockSide rows, BlockSide cols, T* filters) {
+    spread_filters_kernel(StridedImages weight, BlockSide rows, BlockSide cols, T* filters) {
   const int pitch = round_up(weight.images, kVectorWidth<T>), k = thread_in_grid() % pitch;
   const Pixel tap = pixel_at(thread_in_grid() / pitch, rows.backward.taps, cols.backward.taps);
   const int c = tap.image % weight.channels, pixel = tap.image / weight.channels;
@@ -64,20 +65,21 @@ static LaunchShape threads_for(int64_t count) {
   return {.blocks = ceil_div(count, kStemThreads), .threads = kStemThreads};
 }
 
-void fold(const Gpu& gpu, const Planes& planes, const Axis& rows, const Axis& cols, void* cells) {
-  const LaunchShape shape = threads_for(int64_t{planes.images} * rows.outputs * cols.outputs);
-  with_float_type(planes.buffer.dtype, [&]<typename T>(T) {
-    launch(fold_kernel<T>, gpu, shape, planes, rows, cols, static_cast<T*>(cells));
+void fold(const Gpu& gpu, const StridedImages& tensor, const Axis& rows, const Axis& cols, void* cells) {
+  const LaunchShape shape = threads_for(int64_t{tensor.images} * rows.outputs * cols.outputs);
+  with_float_type(tensor.buffer.dtype, [&]<typename T>(T) {
+    launch(fold_kernel<T>, gpu, shape, tensor, rows, cols, static_cast<T*>(cells));
   });
 }
 
-void unfold(const Gpu& gpu, const Images& blocks, int height, int width, const Planes& planes) {
-  const LaunchShape shape = threads_for(int64_t{planes.images} * planes.rows * planes.cols);
-  with_float_type(planes.buffer.dtype,
-                  [&]<typename T>(T) { launch(unfold_kernel<T>, gpu, shape, blocks, height, width, planes); });
+void unfold(const Gpu& gpu, const Images& blocks, int height, int width, const StridedImages& tensor) {
+  const LaunchShape shape = threads_for(int64_t{tensor.images} * tensor.rows * tensor.cols);
+  with_float_type(tensor.buffer.dtype,
+                  [&]<typename T>(T) { launch(unfold_kernel<T>, gpu, shape, blocks, height, width, tensor); });
 }
 
-void spread_filters(const Gpu& gpu, const Planes& weight, const BlockSide& rows, const BlockSide& cols, void* filters) {
+void spread_filters(const Gpu& gpu, const StridedImages& weight, const BlockSide& rows, const BlockSide& cols,
+                    void* filters) {
   const int64_t taps = int64_t{rows.size} * cols.size * weight.channels * rows.backward.taps * cols.backward.taps;
   with_float_type(weight.buffer.dtype, [&]<typename T>(T) {
     const LaunchShape shape = threads_for(taps * round_up(weight.images, kVectorWidth<T>));

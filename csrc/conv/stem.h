@@ -12,7 +12,7 @@ namespace fastops::conv {
 constexpr int kCellSize = 8, kMostStemChannels = 4;
 
 // [images, channels, rows, cols], with any strides.
-struct Planes {
+struct StridedImages {
   Buffer buffer;
   int images, channels, rows, cols;
   int64_t image_stride, channel_stride, row_stride, col_stride;
@@ -22,12 +22,12 @@ struct Planes {
   }
 };
 
-// cells[image, row, col, i * channels + c] = planes[image, c, rows.at(row, i), cols.at(col)], or zero
-void fold(const Gpu& gpu, const Planes& planes, const Axis& rows, const Axis& cols, void* cells);
+// cells[image, row, col, i * channels + c] = tensor[image, c, rows.at(row, i), cols.at(col)], or zero
+void fold(const Gpu& gpu, const StridedImages& tensor, const Axis& rows, const Axis& cols, void* cells);
 
-// planes[image, c, row, col] =
+// tensor[image, c, row, col] =
 //     blocks[image, row / height, col / width, (row % height * width + col % width) * channels + c]
-void unfold(const Gpu& gpu, const Images& blocks, int height, int width, const Planes& planes);
+void unfold(const Gpu& gpu, const Images& blocks, int height, int width, const StridedImages& tensor);
 
 // One side of the blocks in which a stem's input gradient is computed.
 struct BlockSide {
@@ -41,6 +41,7 @@ struct BlockSide {
 
 // filters[(i * cols.size + j) * channels + c, r, s, k] =
 //     weight[k, c, rows.layer_tap(i, r), cols.layer_tap(j, s)], or zero
-void spread_filters(const Gpu& gpu, const Planes& weight, const BlockSide& rows, const BlockSide& cols, void* filters);
+void spread_filters(const Gpu& gpu, const StridedImages& weight, const BlockSide& rows, const BlockSide& cols,
+                    void* filters);
 
 }  // namespace fastops::conv

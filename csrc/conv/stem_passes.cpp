@@ -5,10 +5,11 @@
 namespace fastops::conv {
 namespace {
 
-Planes planes_of(const Call& call, const Tensor& tensor) {
+StridedImages strided_images(const Call& call, const Tensor& tensor) {
   const auto sizes = tensor.sizes(), strides = tensor.strides();
-  return {call.buffer(tensor), int(sizes[0]), int(sizes[1]), int(sizes[2]), int(sizes[3]),
-          strides[0],          strides[1],    strides[2],    strides[3]};
+  const int row = sizes.size() - 2;
+  return {call.buffer(tensor), int(sizes[0]), int(sizes[1]), int(sizes[row]), int(sizes[row + 1]),
+          strides[0],          strides[1],    strides[row],  strides[row + 1]};
 }
 
 Images new_images(const Layer& layer, int64_t images, int rows, int cols, int pitch) {
@@ -34,27 +35,27 @@ Problem folded(const Layer& layer, const Tensor& x) {
   const int cells_across = (cols.outputs - 1) * cols.stride + cols.taps;
   p.x = new_images(layer, p.images, p.rows.inputs, cells_across, kCellSize);
   p.x.col_stride *= cols.stride;
-  fold(layer.call.gpu(), planes_of(layer.call, x), {rows.inputs, p.rows.inputs, stacked, step, rows.offset},
+  fold(layer.call.gpu(), strided_images(layer.call, x), {rows.inputs, p.rows.inputs, stacked, step, rows.offset},
        {cols.inputs, cells_across, 1, 1, cols.offset}, p.x.data);
   return p;
 }
 
-Problem forward(const Layer& layer, const Tensor& x, const Tensor& weight) {
+Problem fprop_problem(const Layer& layer, const Tensor& x, const Tensor& weight) {
   const int height = layer.p.rows.taps, width = layer.p.cols.taps, stacked = rows_per_cell(layer.p);
   Problem p = folded(layer, x);
   p.w = new_images(layer, p.out_channels, p.rows.taps, 1, p.in_channels);
-  fold(layer.call.gpu(), planes_of(layer.call, weight), {height, p.rows.taps, stacked, stacked}, {width, width, 1},
+  fold(layer.call.gpu(), strided_images(layer.call, weight), {height, p.rows.taps, stacked, stacked}, {width, width, 1},
        p.w.data);
   return p;
 }
 
-void filter_gradient(const Layer& layer, const Images& grad, const Tensor& x, const Tensor& out) {
+void wgrad(const Layer& layer, const Images& grad, const Tensor& x, const Tensor& out) {
   Problem p = folded(layer, x);
   p.y = grad;
   const Buffer cells = layer.call.workspace(p.all_filters_size(), dtype_of(out));
-  layer.sum_weight_gradient(p, cells);
+  layer.sum_wgrad(p, cells);
   unfold(layer.call.gpu(), dense_images(cells.data, p.rows.taps, layer.p.cols.taps, kCellSize), rows_per_cell(layer.p),
-         1, planes_of(layer.call, out));
+         1, strided_images(layer.call, out));
 }
 
 // Blocks that span `strides` strides of the layer.
@@ -67,7 +68,7 @@ BlockSide block_side(const Axis& forward, int strides) {
   return {size, forward, {forward.outputs, ceil_div(forward.inputs, size), last - first + 1, strides, first}};
 }
 
-void input_gradient(const Layer& layer, const Images& grad, const Tensor& weight, const Tensor& out) {
+void dgrad(const Layer& layer, const Images& grad, const Tensor& weight, const MaybeTensor& bias, const Tensor& out) {
   constexpr int kTileChannels = 64, kLongestStride = 8;
   Problem p = layer.p;
   const int smallest = p.rows.stride * p.cols.stride * p.in_channels;
@@ -77,13 +78,17 @@ void input_gradient(const Layer& layer, const Images& grad, const Tensor& weight
   p.rows = rows.backward, p.cols = cols.backward;
   p.method = layer.method_for(p);
   p.x = grad;
+  if (bias) {  // once for each pixel of a block
+    const Tensor repeated = view_of(*bias, {rows.size * cols.size, bias->numel()}, {0, bias->stride(0)});
+    p.bias = layer.call.side_operand(repeated, p.out_channels, accumulator_of(p.dtype));
+  }
   p.w = new_images(layer, p.out_channels, p.rows.taps, p.cols.taps, p.in_pitch());
   p.y = new_images(layer, p.images, p.rows.outputs, p.cols.outputs, round_up(p.out_channels, vector_of(p.dtype)));
 
   const Gpu& gpu = layer.call.gpu();
-  spread_filters(gpu, planes_of(layer.call, weight), rows, cols, p.w.data);
-  correlate(gpu, p);
-  unfold(gpu, p.y, rows.size, cols.size, planes_of(layer.call, out));
+  spread_filters(gpu, strided_images(layer.call, weight), rows, cols, p.w.data);
+  fprop(gpu, p);
+  unfold(gpu, p.y, rows.size, cols.size, strided_images(layer.call, out));
 }
 
 }  // namespace
@@ -92,10 +97,10 @@ void input_gradient(const Layer& layer, const Images& grad, const Tensor& weight
 bool is_stem(const Layer& layer) {
   const Problem& p = layer.p;
   const auto is_gapless = [](const Axis& axis) { return axis.dilation == 1 && axis.stride <= axis.taps; };
-  return !layer.is_depthwise() && p.groups == 1 && p.in_channels <= kMostStemChannels && is_gapless(p.rows) &&
-         is_gapless(p.cols);
+  return !layer.is_depthwise() && p.groups == 1 && p.merged == 1 && !p.has_planes() &&
+         p.in_channels <= kMostStemChannels && is_gapless(p.rows) && is_gapless(p.cols);
 }
 
-Passes stem_passes() { return {forward, input_gradient, filter_gradient}; }
+Passes stem_passes() { return {fprop_problem, dgrad, wgrad}; }
 
 }  // namespace fastops::conv

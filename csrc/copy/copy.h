@@ -11,11 +11,12 @@ namespace fastops {
 void copy(const Gpu& gpu, const Shape& shape, const Strided& out, const Strided& source);
 
 struct Part {
-  Buffer buffer;
+  Buffer source;
+  void* out;
   int64_t size;
 };
 
-// Of float types that accumulate alike.
-void join(const Gpu& gpu, Buffer out, std::span<const Part> parts);
+// Contiguous arrays, between float types that accumulate alike.
+void copy_parts(const Gpu& gpu, DType out_dtype, std::span<const Part> parts);
 
 }  // namespace fastops

@@ -9,16 +9,16 @@ Mask mask_of(Call& call, const Tensor& seed, double probability) {
   return {call.contiguous(seed, 1, DType::i64).as<int64_t>(), probability};
 }
 
-Tensor drop(Tensor x, Tensor seed, double probability) {
-  Call call("drop", x);
+Tensor dropout(Tensor x, Tensor seed, double probability) {
+  Call call("dropout", x);
   Tensor y = call.empty(shape_of(x), dtype_of(x));
   drop_elements(call.gpu(), mask_of(call, seed, probability), call.buffer(y), call.contiguous(x, x.numel()), x.numel());
   return y;
 }
 
 // One decision for each index into the first two dimensions.
-Tensor drop_channels(Tensor x, Tensor seed, double probability) {
-  Call call("drop_channels", x);
+Tensor dropout2d(Tensor x, Tensor seed, double probability) {
+  Call call("dropout2d", x);
   call.require(x.dim() >= 2, "at least two dimensions");
   const Shape shape = shape_of(x);
   Shape groups(shape.size(), 1);
@@ -33,8 +33,8 @@ Tensor drop_channels(Tensor x, Tensor seed, double probability) {
 }  // namespace
 
 FASTOPS_KERNELS(library) {
-  library.impl("drop", TORCH_BOX(&drop));
-  library.impl("drop_channels", TORCH_BOX(&drop_channels));
+  library.impl("dropout", TORCH_BOX(&dropout));
+  library.impl("dropout2d", TORCH_BOX(&dropout2d));
 }
 
 }  // namespace fastops

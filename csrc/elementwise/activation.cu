@@ -17,10 +17,10 @@ struct Activate {
   FASTOPS_DEVICE void choose(Visit&& visit) const {
     with_curve(kind, alpha, threshold, [&](auto curve) FASTOPS_INLINE {
       if constexpr (kBackward) {
-        // A slope of zero also stops an infinite gradient, as in PyTorch.
+        // A derivative of zero also stops an infinite gradient, as in PyTorch.
         visit([=](A grad_y, auto... addends) {
-          const A slope = curve((addends + ...)).slope;
-          return slope == 0 ? slope : grad_y * slope;
+          const A derivative = curve((addends + ...)).derivative;
+          return derivative == 0 ? derivative : grad_y * derivative;
         });
       } else {
         visit([=](auto... addends) { return curve((addends + ...)).value; });

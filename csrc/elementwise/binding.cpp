@@ -86,7 +86,7 @@ Shape broadcast_shape(Shape a, Shape b) {
 
 template <auto launcher>
 Tensor commutative(Tensor a, Tensor b) {
-  Call call(launcher == add ? "plus" : "times", a);
+  Call call(launcher == add ? "add" : "mul", a);
   const Shape shape = broadcast_shape(shape_of(a), shape_of(b));
   const bool b_is_wider = size_of(dtype_of(b)) > size_of(dtype_of(a));
   const Tensor &wide = b_is_wider ? b : a, &other = b_is_wider ? a : b;
@@ -103,8 +103,8 @@ FASTOPS_KERNELS(library) {
   library.impl("activation_backward", TORCH_BOX(&activation_backward));
   library.impl("gated_activation", TORCH_BOX(&gated_activation));
   library.impl("gated_activation_backward", TORCH_BOX(&gated_activation_backward));
-  library.impl("plus", TORCH_BOX(&commutative<add>));
-  library.impl("times", TORCH_BOX(&commutative<mul>));
+  library.impl("add", TORCH_BOX(&commutative<add>));
+  library.impl("mul", TORCH_BOX(&commutative<mul>));
 }
 
 }  // namespace fastops

@@ -1,5 +1,5 @@
-// Every activation, as its value and its slope. A new one is a case in with_curve(), and a line in each of CurveKind,
-// kCurveNames and curves.py.
+// Every activation, as its value and its derivative. A new one is a case in with_curve(), and a line in each of
+// CurveKind, kCurveNames and curves.py.
 #pragma once
 
 #include "common/activation.cuh"
@@ -39,6 +39,7 @@ FASTOPS_DEVICE void with_curve(CurveKind kind, A alpha, A threshold, Visit&& vis
   constexpr A kSixth = 1.0 / 6;
   switch (kind) {
     case CurveKind::relu: return visit([](A x) { return Relu::at(x); });
+    case CurveKind::relu2: return visit([](A x) { return Relu2::at(x); });
     case CurveKind::gelu: return visit([](A x) { return Gelu::at(x); });
     case CurveKind::gelu_tanh: return visit([](A x) { return GeluTanh::at(x); });
     case CurveKind::silu: return visit([](A x) { return Silu::at(x); });

@@ -10,6 +10,7 @@ namespace fastops {
 // The activations, and their names in the same order.
 enum class CurveKind {
   relu,
+  relu2,
   relu6,
   leaky_relu,
   elu,
@@ -22,16 +23,16 @@ enum class CurveKind {
   tanh,
   hardswish,
   hardsigmoid,
-  sigmoid_output,  // These two give the slope from an output, which is what PyTorch keeps.
+  sigmoid_output,  // These two give the derivative from an output, which is what PyTorch keeps.
   tanh_output
 };
-constexpr const char* kCurveNames[] = {"relu",        "relu6",          "leaky_relu", "elu",     "gelu", "gelu_tanh",
-                                       "silu",        "mish",           "softplus",   "sigmoid", "tanh", "hardswish",
-                                       "hardsigmoid", "sigmoid_output", "tanh_output"};
+constexpr const char* kCurveNames[] = {"relu",      "relu2",       "relu6",          "leaky_relu", "elu",     "gelu",
+                                       "gelu_tanh", "silu",        "mish",           "softplus",   "sigmoid", "tanh",
+                                       "hardswish", "hardsigmoid", "sigmoid_output", "tanh_output"};
 
 struct Curve {
   CurveKind kind;
-  double alpha = 0;      // leaky_relu's slope, elu's alpha, or softplus's beta
+  double alpha = 0;      // leaky_relu's negative_slope, elu's alpha, or softplus's beta
   double threshold = 0;  // softplus's
 };
 

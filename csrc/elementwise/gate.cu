@@ -17,8 +17,8 @@ template <typename Function>
 struct GateBackward {
   template <typename A>
   FASTOPS_DEVICE Vec<A, 2> operator()(A grad_y, A gate, A up) const {
-    const auto [value, slope] = Function::at(gate);
-    return {grad_y * up * slope, grad_y * value};
+    const auto [value, derivative] = Function::at(gate);
+    return {grad_y * up * derivative, grad_y * value};
   }
 };
 

@@ -14,11 +14,14 @@ struct EmbeddingParams {
 void embedding_forward(const Gpu& gpu, const EmbeddingParams& p);
 
 constexpr int kSortedRun = 2048;
+// A *stretch* is one id's tokens within a chunk of a sorted run. A long one is summed beforehand.
+constexpr int kChunk = 128, kLongStretch = 8;
 
 struct EmbeddingBackwardParams {
   Buffer ids, grad_out, grad_table;
-  uint64_t* keys;    // workspace: `tokens`, rounded up to a multiple of kSortedRun
-  int32_t* present;  // workspace: one for each row of the table
+  uint64_t* keys;       // workspace: `tokens`, rounded up to a multiple of kSortedRun
+  Buffer stretch_sums;  // workspace: [tokens / kLongStretch, width], by where a stretch starts
+  int32_t* present;     // workspace: one for each row of the table
   int64_t tokens, vocabulary, width;
   int64_t padding_id;  // -1 for none
   bool scale_by_frequency;

@@ -1,5 +1,6 @@
-// Bare products. The layers' bindings are in projection.cpp.
+// Bare products. The layers' bindings are in linear.cpp.
 #include "gemm/product.h"
+#include "gemm/steps/accumulate.h"
 
 namespace fastops::gemm {
 namespace {
@@ -8,15 +9,15 @@ Tensor gemm(Tensor a, Tensor b, ScalarType dtype, bool allow_tf32) {
   Call call("gemm", a);
   Product product(call, Matrix::batched(call, a), Matrix::batched(call, b), allow_tf32);
   product.set_output_dtype(dtype_of(dtype));
-  Tensor out = product.new_output(0, with_last_size(a, product.p.n));
+  Tensor out = product.new_output(0, a);
   product.run();
   return out;
 }
 
-void gemm_into(Tensor out, Tensor a, Tensor b, MaybeTensor bias, bool accumulate, bool allow_tf32) {
+void gemm_into(Tensor out, Tensor a, Tensor b, MaybeTensor bias, bool accumulates, bool allow_tf32) {
   Call call("gemm_into", a);
   Product product(call, Matrix::batched(call, a), Matrix::batched(call, b), allow_tf32);
-  call.require(out.dim() == 2 && shape_of(out) == with_last_size(a, product.p.n) &&
+  call.require(a.dim() == 2 && out.dim() == 2 && out.size(0) == product.p.m && out.size(1) == product.p.n &&
                    (out.stride(1) == 1 || out.size(1) <= 1 || out.size(0) == 0),
                "an output of the product's shape, with contiguous rows");
   product.set_output_dtype(dtype_of(out));
@@ -24,7 +25,7 @@ void gemm_into(Tensor out, Tensor a, Tensor b, MaybeTensor bias, bool accumulate
   Epilogue& e = product.p.epilogue;
   e.stride = out.stride(0);
   e.outputs[0] = call.buffer(out).data;
-  if (accumulate) e.fusion = Fusion::residual, e.inputs[0] = e.outputs[0];
+  if (accumulates) accumulate(e, product.p.dtype);
   product.run();
 }
 

@@ -10,9 +10,10 @@ namespace fastops::gemm {
 // 16 rows of 128 bytes. Columns count 16-bit units, so a float takes two.
 using StagingPanel = SharedTile<f16, 16, 64>;
 
-// A strip's place in the inputs and outputs, in the panels' units.
+// A strip's place in the inputs and outputs.
 struct StripWindow {
   int64_t matrix, row, col;
+  int units;  // in an element. The rest counts in them.
   int64_t offset, stride;
   int rows, cols;  // that exist
 };
@@ -24,6 +25,11 @@ struct CopyPort {
   StagingPanel* buffers;
   bool aligned;
   int next_set = 0;
+
+  // Those of the warp beside this one.
+  FASTOPS_DEVICE StagingPanel* neighbors_buffers() const {
+    return threadIdx.x / kWarpSize % 2 ? buffers - kBuffers : buffers + kBuffers;
+  }
 
   // With kAligned, the plan has made sure of whole, aligned vectors.
   template <bool kAligned>
@@ -96,9 +102,10 @@ struct TmaPort : CopyPort<kPanels> {
   FASTOPS_DEVICE void flush(const StagingPanel* panels, const Epilogue& e, const StripWindow& w, int col) const {
     if (!kFullWidth) return CopyPort<kPanels>::template flush<kOutputs, kAligned, false>(panels, e, w, col);
     if (!kAligned && !this->aligned) return this->flush_elements(*panels, e, w, col);
+    const Coordinates at{int(w.col + col / w.units), int(w.row), int(w.matrix), 0};
+    if (!kAligned && e.accumulates) return ptx::tma_add_once(maps[0], at, panels);
     FASTOPS_UNROLL
-    for (int i = 0; i < kOutputs; ++i)
-      ptx::tma_store_once(maps[i], {int(w.col + col), int(w.row), int(w.matrix), 0}, panels + i);
+    for (int i = 0; i < kOutputs; ++i) ptx::tma_store_once(maps[i], at, panels + i);
   }
 
   static FASTOPS_DEVICE void commit() { ptx::commit_stores(); }

@@ -8,6 +8,7 @@
 #include "common/memory.cuh"
 #include "common/runtime/launch.cuh"
 #include "gemm/kernels.h"
+#include "gemm/row_epilogue.cuh"
 
 namespace fastops::gemm {
 
@@ -87,14 +88,10 @@ class SimtLoader {
 
 template <typename A>
 FASTOPS_DEVICE void finish_patch_row(const Problem& p, Vec<A, 4> z, int64_t matrix, int64_t row, int64_t col) {
-  const Epilogue& e = p.epilogue;
   if (row >= p.m || col >= p.n) return;
-  const int count = smaller(p.n - col, 4);
-  const int64_t offset = (matrix * p.m + row) * e.stride + col;
-  if (e.bias) z += with_pointer<A>(e.bias, [&](const auto* bias) { return load<4>(bias + col, count); });
-  with_pointer<A>({e.outputs[0], e.dtype}, [&]<typename Out>(Out* out) {
-    if (e.fusion == Fusion::residual) z += load<4>(static_cast<const Out*>(e.inputs[0]) + offset, count);
-    store(out + offset, z, count);
+  with_chain(p.epilogue, [&]<typename Chain>(const Chain& chain) FASTOPS_INLINE {
+    if constexpr (Chain::is_compiled_for(TileName::simt))
+      finish_row<A, 4>(p, chain, matrix * p.m + row, col, [&](bool, int64_t, int) { return z; });
   });
 }
 
@@ -106,7 +103,7 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2)
   __shared__ double row_sums[kSide];
   const Problem& p = job.p;
   __shared__ Work work;  // The mainloop has no registers to spare for it.
-  if (threadIdx.x == 0) work = job.schedule.work(blockIdx.x);
+  if (threadIdx.x == 0) work = job.scheduler.work(blockIdx.x);
   __syncthreads();
   SimtLoader<T, kAccessA> a(p.a, work, work.m, p.m);
   SimtLoader<T, kAccessB> b(p.b, work, work.n, p.n);
@@ -114,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2)
   // lets a 16-byte read of shared memory serve half a warp at once.
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int row = (warp / 2 * 4 + lane / 16 * 2 + lane % 2) * 4, col = (warp % 2 * 8 + lane / 2 % 8) * 4;
-  const bool sums_rows = kAccessA != Access::along_k && p.row_sums && threadIdx.x < kSide;
+  const bool sums_rows = kAccessA != Access::along_k && p.row_sums && work.column == 0 && threadIdx.x < kSide;
   if (sums_rows) row_sums[threadIdx.x] = 0;
 
   // How much of k this split has yet to multiply.
@@ -126,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2)
     auto &a_tile = a_tiles[buffer], &b_tile = b_tiles[buffer];
     a.deposit(a_tile), b.deposit(b_tile);
     __syncthreads();
-    if (sums_rows && work.column == 0) {
+    if (sums_rows) {
       row_sums[threadIdx.x] += Vec<A, kDepth<T>>::from([&](int k) { return a_tile.values[k][threadIdx.x]; }).sum();
     }
     left -= kDepth<T>;
@@ -137,15 +134,15 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2)
         // The hint in load_aligned() would make sm_80 spill.
         return reinterpret_cast<const Packed<A, 4>*>(&tile.values[k][from])->unpack();
       };
-      const Vec<A, 4> of_a[2] = {four(a_tile, row), four(a_tile, row + 64)},
-                      of_b[2] = {four(b_tile, col), four(b_tile, col + 64)};
+      const Vec<A, 4> a_values[2] = {four(a_tile, row), four(a_tile, row + 64)},
+                      b_values[2] = {four(b_tile, col), four(b_tile, col + 64)};
       FASTOPS_UNROLL
-      for (int i = 0; i < 16; ++i) accumulators[i / 2][i % 2] += of_b[i % 2] * of_a[i / 8][i / 2 % 4];
+      for (int i = 0; i < 16; ++i) accumulators[i / 2][i % 2] += b_values[i % 2] * a_values[i / 8][i / 2 % 4];
     }
   }
 
   if (sums_rows && work.m + threadIdx.x < p.m)
-    p.row_sums.as<A>()[work.share * p.m + work.m + threadIdx.x] = row_sums[threadIdx.x];
+    write<A>(p.row_sums, work.share * p.m + work.m + threadIdx.x, row_sums[threadIdx.x]);
 #pragma unroll 1
   for (int i = 0; i < 8; ++i) {
     FASTOPS_UNROLL
@@ -168,7 +165,7 @@ static bool has_float_vectors(const Operand& operand, int64_t outers, int64_t k)
 
 void launch_simt(const Gpu& gpu, const Job& job) {
   const Problem& p = job.p;
-  const LaunchShape shape{.blocks = job.schedule.items(), .threads = kThreads};
+  const LaunchShape shape{.blocks = job.scheduler.items(), .threads = kThreads};
   // Only float32 is worth four more kernels.
   if (p.dtype == DType::f32 && has_float_vectors(p.a, p.m, p.k) && has_float_vectors(p.b, p.n, p.k)) {
     void (*const kernels[2][2])(Job) = {{simt_kernel<float, Access::along_k, Access::along_k>,

@@ -1,10 +1,11 @@
 // The Ampere GEMM, on cp.async and mma.sync, for float16, bfloat16 and TF32.
 //
-// A block of four warps owns a 128x128 tile, 64x64 to a warp. Three stages take 96 KB, which consumer GPUs still have.
-// Fragments are double-buffered, across stages too, so that the tensor cores never wait for shared memory. Bound by the
-// tensor cores: 2 * m * n * k operations.
+// A block of four warps owns a 128x128 tile, 64x64 to a warp. Its ring has two or three stages of 32 KB, as suits the
+// card. Fragments are double-buffered, across stages too, so that the tensor cores never wait for shared memory. Bound
+// by the tensor cores: 2 * m * n * k operations.
 #pragma once
 
+#include "common/ptx/architecture.cuh"
 #include "common/runtime/launch.cuh"
 #include "gemm/kernels.h"
 #include "gemm/layout.cuh"
@@ -14,9 +15,8 @@ namespace fastops::gemm {
 
 template <typename T>
 struct Sm80 {
-  static constexpr int kSide = 128, kThreads = 128, kStages = shape_of(TileName::sm80).stages;
+  static constexpr int kSide = 128, kThreads = 128;
   static constexpr int kDepth = 128 / sizeof(T), kStep = kDepth / 4;
-  static constexpr int kSharedBytes = kStages * 2 * kSide * kDepth * sizeof(T) + kSide * sizeof(double);
 
   template <bool kTransposed>
   using Tile = std::conditional_t<kTransposed, SharedTile<T, kDepth, kSide>, SharedTile<T, kSide, kDepth>>;
@@ -45,15 +45,16 @@ struct Sm80 {
   };
 
   template <bool kTransposeA, bool kTransposeB>
-  static FASTOPS_DEVICE void multiply(float (&accumulators)[4][32], const Job& job, const Work& work) {
+  static FASTOPS_DEVICE void multiply(float (&accumulators)[4][32], const Job& job, const Work& work, int stage_count) {
     struct Stage {
       Tile<kTransposeA> a;
       Tile<kTransposeB> b;
     };
-    Stage* stages = dynamic_shared<Stage>();
+    double* row_sums = dynamic_shared<double>();
+    Stage* stages = reinterpret_cast<Stage*>(row_sums + kSide);
     const Problem& p = job.p;
     // A gated tile has 64 rows of each weight, and a warp takes 32 of both.
-    const bool gated = !kTransposeB && p.epilogue.fusion == Fusion::gate;
+    const bool gated = !kTransposeB && p.epilogue.chain.is_gated;
     const int warp = warp_index(), warp_m = warp / 2 * 64;
     const int warp_n = warp % 2 * (gated ? 32 : 64), second_half = gated ? 64 : 32;
 
@@ -82,30 +83,32 @@ struct Sm80 {
     };
 
 #pragma unroll 1
-    for (int i = 0; i < kStages; ++i) fetch(Constant<false>{}, work.k_begin + i, stages[i]);
-    ptx::await_copies<kStages - 1>();
+    for (int i = 0; i < stage_count; ++i) fetch(Constant<false>{}, work.k_begin + i, stages[i]);
+    stage_count == 2 ? ptx::await_copies<1>() : ptx::await_copies<2>();
     __syncthreads();
     load_fragments(stages[0], 0);
 
-    // The tiles of one row see the same A, so they take turns at summing it.
-    int next_summed = kTransposeA && p.row_sums ? work.k_begin + work.column : -1;
-    double& row_sum = reinterpret_cast<double*>(stages + kStages)[threadIdx.x] = 0;  // There is no register for it.
+    // The tiles that share the row sums take turns, a stage at a time.
+    const bool sums_rows = kTransposeA && p.row_sums && work.column < job.scheduler.summing_columns;
+    int next_summed = sums_rows ? work.k_begin + work.column : -1;
+    double& row_sum = row_sums[threadIdx.x] = 0;  // There is no register for it.
     int step = work.k_begin, current = 0;
     const auto run_stage = [&](auto whole) FASTOPS_INLINE {
       if (kTransposeA && step == next_summed) {
-        float of_stage = 0;
+        float stage_sum = 0;
 #pragma unroll 8
-        for (int k = 0; k < kDepth; ++k) of_stage += widen(*stages[current].a.at(k, threadIdx.x));
-        row_sum += of_stage;
-        next_summed += job.schedule.columns;
+        for (int k = 0; k < kDepth; ++k) stage_sum += widen(*stages[current].a.at(k, threadIdx.x));
+        row_sum += stage_sum;
+        next_summed += job.scheduler.summing_columns;
       }
       FASTOPS_UNROLL
       for (int slice = 0; slice < 4; ++slice) {
         Stage& spent = stages[current];
         if (slice == 3) {  // The stage's last fragments are in registers.
-          ptx::await_copies<kStages - 2>();
+          if (stage_count == 2) ptx::await_copies<0>();
+          ptx::await_copies<1>();
           __syncthreads();
-          current = current + 1 == kStages ? 0 : current + 1;
+          current = current + 1 == stage_count ? 0 : current + 1;
         }
         load_fragments(stages[current], (slice + 1) % 4);
         FASTOPS_UNROLL
@@ -116,47 +119,52 @@ struct Sm80 {
             ptx::mma<T>(accumulators[i] + 4 * j, a_fragments[slice % 2][i], pair[0], pair[1]);
           }
         }
-        if (slice == 3) fetch(whole, step + kStages, spent);
+        if (slice == 3) fetch(whole, step + stage_count, spent);
       }
     };
     // While nothing that is fetched is ragged, a stage has no branch, so its copies interleave with its products.
-    const bool is_interior = a.outers == kSide && work.n + job.schedule.tile_n <= p.n;
-    const int whole_end = is_interior ? smaller(p.k / kDepth, work.k_end) - kStages : 0;
+    const bool is_interior = a.outers == kSide && work.n + job.scheduler.tile_n <= p.n;
+    const int whole_end = is_interior ? smaller(p.k / kDepth, work.k_end) - stage_count : 0;
 #pragma unroll 1
     for (; step < whole_end; ++step) run_stage(Constant<true>{});
 #pragma unroll 1
     for (; step < work.k_end; ++step) run_stage(Constant<false>{});
 
-    if (kTransposeA && p.row_sums && static_cast<int>(threadIdx.x) < a.outers) {
-      p.row_sums.as<float>()[work.share * p.m + work.m + threadIdx.x] = row_sum;
+    if (kTransposeA && next_summed >= 0 && static_cast<int>(threadIdx.x) < a.outers) {
+      write<float>(p.row_sums, work.share * p.m + work.m + threadIdx.x, row_sum);
     }
   }
 };
 
 template <typename T>
-__global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(Sm80<T>::kThreads, 2) sm80_kernel(const __grid_constant__ Job job, int stages) {
   if constexpr (ptx::kHasSm80 && sizeof(T) > 0) {  // Only a test that depends on T discards the body.
     constexpr int kBuffers = 4;
+    // From Hopper on the ring is always whole, and there a count that is not a constant would spill.
+    if constexpr (ptx::kCapability >= 90) stages = tile_shape(TileName::sm80).stages;
     float accumulators[4][32] = {};
     with_layout(job.p, [&](auto transpose_a, auto transpose_b) FASTOPS_INLINE {
       Sm80<T>::template multiply<transpose_a.value, transpose_b.value>(accumulators, job,
-                                                                       job.schedule.work(blockIdx.x));
+                                                                       job.scheduler.work(blockIdx.x), stages);
     });
     __syncthreads();  // The epilogue reuses the stages.
     // The shuffle has the place worked out again, rather than kept in registers through the mainloop.
-    const Work work = job.schedule.work(__shfl_sync(kAllLanes, blockIdx.x, 0));
+    const Work work = job.scheduler.work(__shfl_sync(kAllLanes, blockIdx.x, 0));
     const int warp = warp_index();
-    const Strips strips{work.matrix, work.m + warp / 2 * 64, work.n + warp % 2 * job.schedule.tile_n / 2, 16};
+    const Strips strips{work.matrix, work.m + warp / 2 * 64, work.n + warp % 2 * job.scheduler.tile_n / 2, 16};
     CopyPort<kBuffers> port{dynamic_shared<StagingPanel>() + warp * kBuffers, job.has_aligned_rows};
-    BiasShare<64>(job.p, strips.col).add_to(accumulators, job.p);
-    finish_strips<T, true>(accumulators, job.p, strips, port);
+    const Epilogue& e = job.p.epilogue;
+    BiasShare<64>(e.bias, e.chain.is_gated, strips.col, job.p.n).add_to(accumulators, e.bias);
+    finish_strips<T, TileName::sm80>(accumulators, job.p, strips, port);
   }
 }
 
 template <typename T>
 void launch_sm80(const Gpu& gpu, const Job& job) {
+  const Residency ring = sm80_residency(gpu);
   launch(sm80_kernel<T>, gpu,
-         {.blocks = job.schedule.items(), .threads = Sm80<T>::kThreads, .shared_bytes = Sm80<T>::kSharedBytes}, job);
+         {.blocks = job.scheduler.items(), .threads = Sm80<T>::kThreads, .shared_bytes = ring.block_bytes}, job,
+         ring.stages);
 }
 
 }  // namespace fastops::gemm

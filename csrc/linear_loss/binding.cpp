@@ -53,19 +53,19 @@ Block block_of(Call& call, const Tensor& x, const Head& head, const Tensor& targ
           .summaries = summary_buffer};
 }
 
-void run(Call& call, Block block, const Tensor& x, const Head& head, const MaybeTensor& slopes) {
+void run(Call& call, Block block, const Tensor& x, const Head& head, const MaybeTensor& grad_logits) {
   if (block.tokens == 0) return;
   const Shape shape{block.tokens, block.classes};
-  block.stride = slopes ? slopes->stride(0) : round_up(block.classes, 64);
-  if (slopes) {
-    block.slopes = call.buffer(*slopes);
-    call.require(shape_of(*slopes) == shape && block.slopes.dtype == dtype_of(x) &&
-                     (slopes->stride(1) == 1 || block.classes <= 1),
-                 "slopes like the logits, with contiguous rows");
+  block.stride = grad_logits ? grad_logits->stride(0) : round_up(block.classes, 64);
+  if (grad_logits) {
+    block.grad_logits = call.buffer(*grad_logits);
+    call.require(shape_of(*grad_logits) == shape && block.grad_logits.dtype == dtype_of(x) &&
+                     (grad_logits->stride(1) == 1 || block.classes <= 1),
+                 "grad_logits like the logits, with contiguous rows");
   }
-  const bool fits_tma = reinterpret_cast<uintptr_t>(block.slopes.data) % 16 == 0 && block.stride % 8 == 0;
+  const bool fits_tma = reinterpret_cast<uintptr_t>(block.grad_logits.data) % 16 == 0 && block.stride % 8 == 0;
   if (!fits_tma || !head.is_fused(call, x, block.options)) {
-    const Tensor logits = slopes ? *slopes : call.empty(shape, {block.stride, 1}, dtype_of(x));
+    const Tensor logits = grad_logits ? *grad_logits : call.empty(shape, {block.stride, 1}, dtype_of(x));
     head.store_logits(logits, x);
     return from_stored_logits(call.gpu(), block, call.buffer(logits));
   }
@@ -82,7 +82,7 @@ Tensor rows_of(const Tensor& tensor, int64_t start, int64_t count) {
   return view_of(tensor, shape, strides_of(tensor), start * tensor.stride(0));
 }
 
-void summarize_logits(Tensor losses, Tensor summaries, MaybeTensor slopes, MaybeTensor row_scales, Tensor x,
+void summarize_logits(Tensor losses, Tensor summaries, MaybeTensor grad_logits, MaybeTensor row_scales, Tensor x,
                       Tensor weight, MaybeTensor bias, Tensor target, MaybeTensor class_weight, int64_t ignore_index,
                       double smoothing, double softcap, double z_loss, double headroom, int64_t workspace_bytes,
                       bool allow_tf32) {
@@ -91,15 +91,15 @@ void summarize_logits(Tensor losses, Tensor summaries, MaybeTensor slopes, Maybe
   Call whole("summarize_logits", x);
   const bool fused = head.is_fused(whole, x, options);
   const int64_t tokens = x.size(0);
-  whole.require(slopes.has_value() == row_scales.has_value(), "slopes and row scales together");
+  whole.require(grad_logits.has_value() == row_scales.has_value(), "grad_logits and row scales together");
   for (const Tensor& tensor : {losses, summaries, target}) {
     whole.require(tensor.dim() > 0 && tensor.size(0) == tokens, "a loss, a summary and a target for each token");
   }
 
-  // Slopes are the caller's workspace. Without them, the chunks are cut here, since their size depends on the path.
+  // grad_logits are the caller's workspace. Without them, chunks are cut here, as their size depends on the path.
   const int64_t token_bytes = fused ? 4 * fused_scratch_size(head.classes()) : size_of(dtype_of(x)) * head.classes();
   const int64_t most = larger(workspace_bytes / larger(token_bytes, 1), 1);
-  const int64_t chunk = slopes ? tokens : most > 256 ? most / 256 * 256 : most;
+  const int64_t chunk = grad_logits ? tokens : most > 256 ? most / 256 * 256 : most;
   for (int64_t start = 0; start < tokens; start += chunk) {
     Call call("summarize_logits", x);
     const auto part = [&](const Tensor& tensor) { return chunk >= tokens ? tensor : rows_of(tensor, start, chunk); };
@@ -108,7 +108,7 @@ void summarize_logits(Tensor losses, Tensor summaries, MaybeTensor slopes, Maybe
     block.upstream.constant = headroom;
     block.losses = per_token(call, part(losses), inputs);
     block.row_scales = per_token(call, row_scales, inputs);
-    run(call, block, inputs, head, slopes);
+    run(call, block, inputs, head, grad_logits);
   }
 }
 

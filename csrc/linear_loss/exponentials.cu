@@ -10,8 +10,9 @@
 
 namespace fastops::linear_loss {
 
-using Mainloop = gemm::Sm90<bf16, kTile>;
-using Port = gemm::TmaPort<Mainloop::kBuffers>;
+using Operands = gemm::TmaOperands<bf16, kTile>;
+using Mainloop = gemm::Sm90<Operands>;
+using Port = Mainloop::Port;
 constexpr int kValues = kTileClasses / 2;
 
 struct ExponentialParams {
@@ -44,8 +45,8 @@ FASTOPS_DEVICE void mask_strip(float (&z)[kValues], const int (&target_cols)[2],
   FASTOPS_UNROLL
   for (int i = 0; i < kValues; ++i) {
     // The lane's share of the column moves to the other side, which leaves comparisons with constants.
-    const int col = i / 4 * 8 + i % 2, of_lane = accumulator_col(0);
-    if (col >= cols - of_lane || col == target_cols[i / 2 % 2] - of_lane) z[i] = -kInfinity<float>;
+    const int col = i / 4 * 8 + i % 2, lane_col = accumulator_col(0);
+    if (col >= cols - lane_col || col == target_cols[i / 2 % 2] - lane_col) z[i] = -kInfinity<float>;
   }
 }
 
@@ -79,17 +80,17 @@ FASTOPS_DEVICE void exponentiate_strip(float (&z)[kValues], const ExponentialPar
     port.reclaim<Port::kBuffers - 1>();
     FASTOPS_UNROLL
     for (int c = 0; c < kPanelCols; c += 16) {
-      const auto slopes = Vec<float, 8>::from([&](int i) {
+      const auto grad_logits = Vec<float, 8>::from([&](int i) {
         const int half = i / 2 % 2;
         const float logit = z[(panel * kPanelCols + c) / 2 + i], power = fast_exp(logit - references[half]);
         largest[half] = fmax(largest[half], logit);
         others[half] += power;
-        return power * scales[half] * (kCapped ? p.cap.slope(logit) : 1);
+        return power * scales[half] * (kCapped ? p.cap.derivative(logit) : 1);
       });
-      Port::put(staging, pack<bf16>(slopes).words, c);
+      Port::put(staging, pack<bf16>(grad_logits).words, c);
     }
     port.publish();
-    if (block.slopes) ptx::tma_store_once(*port.maps, {col + panel * kPanelCols, row, 0, 0}, &staging);
+    if (block.grad_logits) ptx::tma_store_once(*port.maps, {col + panel * kPanelCols, row, 0, 0}, &staging);
     port.commit();
   });
   FASTOPS_UNROLL
@@ -103,14 +104,14 @@ FASTOPS_DEVICE void exponentiate_strip(float (&z)[kValues], const ExponentialPar
 
 template <bool kCapped>
 __global__ void __launch_bounds__(Mainloop::kThreads, 1)
-    exponentials_kernel(const __grid_constant__ gemm::Job job, const __grid_constant__ gemm::TensorMaps maps,
-                        const __grid_constant__ ExponentialParams p) {
+    exponentials_kernel(const __grid_constant__ gemm::Job job, const __grid_constant__ Operands operands,
+                        const __grid_constant__ gemm::OutputMaps outputs, const __grid_constant__ ExponentialParams p) {
   if constexpr (ptx::kHasSm90) {
     if (p.only_if) {
       ptx::await_previous_kernel();
       if (!*p.only_if) return;
     }
-    Mainloop::run(job, maps, [&](auto& strips, const gemm::Strips& at, Port& port) FASTOPS_INLINE {
+    Mainloop::run(job, operands, outputs, [&](auto& strips, const gemm::Strips& at, Port& port) FASTOPS_INLINE {
       const TokenTerms terms = fetch_terms(p, at);
       static_for<Mainloop::kStrips>([&](auto strip) FASTOPS_INLINE {
         const int row = at.row + strip * at.row_step;
@@ -123,12 +124,12 @@ __global__ void __launch_bounds__(Mainloop::kThreads, 1)
 void exponentiate_product(const Gpu& gpu, const Block& block, const gemm::Problem& product, TileTotals* totals,
                           const int* only_if) {
   const gemm::Plan plan{.tile = kTile, .cluster = block.tokens > Mainloop::kM ? 2 : 1};
-  gemm::Job job{product, gemm::Schedule(product, plan), bool(block.slopes)};
-  job.p.epilogue.outputs[0] = block.slopes.data;
+  gemm::Job job{product, gemm::DenseScheduler(product, plan), bool(block.grad_logits)};
+  job.p.epilogue.outputs[0] = block.grad_logits.data;
   job.p.epilogue.stride = block.stride;
   launch(block.options.softcap > 0 ? exponentials_kernel<true> : exponentials_kernel<false>, gpu,
-         Mainloop::launch_shape(gpu, job.schedule), job, gemm::tensor_maps(gpu, job, Mainloop::kTile),
-         ExponentialParams{block, SoftCap<float>(block.options.softcap), totals, int(job.schedule.columns), only_if});
+         Mainloop::launch_shape(gpu, job.scheduler), job, Operands(gpu, job.p), gemm::OutputMaps(gpu, job),
+         ExponentialParams{block, SoftCap<float>(block.options.softcap), totals, int(job.scheduler.columns), only_if});
 }
 
 }  // namespace fastops::linear_loss

@@ -1,4 +1,4 @@
-// The fused path: slopes straight from the product, with no pass over the logits.
+// The fused path: grad_logits straight from the product, with no pass over the logits.
 //
 // Softmax needs no maximum here. bfloat16 has the exponent range of float32, so exp(z - reference) is as accurate for
 // any reference that is not far below the maximum, and the target's logit, which one dot product gives in advance, is
@@ -58,7 +58,7 @@ __global__ void target_logit_kernel(const __grid_constant__ Block block, const _
       };
       dot += (piece(product.a, token) * piece(product.b, target)).sum();
     }
-    const Buffer bias = product.epilogue.bias;
+    const Buffer bias = product.epilogue.bias.buffer();
     z = SoftCap<float>(block.options.softcap)(reduce_lanes<Sum>(dot) + (bias ? read<float>(bias, target) : 0));
   }
   if (threadIdx.x > 0) return;
@@ -89,21 +89,21 @@ __global__ void judge_kernel(const __grid_constant__ Block block, Scratch scratc
       target == block.options.ignore_index ? ignored_token<float>() : judge_token(block, target, totals);
   block.losses.as<float>()[token] = loss;
   summary_of(block, token) = summary;
-  if (!block.slopes) return;
+  if (!block.grad_logits) return;
   block.row_scales.as<float>()[token] = times_upstream(summary.per_power, block.upstream, token);
   if (summary.per_power == 0) return;
-  block.slopes.as<bf16>()[token * block.stride + target] = narrow<bf16>(summary.target_slope / summary.per_power);
+  block.grad_logits.as<bf16>()[token * block.stride + target] = narrow<bf16>(summary.grad_target / summary.per_power);
 }
 
 // One thread for each token.
-__global__ void target_slope_kernel(const __grid_constant__ Block block) {
+__global__ void grad_target_kernel(const __grid_constant__ Block block) {
   const int64_t token = token_of_this_warp() * kWarpSize + threadIdx.x;
   ptx::await_previous_kernel();
   if (token >= block.tokens) return;
   const int64_t col = read_index(block.target, token) - block.first_class;
   if (col < 0 || col >= block.classes) return;
-  const float slope = times_upstream(summary_of(block, token).target_slope, block.upstream, token);
-  block.slopes.as<bf16>()[token * block.stride + col] = narrow<bf16>(slope);
+  const float grad = times_upstream(summary_of(block, token).grad_target, block.upstream, token);
+  block.grad_logits.as<bf16>()[token * block.stride + col] = narrow<bf16>(grad);
 }
 
 // Each token's totals and target logit, and room for the flag.
@@ -118,7 +118,7 @@ void from_fused_product(const Gpu& gpu, const Block& block, const gemm::Problem&
   };
   if (!block.losses) {
     exponentiate_product(gpu, block, product, nullptr, nullptr);
-    return launch(target_slope_kernel, gpu, warps(ceil_div(block.tokens, kWarpSize)), block);
+    return launch(grad_target_kernel, gpu, warps(ceil_div(block.tokens, kWarpSize)), block);
   }
   const int64_t tiles = ceil_div(block.classes, kTileClasses);
   float* z_targets = memory + 2 * tiles * block.tokens;

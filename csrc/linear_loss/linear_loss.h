@@ -1,6 +1,6 @@
 // Cross-entropy on z = cap(x * weight^T + bias), one block of the logits at a time.
 //
-// A slope is the derivative of a token's loss by one of its logits, before the cap.
+// grad_logits are the derivatives of each token's loss by its logits, before the cap.
 #pragma once
 
 #include "common/upstream.h"
@@ -8,11 +8,11 @@
 
 namespace fastops::linear_loss {
 
-// All that is needed to turn any block of a token's logits into slopes. Off the target,
-//   slope[c] = (per_power * exp(z[c] - reference) - smoothing / vocabulary * class_weight[c]) * cap'[c]
+// All that is needed to turn any block of a token's logits into grad_logits. Off the target,
+//   grad_logits[c] = (per_power * exp(z[c] - reference) - smoothing / vocabulary * class_weight[c]) * cap'[c]
 template <typename A>
 struct alignas(16) Summary {
-  A reference, per_power, target_slope;
+  A reference, per_power, grad_target;
   A counts;  // 1, or 0 for an ignored token
 };
 
@@ -29,15 +29,15 @@ struct Block {
   Buffer class_weight;  // [vocabulary], optional
   Options options;
   Upstream upstream;
-  Buffer summaries;  // [tokens]
-  Buffer slopes;     // [tokens, classes], times the upstream gradient; optional
-  int64_t stride;    // of the slopes, and of stored logits
+  Buffer summaries;    // [tokens]
+  Buffer grad_logits;  // [tokens, classes], times the upstream gradient; optional
+  int64_t stride;      // of grad_logits, and of stored logits
   // With losses, the block spans the vocabulary and the summaries are written. Without, they are read.
   Buffer losses;      // [tokens]
-  Buffer row_scales;  // [tokens], with both losses and slopes: what each row of slopes is yet to be multiplied by
+  Buffer row_scales;  // [tokens], with both losses and grad_logits: the factor that each row still lacks
 };
 
-// For any dtype and option. The slopes may overwrite the logits.
+// For any dtype and option. grad_logits may overwrite the logits.
 void from_stored_logits(const Gpu& gpu, const Block& block, Buffer logits);
 
 // For bfloat16 on Hopper, without smoothing. The logits, which are the result of `product`, never reach memory.

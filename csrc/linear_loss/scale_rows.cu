@@ -1,7 +1,7 @@
 // out[row, :] = x[row, :] * row_scales[row] * upstream[row]
 //
-// The factor of each row of slopes goes into the far smaller matrices on either side of the gradient products. A thread
-// takes eight adjacent elements. Bound by memory: one read and one write.
+// The factor of each row of grad_logits goes into the far smaller matrices on either side of the gradient products. A
+// thread takes eight adjacent elements. Bound by memory: one read and one write.
 #include "common/runtime/launch.cuh"
 #include "linear_loss/token.cuh"
 

@@ -1,7 +1,7 @@
-// Summaries and slopes from logits that a plain product has stored.
+// Summaries and grad_logits from logits that a plain product has stored.
 //
 // A block owns one token. One pass keeps a running maximum and sum; another, which finds the row in L2, writes the
-// slopes. Bound by memory: one read, and one write for the slopes.
+// grad_logits. Bound by memory: one read, and one write for grad_logits.
 #include "common/reduce.cuh"
 #include "common/runtime/launch.cuh"
 #include "linear_loss/token.cuh"
@@ -54,7 +54,7 @@ struct StoredToken {
   }
 
   FASTOPS_DEVICE Totals<A> totals() const {
-    // Read before the reductions, whose barriers stand between it and slopes that overwrite the logits.
+    // Read before the reductions, whose barriers stand between it and grad_logits that overwrite the logits.
     const A z_target = cap(widen(logits[target]));
     Totals<A> sums{fmax(z_target, std::numeric_limits<A>::lowest()), z_target, 0};
     const auto rebase = [&](A reference) {
@@ -80,14 +80,14 @@ struct StoredToken {
     return sums;
   }
 
-  FASTOPS_DEVICE void write_slopes(T* slopes, const Summary<A>& summary, A scale) const {
-    if (scale == 0) return each([&](int col, int count, const Values&) { store(slopes + col, Values{}, count); });
+  FASTOPS_DEVICE void write_grad_logits(T* grad_logits, const Summary<A>& summary, A scale) const {
+    if (scale == 0) return each([&](int col, int count, const Values&) { store(grad_logits + col, Values{}, count); });
     const A per_power = scale * summary.per_power, spread = scale * A(block.options.smoothing) / block.vocabulary;
     each([&](int col, int count, const Values& z) {
-      Values slope = (z - summary.reference).map([](A v) { return fast_exp(v); }) * per_power;
-      if (spread != 0) slope -= weights(col, count) * spread;
-      if (cap.limit > 0) slope *= z.map([&](A v) { return cap.slope(v); });
-      store(slopes + col, with_target(col, slope, scale * summary.target_slope), count);
+      Values grad = (z - summary.reference).map([](A v) { return fast_exp(v); }) * per_power;
+      if (spread != 0) grad -= weights(col, count) * spread;
+      if (cap.limit > 0) grad *= z.map([&](A v) { return cap.derivative(v); });
+      store(grad_logits + col, with_target(col, grad, scale * summary.grad_target), count);
     });
   }
 };
@@ -112,9 +112,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     stored = verdict.summary;
     if (block.row_scales) block.row_scales.as<A>()[index] = verdict.summary.counts;
   }
-  if (!block.slopes) return;
+  if (!block.grad_logits) return;
   const A scale = times_upstream(verdict.summary.counts, block.upstream, index);
-  token.write_slopes(block.slopes.as<T>() + index * block.stride, verdict.summary, scale);
+  token.write_grad_logits(block.grad_logits.as<T>() + index * block.stride, verdict.summary, scale);
 }
 
 void from_stored_logits(const Gpu& gpu, const Block& block, Buffer logits) {

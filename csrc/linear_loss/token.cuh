@@ -1,8 +1,8 @@
-// The mathematics of one token, which both ways to the slopes share. With class weights w, target t and smoothing e:
+// The mathematics of one token, which both ways to grad_logits share. With class weights w, target t and smoothing e:
 //   loss = (1 - e) w[t] (lse - z[t]) + e / C * sum_c w[c] (lse - z[c]) + z_loss * lse^2
 //
 // The target is kept out of the sum of exponentials. So 1 - softmax(z)[t] is a quotient rather than a difference, and
-// the loss and the slopes of a confident token keep their relative accuracy.
+// the loss and grad_logits of a confident token keep their relative accuracy.
 #pragma once
 
 #include "common/index.cuh"
@@ -55,8 +55,9 @@ FASTOPS_DEVICE Verdict<A> judge_token(const Block& block, int64_t target, const 
   // The fused path divides by the mass, which a negative lse can cancel. One rounding step keeps it from zero.
   const A mass =
       on_target + further_mass == 0 ? on_target * std::numeric_limits<A>::epsilon() : on_target + further_mass;
-  const A target_slope = (further_mass * power - on_target * totals.others) / total - spread * weight;
-  return {loss, {totals.reference, mass / total, target_slope * SoftCap<A>(options.softcap).slope(totals.z_target), 1}};
+  const A grad_target = (further_mass * power - on_target * totals.others) / total - spread * weight;
+  return {loss,
+          {totals.reference, mass / total, grad_target * SoftCap<A>(options.softcap).derivative(totals.z_target), 1}};
 }
 
 }  // namespace fastops::linear_loss

@@ -10,32 +10,51 @@ Labels labels_of(Call& call, const Tensor& target, const MaybeTensor& weight, in
   return {call.indices(target, rows), call.side_operand(weight, classes, accumulator), rows, classes, ignore_index};
 }
 
-bool has_contiguous_rows(const Tensor& matrix) { return matrix.stride(1) == 1 || matrix.size(1) <= 1; }
+std::tuple<Tensor, Tensor> total_of(Call& call, const Labels& labels, Buffer losses, bool mean, ScalarType dtype) {
+  Tensor loss = call.optional_output(dtype, {}, losses.dtype), factor = call.empty({}, losses.dtype);
+  LossSums* of_block = call.workspace(2 * max_total_blocks(call.gpu()), DType::f64).as<LossSums>();
+  reduce_losses(call.gpu(), labels, losses,
+                {of_block, mean ? Total::kByWeights : 1, call.buffer(loss), call.buffer(factor)});
+  return {loss, factor};
+}
 
-// Writes `losses` and `grad`, where given.
-void cross_entropy_into(MaybeTensor losses, MaybeTensor grad, Tensor logits, Tensor target, MaybeTensor weight,
-                        int64_t ignore_index, double smoothing, double softcap, double z_loss, MaybeTensor row_scale,
-                        MaybeTensor shared_scale) {
-  Call call("cross_entropy_into", logits);
+CrossEntropyParams hard_labels(Call& call, const Tensor& logits, const Tensor& target, const MaybeTensor& weight,
+                               int64_t ignore_index, double smoothing, double softcap, double z_loss) {
   call.require(logits.dim() == 2, "2-D logits");
-  const int64_t rows = logits.size(0), classes = logits.size(1);
-  const DType accumulator = accumulator_of(dtype_of(logits));
-  call.require(!grad || (shape_of(*grad) == shape_of(logits) && dtype_of(*grad) == dtype_of(logits) &&
-                         has_contiguous_rows(*grad)),
-               "a gradient like the logits, with contiguous rows");
-  call.require(!losses || losses->is_contiguous(), "contiguous losses");
+  const auto [rows, classes] = call.as_rows(logits);
+  const bool has_contiguous_rows = logits.stride(1) == 1 || classes <= 1;
+  return {.labels = labels_of(call, target, weight, rows, classes, ignore_index, accumulator_of(dtype_of(logits))),
+          .logits = has_contiguous_rows ? call.buffer(logits) : call.contiguous(logits, logits.numel()),
+          .logits_stride = has_contiguous_rows ? logits.stride(0) : classes,
+          .smoothing = smoothing,
+          .softcap = softcap,
+          .z_loss = z_loss};
+}
 
-  const bool is_addressable = has_contiguous_rows(logits);
-  cross_entropy(call.gpu(), {.labels = labels_of(call, target, weight, rows, classes, ignore_index, accumulator),
-                             .logits = is_addressable ? call.buffer(logits) : call.contiguous(logits, logits.numel()),
-                             .logits_stride = is_addressable ? logits.stride(0) : classes,
-                             .smoothing = smoothing,
-                             .softcap = softcap,
-                             .z_loss = z_loss,
-                             .losses = call.contiguous(losses, rows, accumulator),
-                             .grad = grad ? call.buffer(*grad) : Buffer{},
-                             .grad_stride = grad ? grad->stride(0) : 0,
-                             .scale = upstream_of(call, row_scale, shared_scale, rows, accumulator)});
+std::tuple<Tensor, Tensor> cross_entropy_forward(Tensor logits, Tensor target, MaybeTensor weight,
+                                                 std::string reduction, ScalarType dtype, int64_t ignore_index,
+                                                 double smoothing, double softcap, double z_loss) {
+  Call call("cross_entropy", logits);
+  CrossEntropyParams p = hard_labels(call, logits, target, weight, ignore_index, smoothing, softcap, z_loss);
+  const DType accumulator = accumulator_of(p.logits.dtype);
+  const Tensor losses = call.empty({p.labels.rows}, accumulator);
+  p.losses = call.buffer(losses);
+  cross_entropy(call.gpu(), p);
+  if (reduction != "none") return total_of(call, p.labels, p.losses, reduction == "mean", dtype);
+  const Tensor result = dtype_of(dtype) == accumulator ? losses : call.empty({p.labels.rows}, dtype_of(dtype));
+  if (result.get() != losses.get()) Call::copy_into(result, losses);
+  return {result, call.empty({0}, accumulator)};
+}
+
+Tensor cross_entropy_backward(Tensor grad, MaybeTensor factor, Tensor logits, Tensor target, MaybeTensor weight,
+                              int64_t ignore_index, double smoothing, double softcap, double z_loss) {
+  Call call("cross_entropy_backward", logits);
+  CrossEntropyParams p = hard_labels(call, logits, target, weight, ignore_index, smoothing, softcap, z_loss);
+  Tensor grad_logits = call.empty(logits.sizes(), p.logits.dtype);
+  p.grad = call.buffer(grad_logits);
+  p.scale = upstream_of(call, grad, factor, p.labels.rows, accumulator_of(p.logits.dtype));
+  cross_entropy(call.gpu(), p);
+  return grad_logits;
 }
 
 SoftLabelParams soft_labels(Call& call, const Tensor& logits, const Tensor& target, const MaybeTensor& weight,
@@ -84,8 +103,8 @@ NllParams picks(Call& call, const Tensor& x, const Tensor& target, const MaybeTe
           .inner = x.size(2)};
 }
 
-Tensor picked_losses(Tensor x, Tensor target, MaybeTensor weight, int64_t ignore_index) {
-  Call call("picked_losses", x);
+Tensor nll_loss_forward(Tensor x, Tensor target, MaybeTensor weight, int64_t ignore_index) {
+  Call call("nll_loss_forward", x);
   NllParams p = picks(call, x, target, weight, ignore_index);
   Tensor losses = call.empty({p.labels.rows}, accumulator_of(p.x.dtype));
   p.losses = call.buffer(losses);
@@ -93,9 +112,9 @@ Tensor picked_losses(Tensor x, Tensor target, MaybeTensor weight, int64_t ignore
   return losses;
 }
 
-Tensor picked_losses_backward(Tensor grad, MaybeTensor factor, Tensor target, MaybeTensor weight, int64_t ignore_index,
-                              int64_t classes, ScalarType dtype) {
-  Call call("picked_losses_backward", grad);
+Tensor nll_loss_backward(Tensor grad, MaybeTensor factor, Tensor target, MaybeTensor weight, int64_t ignore_index,
+                         int64_t classes, ScalarType dtype) {
+  Call call("nll_loss_backward", grad);
   call.require(target.dim() == 2, "a target of shape [batch, inner]");
   Tensor grad_x = call.empty({target.size(0), classes, target.size(1)}, dtype_of(dtype));
   NllParams p = picks(call, grad_x, target, weight, ignore_index);
@@ -109,12 +128,8 @@ std::tuple<Tensor, Tensor> reduce(Tensor losses, Tensor target, MaybeTensor weig
   Call call("reduce_losses", losses);
   const DType accumulator = accumulator_of(dtype_of(losses));
   const int64_t rows = losses.numel(), classes = weight ? weight->numel() : 0;
-  Tensor loss = call.optional_output(dtype, {}, accumulator), factor = call.empty({}, accumulator);
-  LossSums* of_block = call.workspace(2 * max_total_blocks(call.gpu()), DType::f64).as<LossSums>();
-  reduce_losses(call.gpu(), labels_of(call, target, weight, rows, classes, ignore_index, accumulator),
-                call.contiguous(losses, rows, accumulator),
-                {of_block, mean ? Total::kByWeights : 1, call.buffer(loss), call.buffer(factor)});
-  return {loss, factor};
+  return total_of(call, labels_of(call, target, weight, rows, classes, ignore_index, accumulator),
+                  call.contiguous(losses, rows, accumulator), mean, dtype);
 }
 
 Tensor rescaled(Tensor x, Tensor first, Tensor second, double constant, ScalarType dtype) {
@@ -129,11 +144,12 @@ Tensor rescaled(Tensor x, Tensor first, Tensor second, double constant, ScalarTy
 }  // namespace
 
 FASTOPS_KERNELS(library) {
-  library.impl("cross_entropy_into", TORCH_BOX(&cross_entropy_into));
+  library.impl("cross_entropy", TORCH_BOX(&cross_entropy_forward));
+  library.impl("cross_entropy_backward", TORCH_BOX(&cross_entropy_backward));
   library.impl("soft_label_losses", TORCH_BOX(&soft_label_losses));
   library.impl("soft_label_losses_backward", TORCH_BOX(&soft_label_losses_backward));
-  library.impl("picked_losses", TORCH_BOX(&picked_losses));
-  library.impl("picked_losses_backward", TORCH_BOX(&picked_losses_backward));
+  library.impl("nll_loss_forward", TORCH_BOX(&nll_loss_forward));
+  library.impl("nll_loss_backward", TORCH_BOX(&nll_loss_backward));
   library.impl("reduce_losses", TORCH_BOX(&reduce));
   library.impl("rescale", TORCH_BOX(&rescaled));
 }

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, kPlain ? 2 : 1)
   const Labels& labels = p.labels;
   Row row(grid);
   const T* logits = p.logits.as<T>() + row.index * p.logits_stride;
-  T* grad = p.grad.as<T>() + row.index * p.grad_stride;
+  T* grad = p.grad.as<T>() + row.index * p.labels.classes;
   row.align_to(logits);
 
   const int64_t target = row.index < grid.rows ? read_index(labels.target, row.index) : labels.ignore_index;

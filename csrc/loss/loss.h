@@ -20,8 +20,7 @@ struct CrossEntropyParams {
   int64_t logits_stride;
   double smoothing, softcap, z_loss;  // Zero switches each off.
   Buffer losses;                      // [rows] in the accumulator type, optional
-  Buffer grad;                        // optional
-  int64_t grad_stride;
+  Buffer grad;                        // [rows, classes], contiguous, optional
   Upstream scale;
 };
 

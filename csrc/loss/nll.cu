@@ -24,11 +24,11 @@ __global__ void __launch_bounds__(kThreads) nll_kernel(NllParams p) {
 
   const int64_t sample = index / p.inner, place = index - sample * p.inner;
   const int64_t offset = sample * p.strides[0] + target * p.strides[1] + place * p.strides[2];
-  const A slope = labels.class_weight ? -read<A>(labels.class_weight, target) : -1;
+  const A derivative = labels.class_weight ? -read<A>(labels.class_weight, target) : -1;
   if (p.losses) {
-    p.losses.as<A>()[index] = slope * read<A>(p.x, offset);
+    p.losses.as<A>()[index] = derivative * read<A>(p.x, offset);
   } else {
-    write<A>(p.x, offset, slope * upstream_at<A>(p.scale, index));
+    write<A>(p.x, offset, derivative * upstream_at<A>(p.scale, index));
   }
 }
 

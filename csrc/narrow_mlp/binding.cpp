@@ -38,8 +38,8 @@ Params params_of(Call& call, const Tensor& x, const std::vector<Tensor>& paramet
           .packed = call.workspace(network.depth * plan.packed_per_layer(), dtype_of(x))};
 }
 
-Tensor narrow_forward(Tensor x, std::vector<Tensor> parameters, std::string activation) {
-  Call call("narrow_forward", x);
+Tensor narrow_mlp_forward(Tensor x, std::vector<Tensor> parameters, std::string activation) {
+  Call call("narrow_mlp_forward", x);
   Params p = params_of(call, x, parameters, activation);
   Shape shape = shape_of(x);
   shape.back() = p.network.layers[p.network.depth - 1].outputs;
@@ -49,9 +49,9 @@ Tensor narrow_forward(Tensor x, std::vector<Tensor> parameters, std::string acti
   return y;
 }
 
-std::tuple<Tensor, Tensor> narrow_backward(Tensor grad, Tensor x, std::vector<Tensor> parameters,
-                                           std::string activation, bool wants_x, bool wants_parameters) {
-  Call call("narrow_backward", x);
+std::tuple<Tensor, Tensor> narrow_mlp_backward(Tensor grad, Tensor x, std::vector<Tensor> parameters,
+                                               std::string activation, bool wants_x, bool wants_parameters) {
+  Call call("narrow_mlp_backward", x);
   Params p = params_of(call, x, parameters, activation);
   int64_t count = 0;
   for (const Tensor& parameter : parameters) count += parameter.numel();
@@ -71,8 +71,8 @@ std::tuple<Tensor, Tensor> narrow_backward(Tensor grad, Tensor x, std::vector<Te
 }  // namespace
 
 FASTOPS_KERNELS(library) {
-  library.impl("narrow_forward", TORCH_BOX(&narrow_forward));
-  library.impl("narrow_backward", TORCH_BOX(&narrow_backward));
+  library.impl("narrow_mlp_forward", TORCH_BOX(&narrow_mlp_forward));
+  library.impl("narrow_mlp_backward", TORCH_BOX(&narrow_mlp_backward));
 }
 
 }  // namespace fastops::narrow_mlp

@@ -139,9 +139,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       if (depth == 0 && !p.grad_x) break;
       const T* transposed = p.packed.as<T>() + depth * p.plan.packed_per_layer() + width * width;
       below.fill(layer.inputs, [&](int col, int vector) {
-        const auto of_input = grad.combine(layer.outputs, vector, transposed + col, width);
-        return depth == 0 ? of_input
-                          : of_input * below.get(col, vector).map([&](auto z) { return Rows::activated(p, z).slope; });
+        const auto grad_input = grad.combine(layer.outputs, vector, transposed + col, width);
+        return depth == 0
+                   ? grad_input
+                   : grad_input * below.get(col, vector).map([&](auto z) { return Rows::activated(p, z).derivative; });
       });
     }
     if (p.grad_x) input.store(p.grad_x, first, p.rows, p.network.layers[0].inputs);

@@ -27,7 +27,7 @@ struct Pool {
   FASTOPS_DEVICE void add_patch(float* sums, int output, int first_input, bool with_bias) const {
     constexpr uint32_t kOnes = std::is_same_v<T, f16> ? 0x3c003c00 : 0x3f803f80;
     float* of_lane = sums + sum_index(kWidth, output, first_input) + threadIdx.x % kWarpSize * 4;
-    Vec<float, 4> own[4] = {}, of_bias = {};
+    Vec<float, 4> own[4] = {}, grad_bias = {};
 #pragma unroll 4
     for (int row = 0; row < kTileRows; row += 16) {
       uint32_t a[4], b[4];
@@ -38,14 +38,15 @@ struct Pool {
         ptx::mma<T>(own[i].values, a, b[0], b[1]);
         ptx::mma<T>(own[i + 1].values, a, b[2], b[3]);
       }
-      if (with_bias) ptx::mma<T>(of_bias.values, a, kOnes, kOnes);
+      if (with_bias) ptx::mma<T>(grad_bias.values, a, kOnes, kOnes);
     }
     FASTOPS_UNROLL
     for (int i = 0; i < 16; i += ptx::kAtomicFloats)
       ptx::add_floats(of_lane + i / 4 * kWarpSize * 4 + i % 4, &own[i / 4][i % 4]);
     if (with_bias && threadIdx.x % 4 < 2) {
       const bool is_lower = threadIdx.x % 2;
-      atomicAdd(sums + kWidth * kWidth + output + accumulator_row(2 * is_lower), is_lower ? of_bias[2] : of_bias[0]);
+      atomicAdd(sums + kWidth * kWidth + output + accumulator_row(2 * is_lower),
+                is_lower ? grad_bias[2] : grad_bias[0]);
     }
   }
 
@@ -102,7 +103,7 @@ __global__ void __launch_bounds__(kThreads, kWidth < kMaxWidth ? kBlocksPerMulti
             Rows::each([&](int i) FASTOPS_INLINE {
               const Piece z = stashed(depth - 1, i);
               pool.put(pool.input, warp, i, Rows::template activated<Function>(z));
-              grad.pieces[i] = Rows::template times_slope<Function>(grad.pieces[i], z);
+              grad.pieces[i] = Rows::template mul_derivative<Function>(grad.pieces[i], z);
             });
           });
         } else if (p.grad_x) {

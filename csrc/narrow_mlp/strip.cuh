@@ -106,14 +106,14 @@ struct Strip {
   }
 
   template <typename Function>
-  static FASTOPS_DEVICE Piece times_slope(Piece grad, const Piece& z) {
+  static FASTOPS_DEVICE Piece mul_derivative(Piece grad, const Piece& z) {
     if constexpr (std::is_same_v<Function, Relu>) {
       // Whatever is left above zero carries into the sign bit.
       FASTOPS_UNROLL
       for (int i = 0; i < 4; ++i) grad.words[i] &= ptx::spread_signs(activated<Relu>(z).words[i] + 0x7fff7fff);
       return grad;
     } else {
-      return pack<T>(grad.unpack() * z.unpack().map([](float v) { return Function::template at<T>(v).slope; }));
+      return pack<T>(grad.unpack() * z.unpack().map([](float v) { return Function::template at<T>(v).derivative; }));
     }
   }
 

@@ -1,5 +1,5 @@
-// With n = (h - mean) * scale and g = grad_y * weight:
-//   grad_h = (g - mean(g) - n * mean(g * n)) * scale + grad_summed,  with mean(g) = 0 for RMSNorm
+// With n = (h - mean) * rstd and g = grad_y * weight:
+//   grad_h = (g - mean(g) - n * mean(g * n)) * rstd + grad_summed,  with mean(g) = 0 for RMSNorm
 //   grad_weight = column sums of grad_y * n,  grad_bias = column sums of grad_y
 //
 // Blocks are persistent. A thread keeps the same columns from row to row, so it sums them in registers; each block
@@ -33,19 +33,19 @@ __global__ void __launch_bounds__(Row::kMaxThreads, 1) norm_backward_kernel(Norm
     const int64_t start = index * p.cols;
     const auto grad_y = row.fetch(p.grad_y.as<Grad>() + start);
     const auto h = row.fetch(p.h.as<H>() + start);
-    const A* statistics = p.statistics.as<A>() + 2 * smaller(index, p.rows - 1);
-    const A mean = p.centered ? statistics[0] : 0, scale = statistics[1];
+    const A* mean_rstd = p.mean_rstd.as<A>() + 2 * smaller(index, p.rows - 1);
+    const A mean = p.centered ? mean_rstd[0] : 0, rstd = mean_rstd[1];
 
     // Registers leave room for few rows in flight, so the next one waits in L2.
     if (row.prefetches() && index >= step) {
       const int64_t next = start - step * p.cols;
-      ptx::prefetch_to_l2(p.statistics.as<A>() + 2 * (index - step));
+      ptx::prefetch_to_l2(p.mean_rstd.as<A>() + 2 * (index - step));
       row.prefetch(p.grad_y.as<Grad>() + next);
       row.prefetch(p.h.as<H>() + next);
       if (p.grad_summed) row.prefetch(p.grad_summed.as<H>() + next);
     }
 
-    const auto normed = row.keep([&](Slot s) { return (h(s) - mean) * scale; });
+    const auto normed = row.keep([&](Slot s) { return (h(s) - mean) * rstd; });
     row.each([&](Slot s) {
       grad_weight.add(s, grad_y(s) * normed(s));
       grad_bias.add(s, grad_y(s));
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(Row::kMaxThreads, 1) norm_backward_kernel(Norm
     const auto means = row.sums(g, [&](Slot s) { return g(s) * normed(s); }) * per_col;
     const A along_ones = p.centered ? means[0] : 0, along_normed = means[1];
     row.each([&](Slot s) {
-      auto grad_h = (g(s) - along_ones - normed(s) * along_normed) * scale;
+      auto grad_h = (g(s) - along_ones - normed(s) * along_normed) * rstd;
       if (p.grad_summed) grad_h += grad_summed(s);
       row.store(p.grad_h.as<H>() + start, s, grad_h);
       if (p.grad_h_copy) row.write(p.grad_h_copy, start, s, grad_h);

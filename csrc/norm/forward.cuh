@@ -41,11 +41,11 @@ __global__ void __launch_bounds__(Row::kMaxThreads, is_plain(kVariant) ? 2 : 1)
   const auto totals = kCorrects ? row.sums(deviation, squares) : Vec<A, 2>{0, row.sum(squares)};
   const A drift = kCorrects && p.centered ? totals[0] / p.cols : 0;
   const A variance = totals[1] / p.cols - drift * drift;
-  const A scale = rsqrt((kCorrects && variance < 0 ? 0 : variance) + A(p.eps));
-  if (row.leads(grid)) store(p.statistics.as<A>() + 2 * row.index, Vec<A, 2>{mean + drift, scale}, 2);
+  const A rstd = rsqrt((kCorrects && variance < 0 ? 0 : variance) + A(p.eps));
+  if (row.leads(grid)) store(p.mean_rstd.as<A>() + 2 * row.index, Vec<A, 2>{mean + drift, rstd}, 2);
 
   row.each([&](Slot s) {
-    row.write(p.y, start, s, with_parameters<kVariant, Row, Summed>(p, s, (deviation(s) - drift) * scale));
+    row.write(p.y, start, s, with_parameters<kVariant, Row, Summed>(p, s, (deviation(s) - drift) * rstd));
   });
 }
 

@@ -13,8 +13,8 @@ struct NormParams {
   Buffer x, residual;  // Without a residual, its dtype is that of x.
   Buffer weight, bias;
   Buffer y;
-  Buffer summed;      // x + residual, in the wider of their dtypes
-  Buffer statistics;  // [rows, 2]: the mean and the reciprocal deviation
+  Buffer summed;     // x + residual, in the wider of their dtypes
+  Buffer mean_rstd;  // [rows, 2]: the mean and the reciprocal deviation
   int64_t rows, cols;
   double eps;
   bool centered;
@@ -26,7 +26,7 @@ void norm_forward(const Gpu& gpu, const NormParams& p);
 struct NormBackwardParams {
   Buffer grad_y;
   Buffer h, grad_summed;  // h is what was normalised: `summed`, or x
-  Buffer statistics, weight, bias;
+  Buffer mean_rstd, weight, bias;
   Buffer y;  // Optional: forward's result again, for a caller that has not kept it. Only this needs the bias.
   Buffer grad_h, grad_h_copy;  // the same values in two dtypes, for an x and a residual that differ
   Buffer grad_weight, grad_bias;

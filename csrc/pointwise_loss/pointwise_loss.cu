@@ -61,9 +61,9 @@ struct Place {
     if (p.distance == Distance::squared) return {error * error, error * 2, error * -2, weight};
     if (p.distance == Distance::smooth_l1) {
       const A beta = p.beta, per_beta = p.per_beta;
-      const Values slope = error.map([&](A e) { return fabs(e) < beta ? e * per_beta : A((e > 0) - (e < 0)); });
+      const Values derivative = error.map([&](A e) { return fabs(e) < beta ? e * per_beta : A((e > 0) - (e < 0)); });
       const Values loss = error.map([&](A e) { return fabs(e) < beta ? e * e * per_beta / 2 : fabs(e) - beta / 2; });
-      return {loss, slope, slope * -1, weight};
+      return {loss, derivative, derivative * -1, weight};
     }
     // loss = (1 - t) softplus(x) + positive_weight * t * softplus(-x), in which no term cancels another.
     const Values positive = read(kPositiveWeight);

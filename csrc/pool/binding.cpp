@@ -52,8 +52,8 @@ class PoolCall : public ChannelCall {
   }
 };
 
-std::tuple<Tensor, Tensor> pool_max(Tensor x, Window window, int64_t height, int64_t width, MaybeDType winner_dtype) {
-  PoolCall call("pool_max", x);
+std::tuple<Tensor, Tensor> max_pool2d(Tensor x, Window window, int64_t height, int64_t width, MaybeDType winner_dtype) {
+  PoolCall call("max_pool2d", x);
   const Shape in = shape_of(x), out = call.resized(x, height, width);
   const PoolShape shape = call.pool_shape(in, out, window);
   Tensor y = call.empty_in_order(out, dtype_of(x));
@@ -64,9 +64,9 @@ std::tuple<Tensor, Tensor> pool_max(Tensor x, Window window, int64_t height, int
   return {y, winners};
 }
 
-Tensor pool_max_backward(Tensor grad, Tensor winners, Window window, int64_t height, int64_t width,
-                         bool channels_last) {
-  PoolCall call("pool_max_backward", grad, channels_last);
+Tensor max_pool2d_backward(Tensor grad, Tensor winners, Window window, int64_t height, int64_t width,
+                           bool channels_last) {
+  PoolCall call("max_pool2d_backward", grad, channels_last);
   const Shape in = call.resized(grad, height, width), out = shape_of(grad);
   const PoolShape shape = call.pool_shape(in, out, window);
   Tensor grad_x = call.empty_in_order(in, dtype_of(grad));
@@ -75,8 +75,8 @@ Tensor pool_max_backward(Tensor grad, Tensor winners, Window window, int64_t hei
   return grad_x;
 }
 
-Tensor pool_average(Tensor x, Window window, int64_t height, int64_t width, int64_t divisor, bool counts_padding) {
-  PoolCall call("pool_average", x);
+Tensor avg_pool2d(Tensor x, Window window, int64_t height, int64_t width, int64_t divisor, bool counts_padding) {
+  PoolCall call("avg_pool2d", x);
   const Shape in = shape_of(x), out = call.resized(x, height, width);
   Tensor y = call.empty_in_order(out, dtype_of(x));
   average_pool(call.gpu(), call.pool_shape(in, out, window), call.in_order(x, in, dtype_of(x)), call.buffer(y),
@@ -84,9 +84,9 @@ Tensor pool_average(Tensor x, Window window, int64_t height, int64_t width, int6
   return y;
 }
 
-Tensor pool_average_backward(Tensor grad, Window window, int64_t height, int64_t width, int64_t divisor,
-                             bool counts_padding, bool channels_last) {
-  PoolCall call("pool_average_backward", grad, channels_last);
+Tensor avg_pool2d_backward(Tensor grad, Window window, int64_t height, int64_t width, int64_t divisor,
+                           bool counts_padding, bool channels_last) {
+  PoolCall call("avg_pool2d_backward", grad, channels_last);
   const Shape in = call.resized(grad, height, width), out = shape_of(grad);
   Tensor grad_x = call.empty_in_order(in, dtype_of(grad));
   average_pool_backward(call.gpu(), call.pool_shape(in, out, window), call.in_order(grad, out, dtype_of(grad)),
@@ -97,10 +97,10 @@ Tensor pool_average_backward(Tensor grad, Window window, int64_t height, int64_t
 }  // namespace
 
 FASTOPS_KERNELS(library) {
-  library.impl("pool_max", TORCH_BOX(&pool_max));
-  library.impl("pool_max_backward", TORCH_BOX(&pool_max_backward));
-  library.impl("pool_average", TORCH_BOX(&pool_average));
-  library.impl("pool_average_backward", TORCH_BOX(&pool_average_backward));
+  library.impl("max_pool2d", TORCH_BOX(&max_pool2d));
+  library.impl("max_pool2d_backward", TORCH_BOX(&max_pool2d_backward));
+  library.impl("avg_pool2d", TORCH_BOX(&avg_pool2d));
+  library.impl("avg_pool2d_backward", TORCH_BOX(&avg_pool2d_backward));
 }
 
 }  // namespace fastops

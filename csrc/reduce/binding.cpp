@@ -68,18 +68,18 @@ Tensor reduced(Call& call, Reduction reduction, const Tensor& input, int64_t dim
   return out;
 }
 
-Tensor sum_over(Tensor x, int64_t dims, int64_t divisor, ScalarType dtype) {
-  Call call("sum_over", x);
+Tensor sum(Tensor x, int64_t dims, int64_t divisor, ScalarType dtype) {
+  Call call("sum", x);
   return reduced(call, Reduction::sum, x, dims, divisor, dtype_of(dtype));
 }
 
-Tensor max_over(Tensor x, int64_t dims) {
-  Call call("max_over", x);
+Tensor amax(Tensor x, int64_t dims) {
+  Call call("amax", x);
   return reduced(call, Reduction::max, x, dims, 1, dtype_of(x));
 }
 
-Tensor max_over_backward(Tensor grad, Tensor x, Tensor maximum, int64_t dims) {
-  Call call("max_over_backward", x);
+Tensor amax_backward(Tensor grad, Tensor x, Tensor maximum, int64_t dims) {
+  Call call("amax_backward", x);
   const DType dtype = dtype_of(x);
   call.require(dtype_of(grad) == dtype && dtype_of(maximum) == dtype, "one dtype");
   const Shape shape = shape_of(x);
@@ -94,9 +94,9 @@ Tensor max_over_backward(Tensor grad, Tensor x, Tensor maximum, int64_t dims) {
 }  // namespace
 
 FASTOPS_KERNELS(library) {
-  library.impl("sum_over", TORCH_BOX(&sum_over));
-  library.impl("max_over", TORCH_BOX(&max_over));
-  library.impl("max_over_backward", TORCH_BOX(&max_over_backward));
+  library.impl("sum", TORCH_BOX(&sum));
+  library.impl("amax", TORCH_BOX(&amax));
+  library.impl("amax_backward", TORCH_BOX(&amax_backward));
 }
 
 }  // namespace fastops

@@ -29,8 +29,8 @@ Rays rays_of(Call& call, const Tensor& density, const Tensor& color, const Tenso
           .channels = channels};
 }
 
-FourTensors render_rays(Tensor density, Tensor color, Tensor step, MaybeTensor distance, MaybeTensor offsets) {
-  Call call("render_rays", density);
+FourTensors volume_render(Tensor density, Tensor color, Tensor step, MaybeTensor distance, MaybeTensor offsets) {
+  Call call("volume_render", density);
   const Rays rays = rays_of(call, density, color, step, distance, offsets);
   const DType dtype = dtype_of(density);
   Shape shape = shape_of_rays(call, density, offsets);
@@ -42,11 +42,11 @@ FourTensors render_rays(Tensor density, Tensor color, Tensor step, MaybeTensor d
   return {blended, depth, opacity, weights};
 }
 
-FourTensors render_rays_backward(Tensor density, Tensor color, Tensor step, MaybeTensor distance, MaybeTensor offsets,
-                                 MaybeTensor of_color, MaybeTensor of_depth, MaybeTensor of_opacity,
-                                 MaybeTensor of_weights, bool wants_density, bool wants_color, bool wants_step,
-                                 bool wants_distance) {
-  Call call("render_rays_backward", density);
+FourTensors volume_render_backward(Tensor density, Tensor color, Tensor step, MaybeTensor distance, MaybeTensor offsets,
+                                   MaybeTensor grad_pixel, MaybeTensor grad_depth, MaybeTensor grad_opacity,
+                                   MaybeTensor grad_weights, bool wants_density, bool wants_color, bool wants_step,
+                                   bool wants_distance) {
+  Call call("volume_render_backward", density);
   const Rays rays = rays_of(call, density, color, step, distance, offsets);
   const DType dtype = dtype_of(density);
   Tensor grad_density = call.empty_if(wants_density, shape_of(density), dtype);
@@ -54,10 +54,10 @@ FourTensors render_rays_backward(Tensor density, Tensor color, Tensor step, Mayb
   Tensor grad_step = call.empty_if(wants_step, shape_of(density), dtype);
   Tensor grad_distance = call.empty_if(wants_distance, shape_of(density), dtype);
   render_backward(call.gpu(), {.rays = rays,
-                               .upstream = {.color = call.contiguous(of_color, rays.count * rays.channels, dtype),
-                                            .depth = call.contiguous(of_depth, rays.count, dtype),
-                                            .opacity = call.contiguous(of_opacity, rays.count, dtype),
-                                            .weights = call.contiguous(of_weights, rays.samples, dtype)},
+                               .upstream = {.color = call.contiguous(grad_pixel, rays.count * rays.channels, dtype),
+                                            .depth = call.contiguous(grad_depth, rays.count, dtype),
+                                            .opacity = call.contiguous(grad_opacity, rays.count, dtype),
+                                            .weights = call.contiguous(grad_weights, rays.samples, dtype)},
                                .grad_density = call.buffer(grad_density),
                                .grad_color = call.buffer(grad_color),
                                .grad_step = call.buffer(grad_step),
@@ -69,8 +69,8 @@ FourTensors render_rays_backward(Tensor density, Tensor color, Tensor step, Mayb
 }  // namespace
 
 FASTOPS_KERNELS(library) {
-  library.impl("render_rays", TORCH_BOX(&render_rays));
-  library.impl("render_rays_backward", TORCH_BOX(&render_rays_backward));
+  library.impl("volume_render", TORCH_BOX(&volume_render));
+  library.impl("volume_render_backward", TORCH_BOX(&volume_render_backward));
 }
 
 }  // namespace fastops

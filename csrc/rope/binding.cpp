@@ -4,8 +4,8 @@
 namespace fastops {
 namespace {
 
-Tensor rotate(Tensor x, Tensor cos, Tensor sin, int64_t rotated_heads, bool interleaved, bool inverse) {
-  Call call("rotate", x);
+Tensor apply_rope(Tensor x, Tensor cos, Tensor sin, int64_t rotated_heads, bool interleaved, bool inverse) {
+  Call call("rope", x);
   call.require(x.dim() == 4 && cos.dim() == 3, "a 4-D input and 3-D tables");
   const int64_t length = x.size(1), pairs = cos.size(2);
   call.require((cos.size(0) == 1 || cos.size(0) == x.size(0)) && cos.size(1) == length && 2 * pairs <= x.size(3),
@@ -35,6 +35,6 @@ Tensor rotate(Tensor x, Tensor cos, Tensor sin, int64_t rotated_heads, bool inte
 
 }  // namespace
 
-FASTOPS_KERNELS(library) { library.impl("rotate", TORCH_BOX(&rotate)); }
+FASTOPS_KERNELS(library) { library.impl("rope", TORCH_BOX(&apply_rope)); }
 
 }  // namespace fastops

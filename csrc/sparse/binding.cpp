@@ -39,15 +39,15 @@ Csr transposed(Call& call, const Csr& matrix, Entry* list) {
   return out;
 }
 
-Tensor csr_product(Tensor offsets, Tensor columns, Tensor values, Tensor dense) {
-  Call call("csr_product", dense);
+Tensor sparse_mm(Tensor offsets, Tensor columns, Tensor values, Tensor dense) {
+  Call call("sparse_mm", dense);
   const Csr matrix = matrix_of(call, offsets, columns, values, dense);
   return product(call, matrix, call.contiguous(dense, dense.numel()), dense.size(1));
 }
 
-std::tuple<Tensor, Tensor> csr_product_backward(Tensor grad, Tensor offsets, Tensor columns, Tensor values,
-                                                Tensor dense, bool wants_values, bool wants_dense) {
-  Call call("csr_product_backward", dense);
+std::tuple<Tensor, Tensor> sparse_mm_backward(Tensor grad, Tensor offsets, Tensor columns, Tensor values, Tensor dense,
+                                              bool wants_values, bool wants_dense) {
+  Call call("sparse_mm_backward", dense);
   const Csr matrix = matrix_of(call, offsets, columns, values, dense);
   call.require(matrix.cols > 0 || matrix.entries == 0, "a column for every entry");
   const int64_t width = dense.size(1);
@@ -71,8 +71,8 @@ std::tuple<Tensor, Tensor> csr_product_backward(Tensor grad, Tensor offsets, Ten
 }  // namespace
 
 FASTOPS_KERNELS(library) {
-  library.impl("csr_product", TORCH_BOX(&csr_product));
-  library.impl("csr_product_backward", TORCH_BOX(&csr_product_backward));
+  library.impl("sparse_mm", TORCH_BOX(&sparse_mm));
+  library.impl("sparse_mm_backward", TORCH_BOX(&sparse_mm_backward));
 }
 
 }  // namespace fastops::sparse

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastops.checkpoint import archive, generators, matching, tree
 from fastops.checkpoint.archive import CheckpointError
+from fastops.ops.core.torch_internals import compiled_module
 
 _MISMATCHES_SHOWN = 3
 
@@ -27,7 +28,8 @@ def _unwrapped(part: Any) -> Any:
     """DDP and torch.compile put a prefix on every key."""
     if isinstance(part, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         return _unwrapped(part.module)
-    return _unwrapped(part._orig_mod) if isinstance(part, torch.nn.Module) and hasattr(part, "_orig_mod") else part
+    inner = compiled_module(part)
+    return part if inner is None else _unwrapped(inner)
 
 
 def checked_parts(parts: dict[str, Stateful | None]) -> dict[str, Stateful]:

@@ -1,4 +1,4 @@
-"""Runs a user's step stock and patched, on the user's own card. docs/patching.md is the guide."""
+"""Runs a user's step stock and patched, or compiled, on the user's own card. docs/patching.md is the guide."""
 
 from fastops.comparison.measure import compare
 from fastops.comparison.result import Comparison

@@ -1,10 +1,9 @@
-"""The runs of compare. Each starts from the same weights, buffers and generators."""
+"""What compare measures."""
 
 import math
 import statistics
-import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,81 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from fastops.comparison.result import Comparison, Side
-from fastops.comparison.snapshot import Snapshot
+from fastops.comparison.trial import DEFAULT_BACKEND, CompiledTrial, Gradients, Trial
 from fastops.monitor import devices, profile
 from fastops.nn.fallback import FallbackWarning
 from fastops.nn.fusable import is_plain
 from fastops.ops.core.checks import complaint
-from fastops.optim.shards import local
-from fastops.patching import Report, patch, unpatch
 from fastops.patching.walk import check_model, checked_families
 
-Gradients = dict[str, Tensor]
-# The families to skip, or None for the stock model.
-Variant = tuple[str, ...] | None
-
-_ROUNDS, _STEPS = 3, 3
+_ROUNDS = 3
 _WORTH_SKIPPING = 0.98
-
-
-class _Trial:
-    def __init__(self, model: nn.Module, step: Callable[[Any], Tensor]) -> None:
-        self.model, self.step, self.snapshot = model, step, Snapshot(model)
-        on_gpu = [tensor.device for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda]
-        self.device = devices.resolve(on_gpu[0] if on_gpu else "cpu")
-
-    def become(self, variant: Variant) -> Report:
-        self.snapshot.rewind()
-        unpatch(self.model)
-        return Report() if variant is None else patch(self.model, skip=variant)
-
-    def run(self) -> Tensor:
-        self.model.zero_grad()
-        loss = self.step(self.model)
-        if not (isinstance(loss, Tensor) and loss.numel() == 1):
-            got = f"of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"of type {type(loss).__name__}"
-            raise TypeError(complaint("compare", "what step returns", got, "the loss, as a tensor of one element"))
-        if loss.requires_grad and all(parameter.grad is None for parameter in self.model.parameters()):
-            loss.backward()
-        return loss.detach()
-
-    def results(self, variant: Variant) -> tuple[float, Gradients]:
-        self.become(variant)
-        _switch_off_dropout(self.model)
-        loss = float(self.run())
-        gradients = {name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
-        return loss, {name: local(gradient).to_dense().cpu() for name, gradient in gradients.items()}
-
-    def milliseconds(self, variant: Variant) -> float:
-        self.become(variant)
-        self.run()
-        start = self._now()
-        for _ in range(_STEPS):
-            self.run()
-        return (self._now() - start) * 1e3 / _STEPS
-
-    def peak_mib(self, variant: Variant) -> float | None:
-        if self.device.type != "cuda":
-            return None
-        self.become(variant)
-        torch.cuda.reset_peak_memory_stats(self.device)
-        before = torch.cuda.memory_allocated(self.device)
-        self.run()
-        return (torch.cuda.max_memory_allocated(self.device) - before) / 2**20
-
-    def _now(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return time.perf_counter()
-
-
-def _switch_off_dropout(model: nn.Module) -> None:
-    """That which patch moves, and which then draws other masks. Any other draws the same ones in both runs."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout | nn.Dropout2d):
-            module.p = 0.0
-        if isinstance(vars(module).get("attention_dropout"), float):
-            vars(module)["attention_dropout"] = 0.0
 
 
 @contextmanager
@@ -129,44 +62,68 @@ def _ratio(error: float, size: float) -> float:
     return error / size if size else error and math.inf
 
 
-def compare(model: nn.Module, step: Callable[[Any], Tensor], *, skip: Iterable[str] = ()) -> Comparison:
+def compare(
+    model: nn.Module,
+    step: Callable[[Any], Tensor],
+    *,
+    skip: Iterable[str] = (),
+    backend: bool | Mapping[str, Any] = False,
+) -> Comparison:
     """Runs `step(model)`, which returns a loss, and its backward: stock, patched, and without each family of rules.
 
     The weights, gradients, buffers and global generators are left as they were found, and so is the model, patched or
     not. The step runs about 100 times. It should take the same batch each time, and leave the optimizer out.
 
     Args:
-        skip: families of rules to switch off, as in `patch`.
+        skip: families of rules to switch off, as in `patch`; or the backend's rewrites.
+        backend: True, or the backend's options, races `torch.compile(model, backend="fastops")` in place of `patch`,
+            and the default backend beside it. That compiles the model three times, and resets torch.compile.
     """
     check_model("compare", model)
     if not callable(step):
         raise TypeError(complaint("compare", "step", f"of type {type(step).__name__}", "a function of the model"))
-    ours, trial = tuple(checked_families("compare", skip)), _Trial(model, step)
-    try:
+    if not isinstance(backend, bool | Mapping):
+        raise TypeError(
+            complaint("compare", "backend", repr(backend), "True, False or a dict of the backend's options")
+        )
+    with ExitStack() as afterwards:
+        if backend is False:
+            ours, trial = tuple(checked_families("compare", skip)), Trial(model, step)
+        else:
+            ours = (skip,) if isinstance(skip, str) else tuple(skip)
+            trial = CompiledTrial(model, step, {} if backend is True else backend)
+            # Dynamo keeps few graphs for one function, and then silently runs it eagerly.
+            torch.compiler.reset()
+            afterwards.callback(torch.compiler.reset)
+        afterwards.callback(trial.snapshot.restore)
         return _compare(trial, ours)
-    finally:
-        trial.snapshot.restore()
 
 
-def _compare(trial: _Trial, ours: tuple[str, ...]) -> Comparison:
+def _compare(trial: Trial, ours: tuple[str, ...]) -> Comparison:
     stock_loss, stock_gradients = trial.results(None)
     with _rounding_otherwise(trial.model):
         noise, _ = _differences(trial.results(None)[1], stock_gradients)
-    report = trial.become(ours)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FallbackWarning)
         loss, gradients = trial.results(ours)
+    report, is_compiled = trial.report, isinstance(trial, CompiledTrial)
     difference, worst = _differences(gradients, stock_gradients)
     del gradients, stock_gradients
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
-        without = {family: (*ours, family) for family in dict.fromkeys(report.replaced.values())}
-        variants = [None, ours, *without.values()]
+        without = {} if is_compiled else {family: (*ours, family) for family in report.replaced.values()}
+        variants = [None, ours, *without.values(), *[DEFAULT_BACKEND] * is_compiled]
         # In turns, so that all share the card's temperature.
         rounds = [[trial.milliseconds(variant) for variant in variants] for _ in range(_ROUNDS)]
         times = dict(zip(variants, zip(*rounds, strict=True), strict=True))
         stock_peak, peak = trial.peak_mib(None), trial.peak_mib(ours)
+        compiled = None
+        if is_compiled:
+            trial.become(DEFAULT_BACKEND)
+            compiled = Side(
+                float(trial.run()), statistics.median(times[DEFAULT_BACKEND]), trial.peak_mib(DEFAULT_BACKEND)
+            )
         trial.become(ours)
         with profile(trial.device) as profiled:
             trial.run()
@@ -188,4 +145,5 @@ def _compare(trial: _Trial, ours: tuple[str, ...]) -> Comparison:
         },
         fallbacks=[str(each.message).removeprefix("fastops: ") for each in caught if each.category is FallbackWarning],
         report=report,
+        compiled=compiled,
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fastops import backend
 from fastops.monitor.breakdown import Row
 from fastops.patching import Report
 
@@ -30,7 +31,8 @@ class Comparison:
     left_on_pytorch: list[Row]  # the heaviest first
     better_skipped: dict[str, float]  # for each such family, the milliseconds without it
     fallbacks: list[str]
-    report: Report
+    report: Report | backend.Report
+    compiled: Side | None = None  # the default backend, where `patched` is ours; its loss is with dropout on
 
     @property
     def speedup(self) -> float:
@@ -51,13 +53,18 @@ class Comparison:
     def _table(self) -> list[str]:
         stock, patched = self.stock, self.patched
         rows = [
-            ("", "stock", "patched", ""),
+            ("", "stock", "backend" if self.compiled else "patched", ""),
             ("loss", f"{stock.loss:.6g}", f"{patched.loss:.6g}", f"differs by {self.loss_difference:.1e} of it"),
             ("time, ms", f"{stock.milliseconds:.2f}", f"{patched.milliseconds:.2f}", f"{self.speedup:.2f}x as fast"),
         ]
         if stock.peak_mib is not None and patched.peak_mib is not None:
             rows.append(("peak memory, MiB", f"{stock.peak_mib:.0f}", f"{patched.peak_mib:.0f}", ""))
-        return [f"{name:<17}{first:>11}{second:>11}   {remark}".rstrip() for name, first, second, remark in rows]
+        lines = [f"{name:<17}{first:>11}{second:>11}   {remark}".rstrip() for name, first, second, remark in rows]
+        if peer := self.compiled:
+            memory = "" if peer.peak_mib is None else f" and {peer.peak_mib:.0f} MiB"
+            ratio = peer.milliseconds / patched.milliseconds
+            lines.append(f"The default backend takes {peer.milliseconds:.2f} ms{memory}: ours is {ratio:.2f}x as fast.")
+        return lines
 
     def _gradients(self) -> list[str]:
         if self.worst_gradient is None:
@@ -84,4 +91,4 @@ class Comparison:
             lines += ["Fell back:", *[f"    {message}" for message in self.fallbacks]]
         for family, milliseconds in self.better_skipped.items():
             lines.append(f'Better skipped: with skip=["{family}"] the step takes {milliseconds:.2f} ms.')
-        return lines if self.better_skipped else [*lines, "No family is better skipped."]
+        return lines if self.better_skipped or self.compiled else [*lines, "No family is better skipped."]

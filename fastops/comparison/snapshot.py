@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastops.checkpoint import generators
+from fastops.ops.core.torch_internals import version_of
 from fastops.optim.shards import local
 
 
@@ -29,7 +30,7 @@ class Snapshot:
         self._generators = generators.capture(self._gpus)
 
     def _weight_versions(self) -> list[int]:
-        return [0 if weight.is_inference() else weight._version for weight, _ in self._weights]
+        return [0 if weight.is_inference() else version_of(weight) for weight, _ in self._weights]
 
     def rewind(self) -> None:
         """To the start of a step: as the model was found, but without gradients."""

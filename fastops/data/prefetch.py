@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+
+from fastops.ops.core.torch_internals import pytree
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
@@ -16,7 +17,7 @@ def _map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
             leaf.update(_map_tensors(function, dict(leaf)))
         return function(leaf) if isinstance(leaf, Tensor) else leaf
 
-    return tree_map(visit, batch)
+    return pytree.tree_map(visit, batch)
 
 
 class Prefetcher:

@@ -19,8 +19,8 @@ def _curve(b: Builder, name: str, x: Value, inplace: bool, alpha: Operand = 0.0,
         return RULES[name](b, x)
     if not x.dtype.is_floating_point:
         raise unsupported(f"{name} in {x.dtype}")
-    value, slope = trace(b, CURVES[name], [replace(x, dtype=register_dtype(x.dtype)), alpha, threshold])
-    return b.compute(lambda value, *rest: value.apply("curve", *rest), x.dtype, value, x, slope)
+    value, derivative = trace(b, CURVES[name], [replace(x, dtype=register_dtype(x.dtype)), alpha, threshold])
+    return b.compute(lambda value, *rest: value.apply("curve", *rest), x.dtype, value, x, derivative)
 
 
 def _without_parameters(name: str) -> Rule:

@@ -8,6 +8,7 @@ import torch
 
 from fastops.fusion.compiler import cubin
 from fastops.fusion.source import KERNEL_NAME, THREADS
+from fastops.ops.core.torch_internals import raw_stream
 from fastops.toolchain import BuildError
 
 
@@ -33,7 +34,7 @@ class Gpu:
     def launch(self, source: str, blocks: int, arguments: bytes) -> None:
         """On the current stream. The driver copies `arguments`, the kernel's one parameter, before it returns."""
         parameters = ctypes.c_char_p(arguments)  # an array of one pointer
-        stream = self._api.CUstream(torch._C._cuda_getCurrentRawStream(self._index))
+        stream = self._api.CUstream(raw_stream(self._index))
         self._call("cuCtxPushCurrent", self._context)
         try:
             if source not in self._kernels:

@@ -24,6 +24,11 @@ def common_shape(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     return shape
 
 
+def output_shapes(program: Program, shape: tuple[int, ...], sum_shapes: Sequence[int]) -> list[tuple[int, ...]]:
+    rank = len(shape)
+    return [tuple(sum_shapes[index * rank : (index + 1) * rank]) or shape for index in range(len(program.outputs))]
+
+
 def allocate(program: Program, tensors: Sequence[Tensor], sum_shapes: Sequence[int]) -> list[Tensor]:
     """Outputs of the common shape lie as the first dense input of that shape does. Sums are contiguous."""
     shape = common_shape(tensors)
@@ -31,8 +36,7 @@ def allocate(program: Program, tensors: Sequence[Tensor], sum_shapes: Sequence[i
     whole = (x for x in tensors if x.dim() == rank and x.shape == shape)
     model = next((x for x in whole if x.is_contiguous() or is_non_overlapping_and_dense(x)), None)
     outputs = []
-    for index, (_, dtype) in enumerate(program.outputs):
-        own = tuple(sum_shapes[index * rank : (index + 1) * rank]) or shape
+    for own, (_, dtype) in zip(output_shapes(program, shape, sum_shapes), program.outputs, strict=True):
         if model is not None and own == shape:
             outputs.append(empty_like(model, dtype))
         else:
@@ -60,6 +64,15 @@ def run_kernels(
 
 
 def run_plain(program: Program, tensors: Sequence[Tensor], numbers: Numbers, outputs: Sequence[Tensor]) -> None:
+    results = evaluate(program, tensors, numbers, [output.shape for output in outputs])
+    for output, result in zip(outputs, results, strict=True):
+        output.copy_(result)
+
+
+def evaluate(
+    program: Program, tensors: Sequence[Tensor], numbers: Numbers, shapes: Sequence[Sequence[int]]
+) -> list[Tensor]:
+    """By operations that autograd and torch.func can follow."""
     device, shape = tensors[0].device, common_shape(tensors)
     last_use = {operand: index for index, node in program.steps for operand in node.operands}
     last_use |= {node: len(program.nodes) for node, _ in program.outputs}
@@ -68,10 +81,11 @@ def run_plain(program: Program, tensors: Sequence[Tensor], numbers: Numbers, out
         if node.op == "tensor":
             values[index] = tensors[program.slots.index(int(node.value))]
         elif node.op in PRIMITIVES:
-            values[index] = PRIMITIVES[node.op].plain(*map(values.get, node.operands)).to(node.dtype)
+            with torch.autocast(device.type, enabled=False):
+                values[index] = PRIMITIVES[node.op].plain(*map(values.get, node.operands)).to(node.dtype)
             values = {held: value for held, value in values.items() if last_use[held] > index}
         else:
             number = node.value if node.op == "constant" else numbers[node.op][int(node.value)]
             values[index] = torch.tensor(number, dtype=node.dtype, device=device)
-    for output, (result, _) in zip(outputs, program.outputs, strict=True):
-        output.copy_(values[result].expand(shape).sum_to_size(output.shape))
+    results = zip(program.outputs, shapes, strict=True)
+    return [values[result].expand(shape).sum_to_size(own).to(dtype) for (result, dtype), own in results]

@@ -19,6 +19,7 @@ from fastops.fusion.program import Program
 from fastops.fusion.tracing import trace
 from fastops.fusion.values import Builder, Value
 from fastops.ops.core.checks import check_dense, complaint
+from fastops.ops.core.torch_internals import not_traced
 
 # (the kind of each argument, the keywords, the default dtype, the device type if autocast is on)
 Signature = tuple[tuple[tuple[Any, ...], ...], tuple[str, ...], torch.dtype, str | None]
@@ -96,20 +97,14 @@ class _Trace:
         return self._programs[outputs]
 
 
-def _constant_under_compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.assume_constant_result`, without the seconds that it takes to import the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
 # These take a function's key, which torch.compile guards on. It would take one closure for another.
-@_constant_under_compile
+@not_traced
 def _outline(key: str, signature: Signature) -> tuple[bool, tuple[Slots, ...]]:
     """Whether the result is a bare tensor, and whose shapes each output has."""
     return _functions[key]._trace(signature).outline
 
 
-@_constant_under_compile
+@not_traced
 def _program(key: str, signature: Signature, outputs: Slots) -> tuple[str, Slots]:
     program = _functions[key]._trace(signature).program(outputs)
     return program.text, program.slots

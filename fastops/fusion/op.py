@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from fastops.fusion import driver
-from fastops.fusion.execution import Numbers, allocate, run_kernels, run_plain
+from fastops.fusion.execution import Numbers, allocate, common_shape, evaluate, output_shapes, run_kernels, run_plain
 from fastops.fusion.gradient import differentiate
 from fastops.fusion.program import parse
 from fastops.ops.core.registry import Operator
+from fastops.ops.core.torch_internals import is_transformed
 
 
 class _Generated(Operator):
@@ -18,6 +19,11 @@ class _Generated(Operator):
 
     def _load_or_run_plain(self, *args: Any) -> Any:
         return self.body(*args)
+
+    def plain(self, text: str, tensors: list[Tensor], integers: Any, reals: Any, sum_shapes: Any) -> list[Tensor]:
+        program = parse(text)
+        shapes = output_shapes(program, common_shape(tensors), sum_shapes)
+        return evaluate(program, tensors, {"integer": integers, "real": reals}, shapes)
 
 
 def fused(
@@ -32,13 +38,12 @@ def fused(
     if device.type == "cuda":
         run_kernels(program, tensors, numbers, outputs, driver.gpu(device.index).launch)
     else:
-        with torch.autocast(device.type, enabled=False):
-            run_plain(program, tensors, numbers, outputs)
+        run_plain(program, tensors, numbers, outputs)
     return outputs
 
 
 _SCHEMA = "(str program, Tensor[] tensors, SymInt[] integers, float[] reals, SymInt[] sum_shapes) -> Tensor[]"
-_operator = _Generated(fused, _SCHEMA, "fusion")
+_operator = _Generated("fused", fused, _SCHEMA, "fusion")
 _operator.outputs(lambda text, tensors, integers, reals, sum_shapes: allocate(parse(text), tensors, sum_shapes))
 
 
@@ -59,15 +64,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
 
 
 def _gradients(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-    if torch.is_grad_enabled():
-        raise RuntimeError("fastops.fuse has no second derivative: drop create_graph=True")
     results: list[Tensor | None] = [None] * len(ctx.shapes)
     incoming = {index: grad for index in ctx.differentiable if (grad := grads[index]) is not None}
     if backward := differentiate(ctx.program, ctx.wanted, tuple(incoming)):
         saved = dict(zip(ctx.saved, ctx.saved_tensors, strict=True))
         tensors = [*[saved[position] for position in backward.reads], *incoming.values()]
         sum_shapes = padded_shapes([ctx.shapes[position] for position in backward.yields], tensors[-1].dim())
-        sums = _operator(backward.program.text, tensors, ctx.integers, ctx.reals, sum_shapes)
+        call = _operator.plain if torch.is_grad_enabled() else _operator
+        sums = call(backward.program.text, tensors, ctx.integers, ctx.reals, sum_shapes)
         for position, gradient in zip(backward.yields, sums, strict=True):
             shape = ctx.shapes[position]
             results[position] = gradient if gradient.dim() == len(shape) else gradient.view(shape)
@@ -88,7 +92,7 @@ class FastopsFused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, text: str, integers: list[int], reals: list[float], *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs: tuple[Any, ...] = (text, list(tensors), integers, reals, [])
-        outputs = _operator.without_gradient(*inputs)
+        outputs = _operator.run(*inputs)
         _save(ctx, inputs, outputs)
         return tuple(outputs)
 
@@ -97,12 +101,14 @@ class FastopsFused(torch.autograd.Function):
         return None, None, None, *_gradients(ctx, grads)
 
 
-_operator._function = FastopsFused  # This tells `without_gradient` that there is a registered gradient to skip.
+_operator._node = FastopsFused.apply  # This tells `run` that there is a registered gradient to skip.
 
 
 def run(text: str, tensors: list[Tensor], integers: list[int], reals: list[float]) -> Sequence[Tensor]:
     if torch.compiler.is_compiling():
         return torch.ops.fastops.fused(text, tensors, integers, reals, [])
+    if is_transformed():
+        return _operator.plain(text, tensors, integers, reals, [])
     if torch.is_grad_enabled():
         return FastopsFused.apply(text, integers, reals, *tensors)
-    return _operator.without_gradient(text, tensors, integers, reals, [])
+    return _operator.run(text, tensors, integers, reals, [])

@@ -112,10 +112,10 @@ PRIMITIVES = {
     # Every node's value is converted to its dtype, which leaves a cast nothing else to do.
     "cast": Primitive("{0}", lambda x: x, lambda g, y, x: [g]),
     "detach": Primitive("{0}", lambda x: x),
-    # (value, x, slope): a function of x that states its own derivative.
+    # (value, x, derivative): a function of x that states its own derivative.
     "curve": Primitive(
         "{0}",
-        lambda value, x, slope: value,
-        lambda g, y, value, x, slope: (None, (g * slope).zero_where(slope.apply("eq", 0)), None),
+        lambda value, x, derivative: value,
+        lambda g, y, value, x, derivative: (None, (g * derivative).zero_where(derivative.apply("eq", 0)), None),
     ),
 }

@@ -9,6 +9,7 @@ import torch
 from fastops.fusion.graph import C_TYPES, Expr, Graph, Node, Number, register_dtype
 from fastops.ops.core.checks import complaint
 from fastops.ops.core.dtypes import HALF_DTYPES
+from fastops.ops.core.torch_internals import has_autocast_rule
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,7 @@ class Builder:
 
     def autocast(self, op: str, operand: Operand) -> Operand:
         """The operand as float32, if autocast would make it so for this op of torch's."""
-        if self.autocast_device and isinstance(operand, Value) and operand.dtype in HALF_DTYPES:
-            key = f"Autocast{self.autocast_device.upper()}"
-            if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key):
-                return self.convert(operand, torch.float32)
+        is_half = isinstance(operand, Value) and operand.dtype in HALF_DTYPES
+        if is_half and self.autocast_device and has_autocast_rule(f"aten::{op}", self.autocast_device):
+            return self.convert(operand, torch.float32)
         return operand

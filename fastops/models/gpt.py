@@ -13,8 +13,8 @@ from fastops.models.sampling import sample_next
 from fastops.nn.fusable import is_plain, may_fuse
 from fastops.nn.transformer import NORMS, add_and_norm
 from fastops.ops.core.checks import check_choice, check_indices, complaint, shape_error
-from fastops.ops.elementwise.fork import adds_own_gradients
-from fastops.ops.rows.embedding import FastopsTiedLookUp
+from fastops.ops.core.gradients import adds_own_gradients
+from fastops.ops.rows.embedding import tied_embedding
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class GPT(torch.nn.Module):
         self._check(tokens, cache)
         if targets is not None and self._may_tie_gradients():
             check_indices("embedding", "input", tokens, self.head.weight.device)
-            embedded, weight = FastopsTiedLookUp.apply(tokens, self.head.weight)
+            embedded, weight = tied_embedding(tokens, self.head.weight)
             return F.linear_cross_entropy(self._features(embedded, cache), weight, targets, linear_bias=self.head.bias)
         features = self._features(self.token_embedding(tokens), cache)
         if isinstance(self.head, nn.LinearCrossEntropy):

@@ -8,4 +8,4 @@ from fastops.monitor.training_run import TrainingRun
 
 __all__ = ["Profile", "RunError", "RunLog", "TrainingRun", "profile"]
 
-flop_counter.register_on_import()
+flop_counter.register()

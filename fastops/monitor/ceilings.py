@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from fastops.ops.matrix.gemm import allows_tf32
+from fastops.ops.core.torch_internals import allows_tf32
 
 _COPY_BYTES = 256 << 20  # several times the largest L2 cache
 _TRIALS = 5

@@ -1,14 +1,13 @@
 """Gives the ops' FLOPs to torch's FlopCounterMode."""
 
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 import fastops.functional  # noqa: F401  (defines the ops)
-from fastops.ops.core.import_hook import after_import
 from fastops.ops.core.registry import OPERATORS, Operator
 
 
@@ -22,21 +21,16 @@ def _without_data(value: Any) -> Any:
     return value.node.hint or 0 if isinstance(value, torch.SymInt) else value
 
 
-def _flops(module: ModuleType, operator: Operator, *arguments: Any, out_val: Any = None) -> int:
+def _flops(operator: Operator, *arguments: Any, out_val: Any = None) -> int:
     if operator.cost.flops:
         return operator.cost.flops(*_without_data(arguments))
     # The mode does not look inside a composite, so a second one counts a dry run of its body.
-    with module.FlopCounterMode(display=False) as inner:
+    with FlopCounterMode(display=False) as inner:
         operator.body(*_without_data(arguments))
     return inner.get_total_flops()
 
 
-def _register(module: ModuleType) -> None:
+def register() -> None:
     for operator in OPERATORS.values():
         if operator.cost.flops or not operator.family:
-            module.register_flop_formula(operator.op.overloadpacket, get_raw=True)(partial(_flops, module, operator))
-
-
-def register_on_import() -> None:
-    """Importing torch's module here would import Triton, and more than double the time that fastops adds to torch's."""
-    after_import("torch.utils.flop_counter", _register)
+            register_flop_formula(operator.op.overloadpacket, get_raw=True)(partial(_flops, operator))

@@ -18,11 +18,7 @@ from fastops.monitor import breakdown, ceilings, devices, trace
 from fastops.monitor.breakdown import Row
 from fastops.monitor.recording import recorded_work
 from fastops.ops.core.cost import Work
-
-
-def is_profiling() -> bool:
-    """Whether any torch profiler is running. A process can have only one."""
-    return torch._C._autograd._profiler_enabled()
+from fastops.ops.core.torch_internals import is_profiling
 
 
 class Profile:

@@ -15,7 +15,7 @@ from fastops.ops.core.registry import Operator
 def recorded_work() -> Iterator[dict[str, list[Work]]]:
     """By op, from every thread. The method is swapped only meanwhile, so that other calls pay nothing for it."""
     calls: dict[str, list[Work]] = defaultdict(list)
-    dispatch = Operator.without_gradient
+    dispatch = Operator.run
 
     def recording(operator: Operator, *arguments: Any) -> Any:
         results = dispatch(operator, *arguments)
@@ -23,8 +23,8 @@ def recorded_work() -> Iterator[dict[str, list[Work]]]:
             calls[operator.name].append(operator.cost.of_call(arguments, results))
         return results
 
-    Operator.without_gradient = recording  # type: ignore[method-assign,assignment]
+    Operator.run = recording  # type: ignore[method-assign,assignment]
     try:
         yield calls
     finally:
-        Operator.without_gradient = dispatch  # type: ignore[method-assign]
+        Operator.run = dispatch  # type: ignore[method-assign]

@@ -24,8 +24,9 @@ from fastops.monitor.event_files import EventFiles, summary_writer_class
 from fastops.monitor.gauges import Gauges
 from fastops.monitor.log_file import FORMAT, VERSION, LogFile, Record, json_number
 from fastops.monitor.outcome import HandledError, outcome
-from fastops.monitor.profiler import Profile, is_profiling
+from fastops.monitor.profiler import Profile
 from fastops.ops.core.checks import complaint, is_integer
+from fastops.ops.core.torch_internals import is_profiling
 
 Value = Tensor | float
 

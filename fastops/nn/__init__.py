@@ -2,7 +2,7 @@
 
 from fastops.nn.attention import SelfAttention
 from fastops.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
-from fastops.nn.conv import Conv1d, Conv2d
+from fastops.nn.conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d
 from fastops.nn.conv_norm import ConvBatchNorm2d
 from fastops.nn.drop_in import (
     ELU,
@@ -12,6 +12,7 @@ from fastops.nn.drop_in import (
     Dropout,
     Dropout2d,
     Embedding,
+    GroupNorm,
     Hardsigmoid,
     Hardswish,
     L1Loss,
@@ -23,6 +24,7 @@ from fastops.nn.drop_in import (
     MSELoss,
     NLLLoss,
     ReLU,
+    ReLU2,
     ReLU6,
     RMSNorm,
     Sigmoid,
@@ -32,9 +34,11 @@ from fastops.nn.drop_in import (
     Softplus,
     Tanh,
 )
+from fastops.nn.encoder_decoder import TransformerDecoderLayer, TransformerEncoder, TransformerEncoderLayer
 from fastops.nn.feed_forward import MLP, GatedMLP, SwiGLU
 from fastops.nn.kv_cache import KVCache
 from fastops.nn.loss import LinearCrossEntropy
+from fastops.nn.multihead import MultiheadAttention
 from fastops.nn.narrow_mlp import NarrowMLP
 from fastops.nn.pool import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from fastops.nn.rotary import RotaryEmbedding
@@ -52,12 +56,16 @@ __all__ = [
     "BatchNorm3d",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvBatchNorm2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout2d",
     "Embedding",
     "GatedMLP",
+    "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
     "KVCache",
@@ -70,10 +78,12 @@ __all__ = [
     "MSELoss",
     "MaxPool2d",
     "Mish",
+    "MultiheadAttention",
     "NLLLoss",
     "NarrowMLP",
     "RMSNorm",
     "ReLU",
+    "ReLU2",
     "ReLU6",
     "RotaryEmbedding",
     "SelfAttention",
@@ -85,4 +95,7 @@ __all__ = [
     "SwiGLU",
     "Tanh",
     "TransformerBlock",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
 ]

@@ -55,8 +55,7 @@ class SelfAttention(nn.Module):
             if positions is None and cache is not None:
                 positions = cache.next_positions(x.shape[1])
             qkv = self.rotary(qkv, positions=positions, heads=self.heads + self.kv_heads)
-        dropout_p = self.dropout if self.training else 0.0
-        options = {"causal": self.causal, "window": self.window, "dropout_p": dropout_p, **options}
+        options = self._flash_options(options)
         if cache is None:
             mixed = F.packed_flash_attention(qkv, kv_heads=self.kv_heads, **options)
         else:
@@ -64,3 +63,7 @@ class SelfAttention(nn.Module):
             cache.append(k, v)
             mixed = F.flash_attention(q, cache.keys, cache.values, key_lengths=cache.lengths, **options)
         return self.out(mixed.flatten(2))
+
+    def _flash_options(self, given: dict[str, Any]) -> dict[str, Any]:
+        dropout_p = self.dropout if self.training else 0.0
+        return {"causal": self.causal, "window": self.window, "dropout_p": dropout_p, **given}

@@ -1,21 +1,18 @@
 """torch.nn's batch norms, on our kernels."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from fastops.nn.fusable import fusable
-from fastops.ops.image.batch_norm import batch_norm_operands, with_strides_of_torch
-from fastops.ops.image.batch_norm_kernels import batch_normalize
+from fastops.ops.image.batch_norm import batch_norm_with_moments, with_strides_of_torch
 
 
-def operands_of(
+def run_norm(
     norm: nn.modules.batchnorm._BatchNorm,
     x: Tensor,
     residual: Tensor | None,
     activation: str | None,
     moments: Tensor | None = None,
-) -> tuple[Any, ...]:
+) -> Tensor:
     """Updates the module's state as torch does. The kernel counts the batch, so `momentum=None` needs no host sync."""
     is_frozen = norm.training and not norm.track_running_stats
     mean, variance, batches = (
@@ -24,7 +21,7 @@ def operands_of(
     batches = batches if norm.training else None
     momentum = 0.0 if norm.momentum is None and batches is None else norm.momentum
     training = norm.training or (mean is None and variance is None)
-    return batch_norm_operands(
+    return batch_norm_with_moments(
         x, mean, variance, norm.weight, norm.bias, training, momentum, norm.eps, residual, activation, moments, batches
     )
 
@@ -34,12 +31,12 @@ class _BatchNorm(nn.modules.batchnorm._BatchNorm):
         """With the options, `activation(norm(input) + residual)` in the same pass."""
         self._check_input_dim(input)
 
-        def normalize(x: Tensor, residual: Tensor | None) -> Tensor:
-            return batch_normalize(*operands_of(self, x, residual, activation))
+        def run(x: Tensor, residual: Tensor | None) -> Tensor:
+            return run_norm(self, x, residual, activation)
 
         if input.is_contiguous():
-            return normalize(input, residual)
-        return with_strides_of_torch(normalize, input, residual, self.weight, self.bias)
+            return run(input, residual)
+        return with_strides_of_torch(run, input, residual, self.weight, self.bias)
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):

@@ -3,20 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fastops import functional as F
-from fastops.nn.batch_norm import BatchNorm2d, operands_of
+from fastops.nn.batch_norm import BatchNorm2d, run_norm
 from fastops.nn.conv import Conv2d
-from fastops.nn.fusable import are_trained_as, is_bare, is_plain, may_fuse
-from fastops.ops.blocks.conv_chain import FastopsConvChain, Link
+from fastops.nn.fusable import is_bare, is_plain, may_fuse, parameters_of
+from fastops.ops.blocks.conv_chain import Link, Options, conv_chain
 from fastops.ops.core.checks import check_choice
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import matmul_dtype
+from fastops.ops.core.torch_internals import is_jit_tracing, is_transformed
 from fastops.ops.elementwise.activation import ACTIVATIONS
 from fastops.ops.elementwise.activation import activation as activate
-from fastops.ops.elementwise.fork import adds_own_gradients, fork
-from fastops.ops.image.batch_norm_kernels import batch_normalize, batch_normalize_forked
+from fastops.ops.elementwise.fork import fork
 from fastops.ops.image.conv import conv2d_with_moments
 
 Unit = tuple[Any, Any, str | None]
@@ -40,8 +41,9 @@ def conv_norms(
     convs, norms = [(unit[0], Conv2d) for unit in units], [(unit[1], BatchNorm2d) for unit in units]
     if not may_fuse(owner, convs if are_norms_bare else convs + norms):
         bare = [(is_bare(*conv), is_bare(*norm)) for conv, norm in zip(convs, norms, strict=True)]
-    elif chain := _as_chain(units, x, residual):
-        return FastopsConvChain.apply(to_dtype(x, matmul_dtype(x)), residual, chain[0], forked, *chain[1])
+    elif links := _as_links(units, x, residual):
+        weights = tuple([parameters_of(layer) for unit in units for layer in unit[:2]])
+        return conv_chain(to_dtype(x, matmul_dtype(x)), residual, weights, Options(links, forked))
     else:
         bare = [(True, True)] * len(units)
     for unit, pair in zip(units[:-1], bare, strict=False):
@@ -49,27 +51,23 @@ def conv_norms(
     return _conv_norm(units[-1], *bare[-1], x, residual, forked)
 
 
-def _as_chain(units: Sequence[Unit], x: Tensor, residual: Tensor | None) -> tuple[list[Link], list[Tensor]] | None:
-    """The links and their parameters, for the usual training call."""
-    if not (adds_own_gradients() and is_plain(x) and x.dim() == 4):
+def _as_links(units: Sequence[Unit], x: Tensor, residual: Tensor | None) -> list[Link] | None:
+    """None where the layers, which run the same kernels, are to be called one by one."""
+    if torch.compiler.is_compiling() or is_transformed() or is_jit_tracing() or not (is_plain(x) and x.dim() == 4):
         return None
-    dtype, links = matmul_dtype(x), []
-    parameters: list[Tensor] = []
-    if residual is not None and not (is_plain(residual) and residual.dtype == dtype and units[-1][2] in (None, "relu")):
+    if residual is not None and not (is_plain(residual) and residual.dtype == matmul_dtype(x)):
         return None
+    links = []
     for conv, norm, activation in units:
-        if not (conv.padding_mode == "zeros" and conv.bias is None):
-            return None
-        if not (norm.training and norm.track_running_stats and norm.eps > 0):
-            return None
-        geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
         buffers = norm._buffers  # Attributes would take longer than all the checks.
         running = (buffers.get("running_mean"), buffers.get("running_var"), buffers.get("num_batches_tracked"))
-        links.append(Link(geometry, running, norm.momentum, norm.eps, activation or "none"))
-        parameters += (conv.weight, norm.weight, norm.bias)
-        if list in map(type, geometry) or type(None) in map(type, running):
+        if conv.padding_mode != "zeros" or not norm.track_running_stats or type(None) in map(type, running):
             return None
-    return (links, parameters) if are_trained_as(parameters, dtype, x.device) else None
+        if running[0].requires_grad or running[1].requires_grad:
+            return None
+        geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
+        links.append(Link(geometry, running, norm.training, norm.momentum, norm.eps, activation))
+    return links
 
 
 def _conv_norm(
@@ -84,10 +82,10 @@ def _conv_norm(
         y, moments = conv(x), None
     if is_norm_bare and is_plain(y) and (residual is None or (is_plain(residual) and residual.shape == y.shape)):
         norm._check_input_dim(y)
-        operands = operands_of(norm, y, residual, activation, moments)
-        return (batch_normalize_forked if forked else batch_normalize)(*operands)
-    y = norm(y) if residual is None else F.add(norm(y), residual)
-    y = y if activation is None else activate(y, None, activation, 0.0, 0.0)
+        y = run_norm(norm, y, residual, activation, moments)
+    else:
+        y = norm(y) if residual is None else F.add(norm(y), residual)
+        y = y if activation is None else activate(y, None, activation, 0.0, 0.0)
     return fork(y) if forked else y
 
 

@@ -48,6 +48,13 @@ class RMSNorm(nn.RMSNorm):
 
 
 @fusable
+class GroupNorm(nn.GroupNorm):
+    def forward(self, input: Tensor, *, activation: str | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
+        arguments = (self.num_groups, self.weight, self.bias, self.eps)
+        return F.group_norm(input, *arguments, activation=activation, out_dtype=out_dtype)
+
+
+@fusable
 class GELU(nn.GELU):
     def forward(self, input: Tensor) -> Tensor:
         return F.gelu(input, self.approximate)
@@ -57,6 +64,13 @@ class GELU(nn.GELU):
 class ReLU(nn.ReLU):
     def forward(self, input: Tensor) -> Tensor:
         return F.relu(input, self.inplace)
+
+
+class ReLU2(nn.Module):
+    """`relu(input) ** 2`"""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.relu2(input)
 
 
 class ReLU6(nn.ReLU6):
@@ -110,6 +124,7 @@ class Hardsigmoid(nn.Hardsigmoid):
         return F.hardsigmoid(input, self.inplace)
 
 
+@fusable
 class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         return F.dropout(input, self.p, self.training, self.inplace)

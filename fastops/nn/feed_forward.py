@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from fastops import functional as F
 from fastops.nn.drop_in import Linear
-from fastops.nn.fusable import fusable, may_fuse
+from fastops.nn.fusable import fusable, may_fuse, parameters_of
 from fastops.ops.core.checks import check_choice
 from fastops.ops.elementwise.activation import ACTIVATIONS, activation
+from fastops.ops.layers.mlp import Weights
+from fastops.ops.matrix.mlp import gated_mlp_with_biases
 
 
 def activate(op: str, x: Tensor, name: str) -> Tensor:
@@ -56,10 +58,7 @@ class GatedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         layers: Any = self._modules  # Attributes would take longer than the checks.
         gate, up, down = layers["gate"], layers["up"], layers["down"]
-        if may_fuse(self, [(gate, Linear), (up, Linear), (down, Linear)]) and not self._has_biases():
-            return F.gated_mlp(x, gate.weight, up.weight, down.weight, activation=self.activation)
+        if may_fuse(self, [(gate, Linear), (up, Linear), (down, Linear)]):
+            weights = Weights(parameters_of(gate), parameters_of(up), parameters_of(down))
+            return gated_mlp_with_biases(x, weights, self.activation)
         return down(F.mul(activate("nn.GatedMLP", gate(x), self.activation), up(x)))
-
-    def _has_biases(self) -> bool:
-        """Only if they were added later. The fused op takes none."""
-        return any([layer.bias is not None for layer in (self.gate, self.up, self.down)])

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fastops.nn.fallback import PATCH, say_once
-from fastops.ops.core.dtypes import FLOAT_DTYPES, matmul_dtype
+from fastops.ops.core.dtypes import FLOAT_DTYPES
+from fastops.ops.core.layer import Parameters
 from fastops.ops.core.torch_internals import TRACING_TENSORS, checkpointed_region, has_global_hooks
 
 # What a fused op takes a module for: a class of ours, or the forward of a rule.
@@ -23,6 +24,7 @@ PLAIN_TYPES = (nn.Parameter, Tensor, *TRACING_TENSORS)
 # Each says whether it knows that a forward hook would do nothing now.
 IDLE_HOOK_TESTS: list[Callable[[Any], bool]] = []
 
+ONE_BY_ONE = "calls its layers one by one"
 _GLOBAL_HOOK = "a global hook is to see it"
 _forwards: dict[type, Any] = {nn.Identity: nn.Identity.forward}
 _answers: WeakKeyDictionary[Any, dict[Part, str | None]] = WeakKeyDictionary()
@@ -42,7 +44,7 @@ def is_plain(x: Any) -> bool:
 def unusual_weights(module: nn.Module, *, allow_dtensors: bool = False) -> str | None:
     for name, parameter in module._parameters.items():
         if parameter is None or (
-            type(parameter) in PLAIN_TYPES and parameter.dtype in FLOAT_DTYPES and parameter.layout == torch.strided
+            type(parameter) in PLAIN_TYPES and parameter.dtype in FLOAT_DTYPES and parameter.layout is torch.strided
         ):
             continue
         if hasattr(parameter, "device_mesh"):
@@ -60,22 +62,27 @@ def why_hooked(module: nn.Module) -> str | None:
 
 
 def _own_hook(module: nn.Module) -> str | None:
-    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    state = module.__dict__  # A module's attributes are slow to read, since its class has a __getattr__.
+    if state["_forward_pre_hooks"] or state["_backward_hooks"] or state["_backward_pre_hooks"]:
         return "it has a hook"
-    for hook in module._forward_hooks.values():
-        if torch.compiler.is_compiling() or not any(is_idle(hook) for is_idle in IDLE_HOOK_TESTS):
-            return "it has a hook"
+    hooks = state["_forward_hooks"]
+    if hooks and (torch.compiler.is_compiling() or not all(map(_is_idle, hooks.values()))):
+        return "it has a hook"
     return None
+
+
+def _is_idle(hook: Any) -> bool:
+    return any(is_idle(hook) for is_idle in IDLE_HOOK_TESTS)
 
 
 def _why_not_bare(module: Any, kind: Kind) -> str | None:
     """Why calling the module might do anything but what its `kind` is known to do."""
-    patch = module.__dict__.get(PATCH) if isinstance(module, nn.Module) else None
-    if patch is not None:
-        return _own_hook(module) or patch.why_not_inlined(module, kind)
+    state = module.__dict__ if isinstance(module, nn.Module) else {}
+    if PATCH in state:
+        return _own_hook(module) or state[PATCH].why_not_inlined(module, kind)
     if type(module) is not kind:
         return f"it is a {type(module).__module__}.{type(module).__name__}"
-    if "forward" in module.__dict__ or kind.forward is not _forwards[kind]:
+    if "forward" in state or kind.forward is not _forwards[kind]:
         return "something else has replaced its forward"
     return _own_hook(module) or unusual_weights(module)
 
@@ -112,16 +119,15 @@ def _name_in(owner: nn.Module, part: nn.Module) -> str:
 def may_fuse(owner: nn.Module, parts: Sequence[Part]) -> bool:
     """Says once why not."""
     if reason := why_not_fused(owner, parts):
-        say_once(owner, "calls its layers one by one", reason)
+        say_once(owner, ONE_BY_ONE, reason)
     return reason is None
 
 
-def are_trained_as(parameters: Sequence[Any], dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether all need gradients, lie on `device` in one dtype, and enter products as `dtype`."""
-    first = parameters[0]
-    if not (is_plain(first) and first.dtype in (dtype, torch.float32) and matmul_dtype(first) == dtype):
-        return False
-    stored = first.dtype
-    return all(
-        [type(p) in PLAIN_TYPES and p.requires_grad and p.dtype == stored and p.device == device for p in parameters]
-    )
+def parameters_of(module: Any) -> Parameters:
+    """Its weight and its bias, if it has one. Attributes take ten times as long as the table that holds them."""
+    held = module._parameters
+    if "weight" in held and "bias" in held:
+        return Parameters(held["weight"], held["bias"])
+    if "weight" in held and "bias" not in module.__dict__ and not module._buffers:
+        return Parameters(held["weight"], None)
+    return Parameters(module.weight, getattr(module, "bias", None))

@@ -36,19 +36,18 @@ class RotaryEmbedding(nn.Module):
 
         With `heads`, only that many heads are rotated.
         """
+        return F.rope(x, *self._tables(x.shape[1], start, positions), interleaved=self.interleaved, heads=heads)
+
+    def _tables(self, length: int, start: int = 0, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The cosines and sines that `forward` would use."""
+        op, stop = "nn.RotaryEmbedding", start + length
         if positions is not None:
             if start:
-                raise ValueError(complaint("nn.RotaryEmbedding", "start", start, "0 beside positions"))
-            cos, sin = F.embedding(positions, self.cos), F.embedding(positions, self.sin)
-            return F.rope(x, cos, sin, interleaved=self.interleaved, heads=heads)
-        stop = start + x.shape[1]
+                raise ValueError(complaint(op, "start", start, "0 beside positions"))
+            return F.embedding(positions, self.cos), F.embedding(positions, self.sin)
         if start < 0 or stop > self.max_length:
-            raise ValueError(
-                complaint(
-                    "nn.RotaryEmbedding", "the range of positions", (start, stop), f"one within {self.max_length}"
-                )
-            )
-        return F.rope(x, self.cos[start:stop], self.sin[start:stop], interleaved=self.interleaved, heads=heads)
+            raise ValueError(complaint(op, "the range of positions", (start, stop), f"one within {self.max_length}"))
+        return self.cos[start:stop], self.sin[start:stop]
 
     def _make_tables(self, device: torch.device, dtype: torch.dtype) -> None:
         exponents = torch.arange(0, self.size, 2, dtype=torch.float64, device="cpu") / self.size

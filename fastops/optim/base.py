@@ -105,19 +105,25 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
     def _gather(self, group: Group) -> list[_Batch]:
         self._check_group(group)
         op, rule = self._op, self._rule(group)
-        batches: dict[tuple[torch.device, bool, bool], _Batch] = {}
+        alike: dict[tuple[Any, ...], tuple[list[Tensor], list[Tensor]]] = {}
         for parameter in group["params"]:
-            if parameter.grad is None:
-                continue
-            gradient = checked_gradient(op, parameter)
-            if gradient.dtype != parameter.dtype:
-                raise TypeError(
-                    complaint(op, "the dtype of gradient", gradient.dtype, f"its parameter's, {parameter.dtype}")
-                )
-            kind = (parameter.device, _has_master(group, parameter), is_distributed(gradient))
-            batch = batches.get(kind) or batches.setdefault(kind, _Batch(group, rule, *kind[1:]))
-            batch.parameters.append(parameter)
-            batch.gradients.append(gradient)
+            if (gradient := parameter.grad) is not None:
+                kind = (parameter.device, parameter.dtype, gradient.dtype, gradient.layout, type(gradient))
+                parameters, gradients = alike.get(kind) or alike.setdefault(kind, ([], []))
+                parameters.append(parameter)
+                gradients.append(gradient)
+
+        batches: dict[tuple[torch.device, bool, bool], _Batch] = {}
+        for (device, dtype, gradient_dtype, _, gradient_type), (parameters, gradients) in alike.items():
+            checked_gradient(op, parameters[0])  # It answers for the rest, which spares the host.
+            if gradient_type is not Tensor:
+                gradients = [checked_gradient(op, parameter) for parameter in parameters]
+            if gradient_dtype != dtype:
+                raise TypeError(complaint(op, "the dtype of gradient", gradient_dtype, f"its parameter's, {dtype}"))
+            call = (device, _has_master(group, parameters[0]), is_distributed(gradients[0]))
+            batch = batches.setdefault(call, _Batch(group, rule, *call[1:]))
+            batch.parameters += parameters
+            batch.gradients += gradients
         return list(batches.values())
 
     def _state_lists(self, batch: _Batch) -> list[list[Tensor]]:
@@ -126,15 +132,16 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
             STEP if batch.rule.counts_steps else None,
             *batch.rule.state_keys,
         )
-        states = [self.state[parameter] for parameter in batch.parameters] if any(keys) else []
+        parameters, is_cpu = batch.parameters, batch.parameters[0].is_cpu
+        states = [self.state[parameter] for parameter in parameters] if any(keys) else []
+        own_dtypes, wide = [parameter.dtype for parameter in parameters], [torch.float32] * len(parameters)
         lists: list[list[Tensor]] = []
         for key in keys:
             values = [state.get(key) for state in states] if key else []
+            dtypes = wide if batch.has_masters or key == STEP else own_dtypes
             for i, value in enumerate(values):
-                parameter = batch.parameters[i]
-                dtype = torch.float32 if batch.has_masters or key == STEP else parameter.dtype
-                if value is None or value.dtype != dtype or (key == STEP and value.is_cpu != parameter.is_cpu):
-                    values[i] = states[i][key] = self._made_state(parameter, key, dtype)
+                if value is None or value.dtype is not dtypes[i] or (key == STEP and value.is_cpu != is_cpu):
+                    values[i] = states[i][key] = self._made_state(parameters[i], key, dtypes[i])
             lists.append(values)
         return lists
 

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from fastops.ops.core.checks import complaint
-from fastops.patching import cnn, layers
+from fastops.patching import cnn, layers, norm_act, timm_layers, transformer
 from fastops.patching.gate import gate_for
 from fastops.patching.rule import CHECKPOINTING, Forward, Obstacle, Rule, qualified_name
 
 _F = TypeVar("_F", bound=Forward)
 
-BUILT_IN = {**layers.RULES, **cnn.RULES}
+BUILT_IN = {**layers.RULES, **cnn.RULES, **norm_act.RULES, **transformer.RULES, **timm_layers.RULES}
 _registered: dict[type, Rule] = {}
 
 # They hold or reshape, and launch nothing.

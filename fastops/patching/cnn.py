@@ -8,10 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastops.nn import BatchNorm2d
+from fastops.nn import BatchNorm2d, GroupNorm
 from fastops.nn.conv_norm import conv_norms
 from fastops.nn.fusable import is_bare, is_plain, may_fuse, why_not_fused
 from fastops.ops.elementwise.fork import Pair, fork
+from fastops.ops.image.group_norm import in_order_of_torch
+from fastops.patching import layout
 from fastops.patching.gate import stock_of
 from fastops.patching.layers import activation_name, activation_part, kind_of
 from fastops.patching.rule import Rule, qualified_name
@@ -87,24 +89,50 @@ def _flattened(modules: Iterable[Any]) -> list[Any]:
     return [layer for module in modules for layer in (_flattened(module) if _runs(module, _sequence) else [module])]
 
 
+def _is_indifferent(layer: Any, is_block: bool) -> bool:
+    """To the layout. A block's norms and activations are known to be."""
+    if not is_block:
+        return layout.is_indifferent(layer)
+    shortcut = [] if layer.downsample is None else _flattened([layer.downsample])
+    return all([layout.is_indifferent(each) for each in (*[unit[0] for unit in _units(layer)], *shortcut)])
+
+
+def _fused_activation(owner: nn.Module, layer: Any) -> str | None:
+    name = None if layer is None else activation_name(layer)
+    return name if name and may_fuse(owner, [activation_part(layer)]) else None
+
+
+def _step(owner: nn.Module, layers: list[Any], x: Any) -> tuple[Any, int]:
+    """Runs the first of three layers, and those that fuse with it. Returns how many ran."""
+    first, second, third = layers
+    if _is_conv_norm(first, second) and is_plain(x) and may_fuse(owner, [(second, BatchNorm2d)]):
+        activation = _fused_activation(owner, third)
+        return conv_norms(owner, [(first, second, activation)], x, are_norms_bare=True), 3 if activation else 2
+    is_group_norm = isinstance(first, nn.GroupNorm) and is_plain(x) and x.dim() > 2 and is_bare(first, GroupNorm)
+    if is_group_norm and (activation := _fused_activation(owner, second)):
+        return GroupNorm.forward(first, in_order_of_torch(x), activation=activation), 2
+    return first(x), 1
+
+
 def _run(owner: nn.Module, modules: Iterable[Any], x: Any) -> Any:
     layers: list[Any] = [*_flattened(modules), None, None]
-    is_block, index, is_forked = [_runs(layer, _residual_block) for layer in layers], 0, False
+    is_block, index = [_runs(layer, _residual_block) for layer in layers], 0
+    is_forked = is_restrided = False
     while index < len(layers) - 2:
-        first, second, third = layers[index : index + 3]
+        layer = layers[index]
+        may_restride = not is_forked and layout.is_contiguous_batch(
+            x, layer._modules.get("conv1") if is_block[index] else layer
+        )
+        if (is_restrided or may_restride) and is_restrided != _is_indifferent(layer, is_block[index]):
+            change = layout.to_contiguous if is_restrided else layout.to_channels_last
+            x, is_restrided = tuple(map(change, x)) if is_forked else change(x), not is_restrided
         if is_block[index] and (is_forked or is_plain(x)):
             is_forked = is_block[index + 1]
-            x, index = _fused_block(first, x, is_forked), index + 1
-        elif _is_conv_norm(first, second) and is_plain(x) and may_fuse(owner, [(second, BatchNorm2d)]):
-            name = None if third is None else activation_name(third)
-            activation = name if name and may_fuse(owner, [activation_part(third)]) else None
-            x, index = (
-                conv_norms(owner, [(first, second, activation)], x, are_norms_bare=True),
-                index + (3 if activation else 2),
-            )
+            x, count = _fused_block(layer, x, is_forked), 1
         else:
-            x, index = first(x), index + 1
-    return x
+            x, count = _step(owner, layers[index : index + 3], x)
+        index += count
+    return layout.to_contiguous(x) if is_restrided else x
 
 
 def _sequence(self: Any, input: Any) -> Any:
@@ -113,7 +141,9 @@ def _sequence(self: Any, input: Any) -> Any:
 
 def _has_run_to_fuse(sequence: nn.Sequential) -> bool:
     has_block = any(qualified_name(type(layer)) in _BLOCKS for layer in sequence)
-    return has_block or any(_is_conv_norm(*pair) for pair in pairwise(sequence))
+    convolutions = sum(isinstance(layer, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d) for layer in sequence)
+    has_group_norm = any(isinstance(layer, nn.GroupNorm) for layer in list(sequence)[:-1])
+    return has_block or convolutions > 1 or has_group_norm or any(_is_conv_norm(*pair) for pair in pairwise(sequence))
 
 
 def _torchvision_resnet(self: Any, x: Tensor) -> Tensor:

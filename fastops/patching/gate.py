@@ -138,7 +138,7 @@ def _choose(gate: Gate, module: nn.Module, args: tuple[Any, ...], kwargs: dict[s
 @not_traced
 def transformation() -> str | None:
     """What is running the model, if it would not understand our ops."""
-    if torch_internals.is_under_torch_func() or torch_internals.is_in_forward_mode():
+    if torch_internals.is_transformed():
         return "it is under torch.func or forward-mode differentiation"
     if torch.jit.is_tracing() or torch_internals.is_exporting_to_onnx():
         return "it is being traced for TorchScript or ONNX"

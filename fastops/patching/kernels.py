@@ -20,7 +20,7 @@ _BY_RULE = {
 }
 # These classes share a family of rules with others, but not its kernels.
 _BY_CLASS = {
-    nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d: ("batch_norm",),
+    nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.GroupNorm: ("batch_norm",),
     nn.Softmax | nn.LogSoftmax: ("softmax",),
     nn.CrossEntropyLoss | nn.NLLLoss: ("loss",),
     nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.BCEWithLogitsLoss: ("pointwise_loss",),

@@ -15,11 +15,11 @@ from fastops.patching.rule import Obstacle, Rule, qualified_name
 _FAMILIES = {
     "linear": "Linear",
     "embedding": "Embedding",
-    "norm": "LayerNorm RMSNorm BatchNorm1d BatchNorm2d BatchNorm3d",
+    "norm": "LayerNorm RMSNorm GroupNorm BatchNorm1d BatchNorm2d BatchNorm3d",
     "activation": "ReLU ReLU6 LeakyReLU ELU GELU SiLU Mish Softplus Sigmoid Tanh Hardswish Hardsigmoid"
     " Softmax LogSoftmax",
     "dropout": "Dropout Dropout2d",
-    "conv": "Conv1d Conv2d",
+    "conv": "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d",
     "pool": "MaxPool2d AvgPool2d AdaptiveAvgPool2d",
     "loss": "CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss BCEWithLogitsLoss",
 }
@@ -42,7 +42,7 @@ def requiring(**options: Any) -> Obstacle:
 OBSTACLES = {
     "Embedding": requiring(max_norm=None, sparse=False),
     "ReLU6": requiring(min_val=0, max_val=6),
-    **dict.fromkeys(("Conv1d", "Conv2d"), requiring(padding_mode="zeros")),
+    **dict.fromkeys(_FAMILIES["conv"].split(), requiring(padding_mode="zeros")),
 }
 
 

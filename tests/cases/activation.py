@@ -20,6 +20,10 @@ def hardswish(x):
     return x * hardsigmoid(x) if x.dtype == torch.float64 else T.hardswish(x)
 
 
+def relu2(x):
+    return T.relu(x) * T.relu(x)
+
+
 def activation_case(name, bad=(), **options):
     # A biased sum is rounded by torch and not by us, so near a kink the two slopes would differ by a whole step.
     clear_of_kinks = {"scale": 0.1, "shift": 0.7}
@@ -33,12 +37,12 @@ def activation_case(name, bad=(), **options):
 
     return Case(
         getattr(F, name),
-        with_bias({"hardsigmoid": hardsigmoid, "hardswish": hardswish}.get(name, getattr(T, name))),
+        with_bias({"hardsigmoid": hardsigmoid, "hardswish": hardswish, "relu2": relu2}.get(name) or getattr(T, name)),
         small=Sample(Random(3, 5, scale=3), bias=Random(5), **options),
         samples=[
             Sample(Random(2, 7, 128, scale=3)),
             Sample(Random(4099, scale=3), **options),
-            Sample(Random(2, 3, 2, 5, scale=100), **options),
+            Sample(Random(2, 3, 2, 5, scale=50 if name == "relu2" else 100), **options),
             Sample(Random(9, 40, **clear_of_kinks), bias=Random(40, **clear_of_kinks), **options),
         ],
         empty=[Sample(Random(2, 0, 8), bias=Random(8))],
@@ -128,7 +132,7 @@ BAD_IN_PLACE = [
 BAD_APPROXIMATION = (Sample(Random(3), approximate="fast"), ValueError, "'fast'; expected one of 'none', 'tanh'")
 
 CASES = [
-    *map(activation_case, ["relu6", "silu", "mish", "sigmoid", "tanh", "hardswish", "hardsigmoid"]),
+    *map(activation_case, ["relu2", "relu6", "silu", "mish", "sigmoid", "tanh", "hardswish", "hardsigmoid"]),
     activation_case("relu", BAD_IN_PLACE),
     activation_case("leaky_relu", negative_slope=-0.2),
     activation_case("elu", alpha=1.5),

@@ -32,7 +32,7 @@ def visible(queries, keys, causal, window, device):
 
 def attention_reference(
     q, k, v, *, causal=False, scale=None, window=None, softcap=None, attn_mask=None, key_mask=None, key_lengths=None,
-    cu_seqlens=None, cu_seqlens_k=None, deterministic=False, return_lse=False, survival=None,
+    cu_seqlens=None, cu_seqlens_k=None, deterministic=False, return_lse=False, sinks=None, survival=None,
 ):  # fmt: skip
     """The textbook form, with every intermediate in the inputs' dtype. Dropout multiplies by `survival`."""
     shape = q.shape
@@ -62,8 +62,12 @@ def attention_reference(
         scores = scores + attn_mask.to(scores.dtype)
 
     sees_any = seen.any(-1, keepdim=True)
+    if sinks is not None:
+        sees_any = sees_any | (sinks > -torch.inf)[:, None, None]
     scores = scores.masked_fill(~seen & sees_any, -torch.inf)
-    weights = scores.softmax(-1) * sees_any
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(batch, -1, queries, 1)], -1)
+    weights = scores.softmax(-1)[..., :keys] * sees_any
     if survival is not None:
         weights = weights * survival.to(weights.dtype)
     out = torch.einsum("bhqk,bkhd->bqhd", weights, v).reshape(*shape[:3], v.shape[3])
@@ -109,7 +113,7 @@ def refused(error, message, **options):
 def draw_sizes(draw):
     """With one key, or a mask that leaves one, the scores get no gradient but rounding noise."""
     longest = math.isqrt(2 * draw.elements)
-    kv_heads, size = draw.randint(1, 2), draw.choice([draw.size(1, 256), 32, 64, 128])
+    kv_heads, size = draw.randint(1, 2), draw.choice([draw.size(1, 512), 32, 64, 128])
     return (
         draw.randint(1, 2),
         draw.size(1, longest),
@@ -129,6 +133,7 @@ def draw_options(draw, batch, queries, keys, query_heads):
     rare = {
         "window": draw.randint(4, keys),
         "softcap": 5.0,
+        "sinks": Random(query_heads),
         "key_mask": coin_flips(batch, keys),
         "key_lengths": Given([draw.randint(4, keys) for _ in range(batch)]),
         "attn_mask": draw_mask(draw, batch, query_heads, queries, keys),
@@ -138,7 +143,7 @@ def draw_options(draw, batch, queries, keys, query_heads):
 
 def draw_flash(draw):
     sizes = draw_sizes(draw)
-    return heads(*sizes, draw.choice([None, None, draw.size(1, 256)]), **draw_options(draw, *sizes[:4]))
+    return heads(*sizes, draw.choice([None, None, draw.size(1, 512)]), **draw_options(draw, *sizes[:4]))
 
 
 def draw_packed(draw):
@@ -160,7 +165,7 @@ CASES = [
         F.flash_attention,
         attention_reference,
         small=heads(1, 3, 4, 2, 1, 3, 2, causal=True, scale=0.7, window=3, softcap=2.0, return_lse=True,
-                    attn_mask=Random(2, 3, 4), key_mask=Given([[True, True, False, True]])),
+                    sinks=Random(2), attn_mask=Random(2, 3, 4), key_mask=Given([[True, True, False, True]])),
         samples=[
             heads(2, 33, 33, 4, 2, 64, causal=True),
             heads(1, 200, 200, 1, 1, 32, causal=True),
@@ -175,16 +180,27 @@ CASES = [
             heads(2, 30, 30, 1, 1, 16, causal=True, window=9, cu_seqlens=Given([0, 7, 7, 41, 58], torch.int32)),
             heads(2, 2, 300, 4, 1, 64, causal=True, key_lengths=Given([290, 3])),
             heads(2, 20, 40, 2, 1, 32, attn_mask=Random(2, 20, 40), key_mask=coin_flips(2, 40)),
+            heads(2, 50, 35, 4, 2, 64, causal=True, window=12, sinks=Random(4), return_lse=True),
+            heads(1, 150, 140, 2, 1, 192, 128, causal=True),
+            heads(1, 70, 90, 2, 1, 512, causal=True),
+            heads(1, 20, 35, 1, 1, 24, 328, attn_mask=Random(20, 35)),
+            heads(2, 100, 110, 4, 1, 16, attn_mask=Random(100, 110)),
+            heads(2, 5, 7, 128, 32, 8, causal=True),
+            heads(1, 2, 600, 48, 16, 24, sinks=Random(48, scale=0.3, shift=5)),
         ],
         empty=[heads(0, 4, 4, 2, 2, 32), heads(1, 0, 4, 2, 2, 32), heads(1, 4, 0, 2, 2, 32),
-               heads(1, 0, 4, 1, 1, 8, attn_mask=Random(4))],
+               heads(1, 0, 4, 1, 1, 8, attn_mask=Random(4)), heads(1, 0, 4, 2, 1, 8, sinks=Random(2)),
+               heads(1, 4, 0, 2, 1, 8, sinks=Random(2))],
         bad=[
             (heads(1, 4, 4, 3, 2, 8), ValueError, r"k is \(1, 4, 2, 8\); expected \[1, length, a divisor of 3, 8\]"),
-            (heads(1, 4, 4, 1, 1, 264), ValueError, "head size of 1 to 256"),
+            (heads(1, 4, 4, 1, 1, 520), ValueError, "head size of 1 to 512"),
             (Sample(Random(1, 4, 1, 8), Random(1, 4, 1, 8), Random(1, 5, 1, 8)), ValueError, "shape of v"),
             refused(ValueError, "window is 0", window=0),
             refused(ValueError, r"window is \(-1, 0\)", window=(-1, 0)),
             refused(ValueError, "softcap is 0", softcap=0),
+            refused(ValueError, "shape of sinks", sinks=Random(2)),
+            refused(TypeError, "dtype of sinks", sinks=Indices(1, limit=2)),
+            refused(TypeError, "sinks is of type float", sinks=1.0),
             refused(ValueError, "dropout_p is 1.5", dropout_p=1.5),
             refused(TypeError, "key_mask is of type torch.int64", key_mask=Indices(2, 4, limit=2)),
             refused(ValueError, "shape of key_mask", key_mask=coin_flips(4)),
@@ -203,6 +219,11 @@ CASES = [
             heads(1, 2300, 2300, 4, 4, 64, causal=True),
             heads(2, 777, 900, 4, 1, 96),
             heads(2, 1100, 1100, 8, 4, 256, causal=True),
+            heads(2, 1100, 1300, 4, 4, 192, 128, causal=True),
+            heads(2, 1100, 1300, 2, 1, 512),
+            heads(32, 512, 512, 8, 8, 64, attn_mask=Random(8, 512, 512)),
+            heads(8, 500, 700, 12, 4, 128, attn_mask=coin_flips(8, 1, 500, 700)),
+            heads(1024, 49, 49, 3, 3, 32, attn_mask=Random(3, 49, 49)),
             heads(65536, 2, 2, 1, 1, 32),
             heads(1, 2, 2, 65536, 65536, 32),
         ),
@@ -215,6 +236,7 @@ CASES = [
         samples=[
             Sample(Random(2, 40, 6, 32), causal=True),
             Sample(Random(1, 17, 8, 24), kv_heads=2, scale=0.1),
+            Sample(Random(2, 17, 5, 16), kv_heads=1, cu_seqlens=Given([0, 5, 30]), sinks=Random(3), return_lse=True),
             Sample(Random(2, 17, 3, 16), cu_seqlens=Given([0, 5, 17, 34]), return_lse=True),
         ],
         empty=[Sample(Random(2, 0, 3, 32))],

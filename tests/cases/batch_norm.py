@@ -7,10 +7,17 @@ import torch
 from torch.nn import functional as T
 
 from fastops import functional as F
+from tests.cases.activation import relu2
 from tests.cases.draw import activations_for
 from tests.cases.spec import Case, Random, Sample
 
-ACTIVATIONS = {"relu": T.relu, "gelu": T.gelu, "gelu_tanh": partial(T.gelu, approximate="tanh"), "silu": T.silu}
+ACTIVATIONS = {
+    "relu": T.relu,
+    "relu2": relu2,
+    "gelu": T.gelu,
+    "gelu_tanh": partial(T.gelu, approximate="tanh"),
+    "silu": T.silu,
+}
 
 
 class ChannelsLast(Random):

@@ -59,4 +59,4 @@ class Draw(random.Random):
 
 def activations_for(count):
     """Among many sums, one lies within rounding of ReLU's kink, and its gradient is then a matter of luck."""
-    return ["gelu", "gelu_tanh", "silu", *["relu"] * (count < 4096)]
+    return ["gelu", "gelu_tanh", "relu2", "silu", *["relu"] * (count < 4096)]

@@ -4,6 +4,7 @@ import torch
 from torch.nn import functional as T
 
 from fastops import functional as F
+from tests.cases.activation import relu2
 from tests.cases.draw import activations_for
 from tests.cases.spec import Case, Random, Sample
 
@@ -12,6 +13,7 @@ ACTIVATIONS = {
     None: lambda x: x,
     "relu": T.relu,
     "gelu": T.gelu,
+    "relu2": relu2,
     "gelu_tanh": partial(T.gelu, approximate="tanh"),
     "silu": T.silu,
 }

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import fastops
 from examples import ranks
+from tests.backend.running import compiled, rewrites, traced
 from tests.cases import CASES
 from tests.patching.comparison import assert_same, falls_back, ops_called, patched_copy, results_of
 from tests.patching.language_models import loss_on, tiny_model, tokens
@@ -136,7 +137,26 @@ def check_patched_llama(mesh, device):
     models[0].gradient_checkpointing_enable()
     with falls_back():
         loss = models[0](mine, labels=mine).loss
-        assert "FastopsNormedGatedMlp" in ops_called(loss.backward), "a sharded layer was not fused and computed again"
+        assert "FastopsNormedMlp" in ops_called(loss.backward), "a sharded layer was not fused and computed again"
+
+
+def check_backend(mesh, device):
+    """DDP hands the backend a graph for each bucket, and FSDP2 one for each layer."""
+    stock = tiny_model("llama", device, use_cache=False, intermediate_size=4096, initializer_range=0.05)
+    ids = tokens(device, batch=2 * dist.get_world_size())
+    shards = copy.deepcopy(stock)
+    for unit in (*shards.model.layers, shards):
+        fully_shard(unit, mesh=mesh)
+    replicas = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(stock), bucket_cap_mb=1)
+    mine = ids.chunk(dist.get_world_size())[dist.get_rank()]
+    for model, run_of, batch in ((stock, lambda model: model, ids), (shards, compiled, mine), (replicas, traced, mine)):
+        optimizer, run = torch.optim.SGD(model.parameters(), lr=0.1), run_of(model)
+        for _ in range(2):
+            run(batch, labels=batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_parts_agree(list(model.parameters()), list(stock.parameters()))
+        assert model is stock or (fastops.backend.report().graphs > 1 and "attention" in rewrites())
 
 
 def main():
@@ -150,6 +170,7 @@ def main():
         check_refusals(mesh)
         check_flat_shards(device)
     check_patched_llama(mesh, device)
+    check_backend(mesh, device)
     dist.barrier()
     dist.destroy_process_group()
     print("all checks passed")

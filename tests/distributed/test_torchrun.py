@@ -32,7 +32,7 @@ def torchrun(ranks, *program):
 def test_two_ranks_agree_with_one_whole_model(device):
     pytest.importorskip("transformers")
     output = torchrun(2, "-m", "tests.distributed.program", device)
-    assert output.splitlines()[-2:] == ["ranks: 2, over gloo", "all checks passed"]
+    assert "ranks: 2, over gloo" in output and output.endswith("all checks passed\n")  # Gloo may print too.
 
 
 def validation_loss(output):

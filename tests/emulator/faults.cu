@@ -6,7 +6,7 @@ using namespace fastops;
 static bool succeeds(void (*kernel)(bool, int*), bool synchronised) {
   int result = 0;
   try {
-    launch(kernel, Gpu{}, {.blocks = 1, .threads = 64, .shared_bytes = 16}, synchronised, &result);
+    launch(kernel, Gpu{.shared_bytes = 1024}, {.blocks = 1, .threads = 64, .shared_bytes = 16}, synchronised, &result);
   } catch (const std::runtime_error&) {
     return false;
   }

@@ -51,10 +51,11 @@ def test_unused_outputs_and_arguments_get_no_gradient():
     assert torch.equal(x.grad, torch.full_like(x, 2)) and y.grad is None and unused.grad is None
 
 
-def test_second_derivatives_are_refused():
-    inputs = inputs_on("cpu")
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(gated(*inputs)[0].sum(), inputs, create_graph=True)
+def test_higher_derivatives_are_right(device):
+    inputs = [x.detach().double().requires_grad_() for x in inputs_on(device)]
+    assert torch.autograd.gradgradcheck(gated, inputs, fast_mode=True)
+    tangents = tuple(map(torch.randn_like, inputs))
+    torch.testing.assert_close(*[torch.func.jvp(f, tuple(inputs), tangents) for f in (gated, gated.__wrapped__)])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

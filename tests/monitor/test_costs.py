@@ -85,10 +85,13 @@ def test_counting_puts_no_guard_on_a_symbolic_size():
     real = torch.zeros(3, 5, 6, 8)
     with FakeTensorMode(shape_env=(sizes := ShapeEnv())) as mode:
         qkv = mode.from_tensor(real, static_shapes=False)
-        arguments = (qkv, 2, *Options(after=0))
-        torch.ops.fastops.packed_attention(*arguments)
+        arguments = (qkv, 2, 8, *Options(after=0))
+        torch.ops.fastops.packed_flash_attention_forward(*arguments)
         guards = len(sizes.guards)
-        assert counted(lambda: torch.ops.fastops.packed_attention(*arguments)) == 4 * 3 * 2 * (5 * 6 // 2) * 8
+        assert (
+            counted(lambda: torch.ops.fastops.packed_flash_attention_forward(*arguments))
+            == 4 * 3 * 2 * (5 * 6 // 2) * 8
+        )
     assert isinstance(qkv.shape[1], torch.SymInt) and len(sizes.guards) == guards
 
 
@@ -102,19 +105,19 @@ def test_bytes_count_what_must_move():
 
 
 def test_recording_ends_with_its_block():
-    dispatch = Operator.without_gradient
+    dispatch = Operator.run
     with pytest.raises(KeyError), recorded_work():
         raise KeyError
-    assert Operator.without_gradient is dispatch
+    assert Operator.run is dispatch
 
 
-def test_importing_is_light_and_the_flop_counter_may_come_later():
+def test_importing_is_light_and_tells_the_flop_counter():
     program = """
 import sys, torch
 before = set(sys.modules)
 import fastops, fastops.cli
-assert not (set(sys.modules) - before) & {"bokeh", "tornado", "pynvml", "triton", "tqdm"}
+assert not (set(sys.modules) - before) & {"bokeh", "tornado", "pynvml", "tqdm", "torch._dynamo"}
 from torch.utils.flop_counter import flop_registry
-assert torch.ops.fastops.project in flop_registry
+assert torch.ops.fastops.linear_forward in flop_registry
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -18,15 +18,19 @@ def test_names_each_op_with_its_calls_and_work(device, tmp_path):
         time.sleep(0.05)
         y.cos().sum().backward()
     rows = {row.name: row for row in profile.rows}
-    assert (rows["project"].calls, rows["project"].flops, rows["project"].bytes) == (2, 4 * 64**3, 6 * x.nbytes)
-    assert (rows["project_backward"].calls, rows["project_backward"].flops) == (2, 8 * 64**3)
+    assert (rows["linear_forward"].calls, rows["linear_forward"].flops, rows["linear_forward"].bytes) == (
+        2,
+        4 * 64**3,
+        6 * x.nbytes,
+    )
+    assert (rows["linear_backward"].calls, rows["linear_backward"].flops) == (2, 8 * 64**3)
     assert [row.is_ours for row in profile.rows if row.name.startswith("aten::cos")] == [False]
     assert 50 <= profile.idle_milliseconds < profile.milliseconds
-    assert "project_backward" in str(profile)
+    assert "linear_backward" in str(profile)
     for name, unpack in (("trace.json", bytes), ("trace.json.gz", gzip.decompress)):
         profile.export_chrome_trace(tmp_path / name)
         events = json.loads(unpack((tmp_path / name).read_bytes()))["traceEvents"]
-        assert any(event["name"] == "fastops::project" for event in events)
+        assert any(event["name"] == "fastops::linear_forward" for event in events)
 
 
 def test_gives_no_rate_where_the_work_is_unknown():
@@ -34,10 +38,10 @@ def test_gives_no_rate_where_the_work_is_unknown():
     with fastops.profile("cpu") as profile:
         F.flash_attention(x, x, x, key_mask=torch.ones(2, 8, dtype=torch.bool))
         F.add(x, x)
-        torch.ops.fastops.plus(x, x)  # as a compiled graph calls it
+        torch.ops.fastops.add(x, x)  # as a compiled graph calls it
         F.mul(x, x)
     rates = {row.name: row.rate() for row in profile.rows}
-    assert rates["attention"] == rates["plus"] == "" != rates["times"]
+    assert rates["flash_attention"] == rates["add"] == "" != rates["mul"]
 
 
 def test_misuse_is_named():
@@ -76,6 +80,6 @@ def test_times_add_up_and_stay_below_the_ceilings(gpu):
     rows = {row.name: row for row in quickest}
     # Clocks drift between the runs, but counting the waits twice would be far more.
     assert sum(row.milliseconds for row in quickest) == pytest.approx(expected, rel=0.15)
-    assert (rows["project"].bound, rows["softmax_rows"].bound) == ("compute", "memory")
-    assert 0.3 < rows["project"].of_ceiling < 1.3 and 0.3 < rows["softmax_rows"].of_ceiling < 1.3
+    assert (rows["linear_forward"].bound, rows["softmax"].bound) == ("compute", "memory")
+    assert 0.3 < rows["linear_forward"].of_ceiling < 1.3 and 0.3 < rows["softmax"].of_ceiling < 1.3
     assert torch.equal(torch.cuda.get_rng_state(), random_state)

@@ -25,40 +25,43 @@ def summary(usage):
     return {owner.name: (owner.is_ours, used.calls, used.microseconds) for owner, used in usage.items()}
 
 
-OPS = [op("fastops::project", 1, 0, 5), op("fastops::normalize", 2, 5, 9), op("fastops::plus", 3, 9, 12)]
+OPS = [op("fastops::linear_forward", 1, 0, 5), op("fastops::rms_norm_forward", 2, 5, 9), op("fastops::add", 3, 9, 12)]
 
 
 def test_a_kernel_that_starts_early_is_not_charged_for_waiting():
     kernels = [kernel(3, 125, 140), kernel(1, 20, 120), kernel(2, 30, 130)]
     assert summary(trace.gpu_usage(OPS + kernels, 0)) == {
-        "project": (True, 1, 100),
-        "normalize": (True, 1, 10),
-        "plus": (True, 1, 10),
+        "linear_forward": (True, 1, 100),
+        "rms_norm_forward": (True, 1, 10),
+        "add": (True, 1, 10),
     }
 
 
 def test_a_kernel_hidden_behind_another_takes_no_time():
     usage = summary(trace.gpu_usage([*OPS, kernel(1, 20, 120), kernel(2, 30, 40), kernel(3, 50, 125)], 0))
-    assert [usage[name][1:] for name in ("project", "normalize", "plus")] == [(1, 100), (1, 0), (1, 5)]
+    assert [usage[name][1:] for name in ("linear_forward", "rms_norm_forward", "add")] == [(1, 100), (1, 0), (1, 5)]
 
 
 def test_streams_share_the_time_in_which_they_overlap():
     kernels = [kernel(1, 0, 100), kernel(2, 60, 140, stream=9), kernel(3, 200, 210), kernel(3, 0, 999, device=1)]
     usage = summary(trace.gpu_usage(OPS + kernels, 0))
-    assert [usage[name][2] for name in ("project", "normalize", "plus")] == [80, 60, 10]
+    assert [usage[name][2] for name in ("linear_forward", "rms_norm_forward", "add")] == [80, 60, 10]
 
 
 def test_an_op_answers_for_all_that_its_binding_launches():
     ops = [
-        op("fastops::two_layers", 1, 0, 50),
-        op("fastops::project", 2, 1, 20),
+        op("fastops::mlp", 1, 0, 50),
+        op("fastops::linear_forward", 2, 1, 20),
         op("fastops::copy_into", 3, 2, 5),
-        op("fastops::project", 4, 20, 40),
-        op("fastops::normalize_backward", 5, 3, 4, thread=2),
+        op("fastops::linear_forward", 4, 20, 40),
+        op("fastops::rms_norm_backward", 5, 3, 4, thread=2),
     ]
     kernels = [kernel(3, 0, 1), kernel(2, 1, 3), kernel(2, 3, 7, "Memset (Device)", category="gpu_memset")]
     kernels += [kernel(4, 7, 15), kernel(5, 15, 31), kernel(1, 0, 99, "step", category="gpu_user_annotation")]
-    assert summary(trace.gpu_usage(ops + kernels, 0)) == {"project": (True, 2, 15), "normalize_backward": (True, 1, 16)}
+    assert summary(trace.gpu_usage(ops + kernels, 0)) == {
+        "linear_forward": (True, 2, 15),
+        "rms_norm_backward": (True, 1, 16),
+    }
 
 
 def test_foreign_kernels_and_those_of_a_graph_go_by_their_own_names():
@@ -80,11 +83,14 @@ def test_each_call_is_held_against_its_nearer_ceiling():
 
 
 def test_the_table():
-    rows = [Row("project", True, 2, 5.0, 3e12, 1e9, "compute", 0.75), Row("gemm", True, 1, 1.0, 9, 3e9, "memory", 0.9)]
+    rows = [
+        Row("linear_forward", True, 2, 5.0, 3e12, 1e9, "compute", 0.75),
+        Row("gemm", True, 1, 1.0, 9, 3e9, "memory", 0.9),
+    ]
     lines = breakdown.table([*rows, Row("aten::add_", False, 4, 1.5)], 10.0, is_gpu=True).splitlines()
     assert [" ".join(line.split()) for line in lines[1:]] == [
         "fastops 3 6.000 60.0%",
-        "project 2 5.000 50.0% 600 TFLOP/s 75%",
+        "linear_forward 2 5.000 50.0% 600 TFLOP/s 75%",
         "gemm 1 1.000 10.0% 3 TB/s 90%",
         "not fastops 4 1.500 15.0%",
         "aten::add_ 4 1.500 15.0%",

@@ -9,7 +9,7 @@ from benchmarks.cnn_twin import plain_twin
 from fastops import functional as F
 from fastops import nn
 from fastops.models.resnet import Block, bottleneck_layers
-from fastops.ops.image.conv_kernels import convolve
+from fastops.ops.image.conv_kernels import conv_forward
 
 
 def results(model, x):
@@ -34,10 +34,10 @@ def test_the_default_padding_keeps_the_size_for_pairs_too(kernel_size, dilation)
 
 @pytest.mark.parametrize("with_gradients", [True, False])
 def test_takes_its_statistics_from_the_convolution(kernels, monkeypatch, with_gradients):
-    def with_shifted_means(*arguments, original=convolve.op):
-        y, rounded, moments = original(*arguments)
+    def with_shifted_means(*arguments, original=conv_forward.run):
+        y, cast_weight, moments = original(*arguments)
         moments[:, 1] += 1
-        return y, rounded, moments
+        return y, cast_weight, moments
 
     block, x = (
         nn.ConvBatchNorm2d(3, 8, 3, activation=None).to(kernels.device),
@@ -45,7 +45,7 @@ def test_takes_its_statistics_from_the_convolution(kernels, monkeypatch, with_gr
     )
     shifted = copy.deepcopy(block)
     block(x)
-    monkeypatch.setattr(convolve, "op", with_shifted_means)
+    monkeypatch.setattr(conv_forward, "run", with_shifted_means)
     with torch.set_grad_enabled(with_gradients):
         shifted(x)
     torch.testing.assert_close(shifted[1].running_mean, block[1].running_mean + 0.1)
@@ -71,7 +71,7 @@ def test_one_node_equals_a_node_for_each_layer(backend, stride, used, width, dty
         return pair[0].grad_fn.name(), (outputs, grads, list(model.buffers()))
 
     node, whole = run(block)
-    with mock.patch("fastops.nn.conv_norm._as_chain", return_value=None):
+    with mock.patch("fastops.nn.conv_norm._as_links", return_value=None):
         other_node, in_parts = run(layered)
     assert "ConvChain" in node and "ConvChain" not in other_node
     torch.testing.assert_close(whole, in_parts, rtol=0, atol=0)

@@ -6,11 +6,16 @@ import pytest
 import torch
 
 from fastops import nn
+from tests.patching.layers import COMPOSITES
 
 DROP_INS = {
     "Linear": ((6, 4), {}),
     "Conv1d": ((5, 4, 3), {"padding": "same", "dilation": 2}),
     "Conv2d": ((3, 6, (3, 2)), {"stride": (2, 1), "padding": 1, "groups": 3}),
+    "Conv3d": ((5, 4, (3, 2, 1)), {"stride": 2, "padding": 1}),
+    "ConvTranspose1d": ((5, 4, 3), {"stride": 3, "padding": 1, "output_padding": 2, "dilation": 2}),
+    "ConvTranspose2d": ((3, 6, (3, 2)), {"stride": (2, 1), "output_padding": (1, 0), "groups": 3}),
+    "GroupNorm": ((1, 5), {"eps": 0.1}),
     "LayerNorm": ((6,), {"eps": 0.1, "bias": False}),
     "RMSNorm": (((5, 6),), {"eps": 0.1}),
     "Embedding": ((9, 4), {"padding_idx": 2}),
@@ -37,19 +42,20 @@ DROP_INS = {
 
 
 def test_every_namesake_of_a_torch_module_is_covered():
-    assert set(DROP_INS) == set(nn.__all__) & set(dir(torch.nn))
+    assert set(DROP_INS) | COMPOSITES == set(nn.__all__) & set(dir(torch.nn))
 
 
 @pytest.mark.parametrize("name", DROP_INS)
-def test_stands_in_for_torch(device, monkeypatch, name):
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # It would convolve in TF32.
+def test_stands_in_for_torch(device, name):
     args, kwargs = DROP_INS[name]
     ours, stock = (getattr(module, name)(*args, **kwargs).to(device) for module in (nn, torch.nn))
     for parameter in stock.parameters():
         torch.nn.init.normal_(parameter)
     ours.load_state_dict(stock.state_dict())
     x, ids = 4 * torch.randn(3, 5, 6, 1, device=device), torch.randint(5, (3, 6), device=device)
-    x = {"Dropout2d": x, "BatchNorm2d": x, "BatchNorm3d": x.unsqueeze(-1)}.get(name, x.squeeze(-1))
+    x = {"Dropout2d": x, "BatchNorm2d": x, "BatchNorm3d": x.unsqueeze(-1), "Conv3d": x.unsqueeze(-1)}.get(
+        name, x.squeeze(-1)
+    )
     target = ids if name in ("CrossEntropyLoss", "NLLLoss") else torch.rand_like(x)
     inputs = [ids] if name == "Embedding" else [x, target] if name.endswith("Loss") else [x]
     copies = [tensor.clone() for tensor in inputs]

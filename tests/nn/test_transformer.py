@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from fastops import nn
+from fastops.ops.blocks import transformer_block
+from tests.patching.comparison import falls_back
 
 
 def test_block_equals_torch_s_pre_norm_layer(device):
@@ -29,38 +31,99 @@ def nodes_of(y):
     return {y.name(), *[name for node, _ in y.next_functions if node for name in nodes_of(node)]}
 
 
-@pytest.mark.parametrize("precision", ["autocast", torch.float16, torch.float64], ids=str)
-@pytest.mark.parametrize("style", ["gpt2", "llama"])
-def test_one_node_equals_a_node_for_each_layer(backend, style, precision):
-    dtype = torch.float32 if precision == "autocast" else precision
-    rotary = nn.RotaryEmbedding(8, 40) if style == "llama" else None
-    block = nn.TransformerBlock(64, 4, style=style, kv_heads=2, causal=True, window=20, rotary=rotary)
-    for parameter in block.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    block.to(backend.device, dtype)
-    x, upstream = torch.randn(2, 3, 37, 64, device=backend.device, dtype=dtype)
-    inputs = [x.requires_grad_(), *block.parameters()]
+def assert_one_node_equals_the_layers(block, x, precision=torch.float64, **given):
+    upstream = torch.randn_like(x)
+    inputs = [each for each in (x, *block.parameters(), *given.values()) if each.requires_grad]
 
     def run():
-        with torch.autocast(backend.device, torch.bfloat16, enabled=precision == "autocast"):
-            stream, update = block(x, defer_add=True)
-            y = block(stream, update=update)
+        torch.manual_seed(1)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=precision == "autocast"):
+            stream, update = block(x, defer_add=True, **given)
+            y = block(stream, update=update, **given)
         return "FastopsTransformerBlockBackward" in nodes_of(y.grad_fn), [y, *torch.autograd.grad(y, inputs, upstream)]
 
-    is_one_node, whole = run()
-    block.mlp.register_forward_hook(lambda *_: None)
-    is_still_one_node, in_parts = run()
+    with falls_back():
+        is_one_node, whole = run()
+    with block.mlp.register_forward_hook(lambda *_: None), falls_back("it has a hook"):
+        is_still_one_node, in_parts = run()
     assert is_one_node and not is_still_one_node
-    rounding = torch.finfo(torch.bfloat16 if precision == "autocast" else dtype).eps
+    rounding = torch.finfo(torch.bfloat16 if precision == "autocast" else precision).eps
     for mine, theirs in zip(whole, in_parts, strict=True):
         torch.testing.assert_close(mine, theirs, rtol=0, atol=8 * rounding * theirs.abs().max().item())
 
 
-def test_a_frozen_layer_gets_no_gradient(device):
-    block = nn.TransformerBlock(16, 2).to(device)
+def perturbed_block(style, device, dtype=torch.float64, **options):
+    rotary = nn.RotaryEmbedding(8, 40) if style == "llama" else None
+    block = nn.TransformerBlock(64, 4, style=style, kv_heads=2, causal=True, window=20, rotary=rotary, **options)
+    for parameter in block.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return block.to(device, dtype), torch.randn(3, 37, 64, device=device, dtype=dtype, requires_grad=True)
+
+
+@pytest.mark.parametrize("precision", ["autocast", torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("style", ["gpt2", "llama"])
+def test_one_node_equals_a_node_for_each_layer(backend, any_block_size, style, precision):
+    block, x = perturbed_block(style, backend.device, torch.float32 if precision == "autocast" else precision)
+    assert_one_node_equals_the_layers(block, x, precision)
+
+
+MASKS = {
+    "padding": lambda: {"key_mask": torch.arange(37) < torch.tensor([[37], [30], [25]])},
+    "learned bias": lambda: {"attn_mask": torch.randn(4, 37, 37, dtype=torch.float64)},
+    "varlen": lambda: {
+        "cu_seqlens": torch.tensor([0, 7, 37, 74, 111]),
+        "positions": torch.arange(37).repeat(3, 1) % 30,
+    },
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("style", ["gpt2", "llama"])
+def test_a_block_stays_one_node_with_masks_dropout_and_biases(backend, any_block_size, style, mask):
+    block, x = perturbed_block(style, backend.device, dropout=0.2, bias=style == "llama")
+    given = {
+        name: each.to(backend.device).requires_grad_(each.is_floating_point()) for name, each in MASKS[mask]().items()
+    }
+    assert_one_node_equals_the_layers(block, x, **given)
+
+
+@pytest.mark.parametrize("trained", ["bias", "norm", "qkv", "out.weight", "gate", "down", "mlp_norm"])
+def test_a_block_stays_one_node_with_frozen_weights(backend, any_block_size, trained):
+    block, x = perturbed_block("llama", backend.device, bias=True)
+    for name, parameter in block.named_parameters():
+        parameter.requires_grad_(trained in name)
+    assert_one_node_equals_the_layers(block, x.detach())
+
+
+def test_frozen_weights_keep_nothing_for_their_gradients(monkeypatch):
+    def kept_by_forward():
+        kept = {}
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.update({x.data_ptr(): x.nbytes}), lambda x: x):
+            outputs = block(x, defer_add=True)
+        return sum(kept.values()), outputs
+
+    monkeypatch.setattr(transformer_block, "SMALL_INPUT", 0)
+    block, x = perturbed_block("gpt2", "cpu")
+    trained, _ = kept_by_forward()
+    block.requires_grad_(False)
+    assert trained - kept_by_forward()[0] == 5 * x.nbytes  # The inputs of the MLP's two layers.
+
+
+@pytest.mark.parametrize("style", ["gpt2", "llama"])
+def test_a_block_is_one_op_to_the_compiler(device, style):
+    def keep(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    (block, x), targets = perturbed_block(style, device), []
     block.attention.out.requires_grad_(False)
-    block(torch.randn(2, 3, 16, device=device)).square().sum().backward()
-    assert all((parameter.grad is not None) == parameter.requires_grad for parameter in block.parameters())
+    inputs, kept = [x, *[p for p in block.parameters() if p.requires_grad]], MASKS["padding"]()["key_mask"].to(device)
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=keep)
+    torch.testing.assert_close(
+        *[torch.autograd.grad(f(x, key_mask=kept).square().sum(), inputs) for f in (compiled, block)]
+    )
+    assert {name.split(".")[1] for name in targets if name.startswith("fastops.")} == {"transformer_block", "add"}
 
 
 def test_packed_sequences_equal_solo_runs(device):

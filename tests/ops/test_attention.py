@@ -83,6 +83,14 @@ def test_nothing_past_a_length_is_read(backend, path, queries):
     assert_identical(attend(k, v), expected)
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": True, "deterministic": True}, {"softcap": 5.0}], ids=str)
+@pytest.mark.parametrize("sizes", [(192, 128), (136, 40), (128, 192), (264, 512)], ids=str)
+def test_keys_and_values_of_different_sizes(kernels, path, sizes, options):
+    shapes = [(1, 135, 2, sizes[0]), (1, 200, 1, sizes[0]), (1, 200, 1, sizes[1])]
+    inputs = [torch.randn(shape, device=kernels.device).half().requires_grad_() for shape in shapes]
+    assert_matches_reference(partial(F.flash_attention, **options), partial(attention_reference, **options), inputs)
+
+
 @pytest.mark.parametrize("offset", [1, 2, 3])
 def test_unaligned_views(backend, offset):
     def moved(x):

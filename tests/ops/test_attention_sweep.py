@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 SHORT = [(1, 1), (1, 150), (3, 530), (2, 5), (40, 1), (17, 129), (113, 203), (203, 113), (128, 128), (130, 270)]
 LONG = [(1, 1024), (5, 3000), (16, 515), (256, 256), (384, 1000), (1023, 1024), (1024, 1023), (2200, 2200)]
-SHORT_SEEDS = {"sm90": 60, "sm80": 40, "simt": 16}
+SHORT_SEEDS = {"sm90": 60, "sm80": 60, "simt": 16}
 
 
 def padding(rng, batch, keys):
@@ -35,7 +35,7 @@ def boundaries(rng, count, rows):
 def draw_problem(rng, lengths, most_heads, dtype):
     queries, keys = rng.choice(lengths)
     batch, kv_heads, group = rng.randint(1, 2), rng.randint(1, most_heads), rng.randint(1, most_heads + 1)
-    size = rng.choice([8, 32, 40, 64, 64, 96, 128, 128, 160, 256, 256])
+    size = rng.choice([8, 32, 40, 64, 64, 96, 128, 128, 160, 192, 256, 256, 320, 512])
     value_size = rng.choice([size, size, size, 24, 128])
     shapes = [(queries, kv_heads * group, size), (keys, kv_heads, size), (keys, kv_heads, value_size)]
     tensors = [torch.randn(batch, *shape).to(dtype) for shape in shapes]
@@ -62,7 +62,10 @@ def draw_problem(rng, lengths, most_heads, dtype):
         options["attn_mask"] = (torch.rand(*dense, keys) < 0.8) & padding(rng, 1, keys)
     elif extra == "bias":
         tensors.append(torch.randn(*dense, keys).to(rng.choice([dtype, torch.promote_types(dtype, torch.float32)])))
-    return tensors, options, rng.choice([0, 0, 0, 0.25])
+    dropout_p = rng.choice([0, 0, 0, 0.25])
+    if rng.random() < 0.25:
+        options["sinks"] = (3 * torch.randn(kv_heads * group)).to(dtype)
+    return tensors, options, dropout_p
 
 
 def seeded(seed, *args, **options):
@@ -89,6 +92,12 @@ def with_joined_gradient(function, shapes):
     return call
 
 
+def most_keys_seen(q, k, options):
+    q, k = (torch.zeros_like(x[..., :1], dtype=torch.float32) for x in (q, k))
+    lse = attention_reference(q, k, k, **{**options, "sinks": None, "return_lse": True})[1]
+    return round(lse.exp().max().item())
+
+
 def check_problem(seed, lengths, most_heads, dtypes, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -105,7 +114,7 @@ def check_problem(seed, lengths, most_heads, dtypes, device):
         bind(partial(seeded, seed, dropout_p=dropout_p)),
         bind(partial(attention_reference, survival=survival)),
     )
-    if tensors[1].shape[1] == 1:
+    if most_keys_seen(*tensors[:2], options) <= 1:
         # One key makes dS zero by cancellation, so a rounding step of dQ or dK has no size but that of dV.
         ours, reference = (with_joined_gradient(f, [x.shape for x in tensors]) for f in (ours, reference))
         tensors = [torch.cat([x.detach().flatten().to(tensors[0].dtype) for x in tensors]).requires_grad_()]
@@ -113,7 +122,7 @@ def check_problem(seed, lengths, most_heads, dtypes, device):
 
 
 def dtypes_of(path):
-    return [*HALF_DTYPES, torch.float32, torch.float64] if path == "simt" else HALF_DTYPES
+    return HALF_DTYPES + {"sm90": [], "sm80": [torch.float32], "simt": [torch.float32, torch.float64]}[path]
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -9,8 +9,9 @@ from torch.nn import functional as T
 
 from fastops import functional as F
 from fastops import nn
-from fastops.ops.image.batch_norm import batch_norm_operands
-from fastops.ops.image.batch_norm_kernels import batch_normalize_forked, batch_statistics
+from fastops.ops.core.layer import Node, Parameters
+from fastops.ops.image.batch_norm_kernels import batch_statistics
+from fastops.ops.layers import batch_norm as layer
 from tests.cases.batch_norm import ACTIVATIONS, ChannelsLast, reference, sample
 from tests.cases.spec import Random
 from tests.ops.comparison import DTYPES, assert_matches_reference, dtype_name, every_other, leaves, to_double
@@ -154,9 +155,13 @@ def test_the_format_does_not_change_half_precision_inference(backend, of_input, 
 @pytest.mark.parametrize("adds", [False, True])
 @pytest.mark.parametrize("used", [slice(None), slice(1), slice(1, None)], ids=["both", "first", "second"])
 def test_a_fork_adds_its_gradients(backend, activation, adds, used):
+    def forward(*arguments):
+        y, saved = layer.forward(*arguments)
+        return (y, y.detach()), saved
+
     def ours(x, weight, bias, residual=None):
-        operands = batch_norm_operands(x, None, None, weight, bias, True, 0.1, 1e-5, residual, activation)
-        return batch_normalize_forked(*operands)[used]
+        options = layer.Options(*batch_statistics(x.detach(), *[None] * 4, 0.1), 1e-5, activation or "none", True)
+        return Node("forked", forward, layer.backward)(x, residual, Parameters(weight, bias), options)[used]
 
     def plain(x, weight, bias, residual=None):
         return ((reference(x, None, None, weight, bias, True, residual=residual, activation=activation),) * 2)[used]

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fastops import models, nn
-from fastops.ops.blocks.pre_norm import normed_gated_mlp, normed_projections
 from tests.ops.comparison import every_other, off_by_one, reversed_strides, saved_in
+from tests.ops.halves import first_half, second_half
 from tests.patching.comparison import assert_same, results_of
 
 
@@ -24,11 +24,9 @@ def gpt(device, style):
 
 def llama_halves(device):
     def run(layers):
-        weights = [layer.weight for layer in layers[1:]]
-        stream, projected = normed_projections(x, layers[0].weight, 1e-6, [(weight, None) for weight in weights])
-        return (
-            normed_gated_mlp(stream, layers[0].weight, 1e-6, weights, "silu").square().sum() + projected.square().sum()
-        )
+        weights = [(layer.weight,) for layer in layers[1:]]
+        projected, stream = first_half(x, layers[0].weight, weights)
+        return second_half(stream, layers[0].weight, weights).square().sum() + projected.square().sum()
 
     x = torch.randn(2, 4, 16, device=device)
     return torch.nn.ModuleList([nn.RMSNorm(16), *[nn.Linear(16, 16, bias=False) for _ in range(3)]]).to(device), run
@@ -51,7 +49,7 @@ HOOKS = {
 
 @pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.parametrize("hook", HOOKS)
-def test_saved_tensors_may_come_back_with_other_strides(backend, block, hook):
+def test_saved_tensors_may_come_back_with_other_strides(backend, any_block_size, block, hook):
     model, run = BLOCKS[block](backend.device)
     results = []
     for context in (HOOKS[hook](), contextlib.nullcontext()):

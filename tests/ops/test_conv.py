@@ -7,7 +7,7 @@ from torch.nn import functional as T
 from fastops import functional as F
 from fastops import nn
 from fastops.ops.image.conv import conv2d_with_moments
-from fastops.ops.image.conv_kernels import convolve, convolve_backward
+from fastops.ops.image.conv_kernels import conv_backward, conv_forward
 from tests.cases import conv as cases
 from tests.ops.comparison import DTYPES, dtype_name
 
@@ -49,11 +49,14 @@ MOMENT_LAYERS = {
 
 
 @pytest.mark.parametrize(
-    ("path", "dtype"), [*[("sm90", dtype) for dtype in DTYPES], ("sm80", torch.float16)], ids=dtype_name
+    ("path", "dtype"),
+    [*[("sm90", dtype) for dtype in DTYPES], ("sm80", torch.float16), ("tf32", torch.float32)],
+    ids=dtype_name,
 )
 @pytest.mark.parametrize("name", MOMENT_LAYERS)
 def test_moments_are_those_of_the_output(backend, monkeypatch, name, path, dtype):
-    monkeypatch.setenv("FASTOPS_PATH", path)
+    monkeypatch.setenv("FASTOPS_PATH", "sm90" if path == "tf32" else path)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", path == "tf32")
     shape, filters, kernel, groups = MOMENT_LAYERS[name]
     (x, weight, bias), _ = cases.layer(shape, filters, kernel, groups=groups).make(dtype, backend.device)
     # Under this mean, the variance from sums of y and y^2 would be off by a thousandth.
@@ -87,19 +90,55 @@ def test_moments_under_compile(device):
 
 def test_moments_of_depthwise_and_empty_layers(backend):
     x, weight = torch.randn(2, 4, 3, 3, device=backend.device), torch.randn(4, 1, 1, 1, device=backend.device)
-    assert conv2d_with_moments(x, weight, None, 1, 0, 1, 4)[1].shape == (0, 3, 4)
+    assert conv2d_with_moments(x, weight, None, 1, 0, 1, 4)[1] is None
+    assert conv2d_with_moments(x, weight.repeat(2, 1, 1, 1), None, 1, 0, 1, 4)[1] is None
     moments = conv2d_with_moments(x[:0, :1], weight, None, 1, 0, 1, 1)[1]
     assert len(moments) > 0 and moments.eq(0).all()
 
 
 @every_path
-@pytest.mark.parametrize("groups", [1, 2, 12])
+@pytest.mark.parametrize("groups", [1, 2, 4, 12])
 def test_nan_reaches_only_the_outputs_that_read_it(kernels, monkeypatch, path, groups):
     monkeypatch.setenv("FASTOPS_PATH", path)
     (x, weight), _ = cases.layer((2, 12, 7, 7), 12, (2, 2), False, groups=groups).make(torch.bfloat16, kernels.device)
     x.detach()[1, 6, 3, 0] = torch.nan
     expected = T.conv2d(x.isnan().cpu().float(), torch.ones(weight.shape), padding=1, groups=groups) > 0
     assert torch.equal(F.conv2d(x, weight, padding=1, groups=groups).isnan().cpu(), expected)
+
+
+@every_path
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_infinity_stays_in_its_group_when_groups_are_merged(kernels, monkeypatch, path, name):
+    monkeypatch.setenv("FASTOPS_PATH", path)
+    x, weight, bias = (torch.randint(1, 4, shape).float() for shape in ((2, 32, 6, 6), (32, 4, 3, 3), (32,)))
+    x[1, 9, 2, 3] = torch.inf
+    expected = getattr(T, name)(x.double(), weight.double(), bias.double(), stride=2, groups=8)
+    y = getattr(F, name)(*[each.to(kernels.device, torch.float16) for each in (x, weight, bias)], stride=2, groups=8)
+    assert expected.isinf().any() and torch.equal(y.double().cpu(), expected)
+
+
+def test_a_transposed_layer_gives_the_bias_where_no_tap_lands(backend):
+    x, weight, bias = (torch.ones(shape, device=backend.device) for shape in ((1, 1, 4, 4), (1, 1, 2, 2), (1,)))
+    lands = torch.tensor([1, 1, 0] * 4 + [0], device=backend.device)
+    y = F.conv_transpose2d(x, weight, 5 * bias, stride=3, output_padding=2)
+    assert torch.equal(y[0, 0], 5.0 + lands[:, None] * lands)
+
+
+def test_a_transposed_module_takes_the_size_of_its_output(device):
+    ours, stock = (module.ConvTranspose2d(4, 6, 3, 2, 1, device=device) for module in (nn, torch.nn))
+    ours.load_state_dict(stock.state_dict())
+    x = torch.randn(2, 4, 5, 5, device=device)
+    torch.testing.assert_close(ours(x, output_size=(10, 9)), stock(x, output_size=(10, 9)))
+
+
+def test_float32_follows_cudnn_s_switch(kernels, monkeypatch):
+    x, weight = torch.full((1, 8, 2, 2), 1 + 2**-14), torch.eye(8).view(8, 8, 1, 1)
+    x, weight = x.to(kernels.device), weight.to(kernels.device)
+    assert torch.equal(F.conv2d(x, weight), x)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert torch.equal(F.conv2d(x, weight), torch.ones_like(x))
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    assert torch.equal(F.conv2d(x, weight), x)
 
 
 @every_path
@@ -116,16 +155,16 @@ def test_gradients_are_rounded_once(kernels, monkeypatch, path, groups):
 def test_a_direct_call_is_guarded(kernels):
     kernels.must_launch = False
     x, weight = torch.zeros(1, 8, 4, 4, device=kernels.device), torch.zeros(8, 8, 3, 3, device=kernels.device)
-    options = ([1, 1], [0, 0, 0, 0], [1, 1], 1, False, False)
+    options = ([1, 1], [0, 0, 0, 0], [1, 1], 1, False, False, False)
     with pytest.raises((ValueError, RuntimeError), match="channels that agree"):
-        convolve(x[:, :4], weight, None, False, *options)
+        conv_forward(x[:, :4], weight, None, False, *options)
     with pytest.raises((ValueError, RuntimeError), match="in range"):
-        convolve(x, weight, None, False, [0, 1], *options[1:])
+        conv_forward(x, weight, None, False, [0, 1], *options[1:])
     with pytest.raises((ValueError, RuntimeError), match="a gradient like the output"):
-        convolve_backward(x, x, weight, weight, True, True, None, *options)
+        conv_backward(x, x, weight, weight, True, True, None, *options)
 
 
-@pytest.mark.parametrize("module", [nn.Conv1d, nn.Conv2d])
+@pytest.mark.parametrize("module", [nn.Conv1d, nn.Conv2d, nn.Conv3d])
 def test_other_padding_modes_are_refused(module):
     with pytest.raises(ValueError, match=f"{module.__name__}: padding_mode is 'reflect'"):
         module(2, 2, 3, padding=1, padding_mode="reflect")(torch.zeros(2, 2, 4))

@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastops import functional as F
 from tests.cases.conv import draw_layer, layer
 from tests.ops.comparison import HALF_DTYPES, LAYOUTS, assert_matches_reference
-from tests.ops.test_gemm import tf32  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 GROUP_SIZE = 12
@@ -37,12 +36,20 @@ TILES = {
     "stride beyond TMA": layer((1, 8, 2, 40), 8, (1, 3), stride=(1, 9)),
     "patch embedding": layer((2, 3, 32, 32), 16, (16, 16), stride=16),
     "padding beyond the kernel": layer((1, 3, 4, 5), 8, (3, 3), padding=(7, 4), stride=(2, 3)),
+    "groups that end inside a box": layer((2, 72, 6, 7), 120, (3, 3), padding=1, groups=3),
+    "groups, sharing x": layer((2, 144, 5, 5), 512, (2, 2), groups=2),
+    "groups, merged into several": layer((2, 192, 5, 5), 192, (3, 3), padding=1, stride=2, groups=24),
+    "planes, sliding gradient": layer((2, 72, 3, 8, 8), 16, (3, 3, 3), padding=1),
+    "planes, sharing x": layer(
+        (2, 16, 5, 4, 4), 256, (2, 2, 2), stride=(2, 1, 1), padding=(2, 0, 0), dilation=(3, 1, 1)
+    ),
     "depthwise, two tiles of channels": layer((2, 264, 5, 3), 264, (5, 4), padding=2, groups=264),
 }
 
 
 def channels_last(x):
-    return x.movedim(-3, -1).contiguous().movedim(-1, -3) if x.dim() >= 3 else x
+    dim = -4 if x.dim() == 5 else -3
+    return x.movedim(dim, -1).contiguous().movedim(-1, dim) if x.dim() >= 3 else x
 
 
 def check(sample, dtype, device, lay_out=channels_last, name="conv2d"):
@@ -70,36 +77,43 @@ class Products(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", TILES)
 def test_tiles(kernels, name):
-    check(TILES[name], torch.bfloat16, kernels.device)
+    check(TILES[name], torch.bfloat16, kernels.device, name="conv3d" if "planes" in name else "conv2d")
 
 
-def sweep(device, path, seed, longest, request):
-    request.getfixturevalue("monkeypatch").setenv("FASTOPS_PATH", "sm80" if path == "tf32" else path)
-    if path == "tf32":
-        request.getfixturevalue("tf32")
+@pytest.mark.parametrize("name", TILES)
+def test_tiles_in_tf32(kernels, monkeypatch, name):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    with Products(in_tf32=True):
+        check(TILES[name], torch.float32, kernels.device, name="conv3d" if "planes" in name else "conv2d")
+
+
+def sweep(device, path, seed, longest, monkeypatch):
+    is_tf32 = path.endswith("tf32")
+    monkeypatch.setenv("FASTOPS_PATH", path[:4])
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", is_tf32)
     rng = random.Random(f"{path} {seed}")
-    dtypes = {"tf32": [torch.float32], "simt": [torch.bfloat16, torch.float32, torch.float64]}.get(path, HALF_DTYPES)
+    dtypes = [torch.bfloat16, torch.float32, torch.float64] if path == "simt" else HALF_DTYPES
 
     def any_layout(x):
         return rng.choice([*LAYOUTS, *[channels_last] * 4, torch.clone])(x)
 
     for _ in range(GROUP_SIZE):
-        rank = rng.choice([1, 2, 2, 2])
-        sample = draw_layer(rng, rank, longest)
-        with Products(in_tf32=path == "tf32"):
-            check(sample, rng.choice(dtypes), device, any_layout, f"conv{rank}d")
+        name = rng.choice(["conv1d", *["conv2d"] * 3, "conv3d", "conv_transpose1d", "conv_transpose2d"])
+        sample = draw_layer(rng, int(name[-2]), longest, "transpose" in name)
+        with Products(in_tf32=is_tf32):
+            check(sample, torch.float32 if is_tf32 else rng.choice(dtypes), device, any_layout, name)
 
 
-every_path = pytest.mark.parametrize("path", ["sm90", "sm80", "tf32", "simt"])
+every_path = pytest.mark.parametrize("path", ["sm90", "sm80", "sm90_tf32", "sm80_tf32", "simt"])
 
 
 @every_path
 @pytest.mark.parametrize("seed", range(3))
-def test_sweep(kernels, path, seed, request):
-    sweep(kernels.device, path, seed, 7, request)
+def test_sweep(kernels, path, seed, monkeypatch):
+    sweep(kernels.device, path, seed, 7, monkeypatch)
 
 
 @every_path
 @pytest.mark.parametrize("seed", range(3, 8))
-def test_long_sweep(gpu, path, seed, request):
-    sweep("cuda", path, seed, 40, request)
+def test_long_sweep(gpu, path, seed, monkeypatch):
+    sweep("cuda", path, seed, 40, monkeypatch)

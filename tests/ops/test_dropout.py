@@ -1,5 +1,6 @@
 """The randomness of dropout. The case table fixes the seed; here torch draws it."""
 
+import sys
 from functools import partial
 
 import pytest
@@ -78,6 +79,16 @@ def test_recomputation_draws_the_same_mask(device, compiled, reentrant):
     y = (torch.compile(run, fullgraph=True, backend="aot_eager") if compiled else run)(x)
     y.sum().backward()
     assert torch.equal(x.grad, y) and y.unique().tolist() == [0, 2]
+
+
+def test_compiled_code_does_not_depend_on_which_modules_are_imported(device, monkeypatch):
+    torch.compiler.reset()
+    compiled = torch.compile(F.dropout, fullgraph=True, backend="aot_eager")
+    monkeypatch.delitem(sys.modules, "torch.onnx", raising=False)
+    compiled(ones(device))
+    monkeypatch.setitem(sys.modules, "torch.onnx", object())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert compiled(ones(device)).unique().tolist() == [0, 2]
 
 
 def test_compile_keeps_two_calls_apart(device):

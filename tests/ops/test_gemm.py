@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastops import functional as F
-from fastops.ops.matrix.projection import parameter_gradients, project_backward
+from fastops.ops.matrix.linear_kernels import linear_backward, linear_wgrad_pair
 from tests.cases import matrix
 from tests.cases.spec import Random
 from tests.ops.comparison import (
@@ -23,6 +23,7 @@ from tests.ops.comparison import (
 
 SM90_TILES = ["wide", "ping_pong", "square", "medium", "thin"]
 SM90_PLANS = [f"{tile},{splits},{cluster}" for tile in SM90_TILES for splits in (1, 3) for cluster in (1, 2)]
+TF32_PLANS = [plan for plan in SM90_PLANS if not plan.startswith("square")]
 SWEEP_GROUPS, SWEEP_GROUP_SIZE = 20, 16
 
 
@@ -59,7 +60,7 @@ def draw_problem(rng, largest):
         return value if rng.random() < 0.4 else -(-value // 8) * 8
 
     m, n, k = size(), size(), size()
-    # ReLU is left to the case table: over many elements, rounding flips the sign of some z, and so its slope.
+    # ReLU is left to the case table: over many elements, rounding flips the sign of some z, and so its derivative.
     activation = rng.choice(["gelu", "gelu_tanh", "silu"])
     residual = {"residual": Random(m, n, wide=rng.random() < 0.5)} if rng.random() < 0.4 else {}
     batch = rng.choice([(2,), (2, 2)])
@@ -111,6 +112,30 @@ def test_every_plan(kernels, monkeypatch, plan):
         torch.float16,
         kernels.device,
     )
+
+
+@pytest.mark.parametrize("plan", TF32_PLANS)
+@pytest.mark.slow
+def test_every_plan_in_tf32(kernels, monkeypatch, tf32, plan):
+    """A plan that is forced also forces wgmma, and so the copies of transposed operands."""
+    monkeypatch.setenv("FASTOPS_GEMM_PLAN", plan)
+    rows, width, hidden = (5000, 840, 2056) if kernels.name == "cuda" else (392, 200, 264)
+    with Tf32Products():
+        sample = matrix.two_layers((rows,), width, hidden, residual=Random(rows, width))
+        check(F.mlp, matrix.mlp_reference, sample, torch.float32, kernels.device)
+        sample = matrix.gated_layers((rows // 2,), width, hidden)
+        check(F.gated_mlp, matrix.gated_mlp_reference, sample, torch.float32, kernels.device)
+
+
+@pytest.mark.parametrize("card", ["80,164", "86,100", "120,100"])
+@pytest.mark.parametrize("plan", ["", "sm80,3,1"])
+def test_cards_with_less_shared_memory(kernels, monkeypatch, card, plan):
+    """The emulator refuses a block that such a card could not hold. The A100's ring has two stages."""
+    if kernels.name == "cuda":
+        pytest.skip("a real card is what it is")
+    monkeypatch.setenv("FASTOPS_EMULATED_GPU", card)
+    monkeypatch.setenv("FASTOPS_GEMM_PLAN", plan)
+    check(F.mlp, matrix.mlp_reference, matrix.two_layers((392,), 200, 264), torch.bfloat16, kernels.device)
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
@@ -211,7 +236,8 @@ def test_two_layers_parameter_gradients(kernels, monkeypatch, path):
     rows, width = (4096, 768) if kernels.name == "cuda" else (1030, 56)
     sizes = (3 * width, width, width, width)
     operands = [torch.randint(-3, 4, (rows, size)).to(kernels.device, torch.bfloat16) for size in sizes]
-    results = parameter_gradients(*operands, torch.float32, torch.float32, False)
+    dtypes = (torch.float32, torch.float32)
+    results = linear_wgrad_pair(*operands[:2], *dtypes, *operands[2:], *dtypes, False)
     layers = [[x.double() for x in layer] for layer in (operands[:2], operands[2:])]
     exact = [total.float() for grad, x in layers for total in (grad.T @ x, grad.sum(0))]
     torch.testing.assert_close(list(results), exact, rtol=0, atol=0)
@@ -225,7 +251,7 @@ def test_a_layer_s_two_gradients_side_by_side(gpu, sizes):
         torch.randint(-1, 2, shape, device="cuda").bfloat16()
         for shape in ((rows, outputs), (rows, inputs), (outputs, inputs))
     )
-    of_x, _, *of_layer = project_backward(grad, x, weight, torch.float32, torch.float32, None, None, None, False)
+    grad_x, _, *grad_layer = linear_backward(grad, x, torch.float32, torch.float32, weight, None, None, None, False)
     grad, x, weight = grad.double(), x.double(), weight.double()
     exact = [(grad @ weight).bfloat16(), (grad.T @ x).float(), grad.sum(0).float()]
-    torch.testing.assert_close([of_x, *of_layer], exact, rtol=0, atol=0)
+    torch.testing.assert_close([grad_x, *grad_layer], exact, rtol=0, atol=0)

@@ -51,14 +51,6 @@ def test_checkpointing(device, case):
     assert_identical(results(partial(checkpoint, function, use_reentrant=False)), results())
 
 
-def test_second_derivative_is_refused(device, case):
-    function, tensors, _ = prepare(case, device)
-    with pytest.raises(RuntimeError, match="has no second derivative"):
-        torch.autograd.grad(
-            as_tuple(function(*tensors))[0].sum(), [x for x in tensors if x.requires_grad], create_graph=True
-        )
-
-
 def test_output_may_be_modified_in_place(device, case):
     function, tensors, _ = prepare(case, device)
     assert as_tuple(function(*tensors))[0].mul_(2).requires_grad

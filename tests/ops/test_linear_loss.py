@@ -313,3 +313,20 @@ def test_saved_tensors_may_come_back_with_other_strides(backend, fused_loss, dty
             return with_bias(fused_loss)(*tensors)
 
     assert_matches_reference(op, with_bias(reference), make(dtype, backend.device))
+
+
+@pytest.mark.parametrize("class_weight", [None, 0.05, 1.0])
+def test_float16_keeps_the_rows_of_unlikely_classes(backend, class_weight):
+    """With 256k classes every probability is subnormal in float16, until a loss scale lifts it. A bias stands in."""
+    x, weight, target, bias = make(torch.float16, backend.device)
+    target.clamp_(max=99), bias.detach()[100:].fill_(-13)
+    weights = class_weight and torch.full_like(bias, class_weight)
+
+    def scaled(op):
+        return lambda *tensors: (
+            with_bias(op, weight=weights if weights is None else weights.to(tensors[0].dtype))(*tensors).float() * 2**15
+        )
+
+    ours, peer = (results(scaled(op), [x, weight, target, bias])[2][100:] for op in (F.linear_cross_entropy, reference))
+    exact = results(scaled(reference), leaves([x, weight, target, bias], to_double))[2][100:]
+    assert (ours - exact).norm() <= 3 * (peer - exact).norm()

@@ -9,8 +9,9 @@ import torch
 from torch.nn import functional as T
 
 from fastops import functional as F
-from fastops.ops.core.copy import contiguous, convert, join
+from fastops.ops.core.copy import cast_each, cast_op, cat, contiguous
 from fastops.ops.elementwise.curves import CURVES
+from tests.cases.activation import relu2
 from tests.cases.rows import gemma_reference, llama_reference
 from tests.ops.comparison import DTYPES, assert_matches_reference, dtype_name, off_by_one
 
@@ -41,8 +42,8 @@ def test_other_names_of_torch_s_are_torch_s_own():
 def test_a_backward_graph_that_torch_has_cached_may_still_pass_the_input(backend, name):
     x = random(8, device=backend.device)
     (expected,) = torch.autograd.grad(getattr(torch, name)(x).sum(), x)
-    slope = torch.ops.fastops.activation_backward(torch.ones_like(x), x.detach(), None, name, 0.0, 0.0)
-    torch.testing.assert_close(slope, expected)
+    derivative = torch.ops.fastops.activation_backward(torch.ones_like(x), x.detach(), None, name, 0.0, 0.0)
+    torch.testing.assert_close(derivative, expected)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -50,17 +51,17 @@ def test_activations_at_kinks_and_extremes(backend, name):
     points = [0.0, 3.0, -3.0, 6.0, 20.0, 1e-12, -1e-12, 90.0, -90.0, 1e15, -1e15]
     x = torch.tensor(points, device=backend.device, requires_grad=True)
     exact = x.detach().double().requires_grad_()
-    ours, theirs = getattr(F, name)(x), getattr(T, name)(exact)
+    ours, theirs = getattr(F, name)(x), (relu2 if name == "relu2" else getattr(T, name))(exact)
     torch.testing.assert_close(ours, theirs.float(), rtol=1e-4, atol=1e-30)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x)[0].float() for y, x in ((ours, x), (theirs, exact))))
     assert getattr(F, name)(torch.tensor([math.nan], device=backend.device)).isnan()
 
 
-def test_the_slope_of_tanh_gelu_as_it_levels_off(backend):
+def test_the_derivative_of_tanh_gelu_as_it_levels_off(backend):
     x = torch.linspace(2, 6, 4096, device=backend.device, requires_grad=True)
-    (slope,) = torch.autograd.grad(F.gelu(x, approximate="tanh").sum(), x)
+    (derivative,) = torch.autograd.grad(F.gelu(x, approximate="tanh").sum(), x)
     (exact,) = torch.autograd.grad(T.gelu(wide := x.double(), approximate="tanh").sum(), wide)
-    assert (slope - exact).abs().max() < 4 * torch.finfo(torch.float32).eps
+    assert (derivative - exact).abs().max() < 4 * torch.finfo(torch.float32).eps
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,7 @@ def test_every_permutation_is_copied_exactly(kernels, shape, dtype):
 @pytest.mark.parametrize(("source", "dtype"), list(itertools.permutations(DTYPES, 2)), ids=dtype_name)
 def test_a_transpose_converts_on_the_way(kernels, source, dtype):
     x = torch.randn(70, 24, device=kernels.device).to(source).T
-    assert torch.equal(convert(x, dtype, True), x.to(dtype))
+    assert torch.equal(cast_op(x, dtype, True), x.to(dtype))
 
 
 @pytest.mark.parametrize("name", ["sum", "amax"])
@@ -220,7 +221,9 @@ def test_a_broadcast_target_draws_a_warning(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_joining_takes_any_sizes_strides_and_number_of_parts(backend, dtype):
-    parts = [torch.randn(size, device=backend.device) for size in (5000, 3, 0, 4096, 8, 9, 1, 17, 4097, 64)]
-    parts += [torch.randn(7, 9, device=backend.device).half().t(), parts[0][1:]]
-    assert torch.equal(join(parts, dtype), torch.cat([part.flatten().to(dtype) for part in parts]))
+def test_parts_may_have_any_sizes_strides_and_number(backend, dtype):
+    parts = [torch.randn(size, 3, device=backend.device) for size in (1700, 1, 0, 4096, 8, 9, 1, 17, 4097, 64)]
+    parts += [torch.randn(3, 9, device=backend.device).half().t(), parts[0][1:]]
+    expected = [part.to(dtype) for part in parts]
+    assert torch.equal(cat(parts, dtype), torch.cat(expected))
+    torch.testing.assert_close(cast_each(parts, dtype), expected, rtol=0, atol=0)

@@ -9,9 +9,13 @@ from torch.utils._pytree import tree_map_only
 
 import fastops
 from fastops.models import GPT, GPTConfig
+from fastops.ops.core.layer import Layer, flat_arguments
 from fastops.ops.core.registry import OPERATORS, Operator
+from fastops.ops.matrix.linear_kernels import linear_wgrad_pair
 from tests.cases import CASES
 from tests.ops.comparison import gradients, upstream_for
+from tests.patching.comparison import patched_copy
+from tests.patching.language_models import tiny_model
 
 
 def snapshot(x):
@@ -31,17 +35,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* are broadcast")
 def first_calls(backend_name, device):
     calls = {}
 
-    def recording(method):
-        original = getattr(Operator, method)
+    def recording(cls, method, flatten=lambda *args: args):
+        original = getattr(cls, method)
 
         def record(op, *args):
             if op.name not in calls:
-                calls[op.name] = tree_map_only(torch.Tensor, snapshot, args)
+                calls[op.name] = tree_map_only(torch.Tensor, snapshot, flatten(*args))
             return original(op, *args)
 
-        return mock.patch.object(Operator, method, record)
+        return mock.patch.object(cls, method, record)
 
-    with recording("__call__"), recording("without_gradient"):
+    with recording(Operator, "__call__"), recording(Operator, "run"), recording(Layer, "__call__", flat_arguments):
         for case in CASES:
             for sample in (case.small, *case.samples[:3]):
                 tensors, call = sample.make(torch.float32, device)
@@ -57,10 +61,17 @@ def first_calls(backend_name, device):
         fastops.fuse(lambda x, y, scale: x * y * scale)(parameters[0], parameters[1][:, None], 0.5)
         x = torch.randn(2, 3, 3, 16, device=device).permute(0, 3, 1, 2)
         fastops.nn.ConvBatchNorm2d(16, 16, 1).to(device)(x, residual=x)
-        with torch.autocast(device, torch.bfloat16):
-            GPT(GPTConfig(9, 4, 1, 16, 2)).to(device)(*torch.randint(9, (2, 2, 3), device=device)).backward()
+        gpt, tokens = GPT(GPTConfig(9, 4, 1, 16, 2)).to(device), torch.randint(9, (2, 3), device=device)
+        for _ in range(2):
+            with torch.autocast(device, torch.bfloat16):
+                gpt(tokens, tokens).backward()
+        llama = patched_copy(tiny_model("llama", device))
+        llama(tokens)
+        torch.no_grad()(llama)(tokens)
         with torch.no_grad():
             fastops.nn.KVCache(8).append(*torch.randn(2, 1, 3, 2, 8, device=device))
+        grad = torch.randn(6, 8, device=device)
+        linear_wgrad_pair(*[grad, grad, torch.float32, torch.float32] * 2, False)
     return {"copy_into": (torch.zeros(3, 5, device=device), torch.randn(5, device=device)), **calls}
 
 
@@ -68,4 +79,6 @@ def first_calls(backend_name, device):
 @pytest.mark.slow
 def test_opcheck(backend, name):
     backend.must_launch = name != "fused"  # The emulator runs no generated kernel.
-    torch.library.opcheck(OPERATORS[name].op, first_calls(backend.name, backend.device)[name])
+    is_eager_only = name == "linear_backward_accumulate"  # A compiler is never shown a `.grad`.
+    only = {"test_utils": ("test_schema", "test_faketensor")} if is_eager_only else {}
+    torch.library.opcheck(OPERATORS[name].op, first_calls(backend.name, backend.device)[name], **only)

@@ -6,12 +6,15 @@ from torch import nn
 
 import fastops
 
-NAMESAKES = [name for name in fastops.nn.__all__ if hasattr(nn, name)]
+# They hold other layers, and test_multihead.py and test_encoder_decoder.py have them.
+COMPOSITES = {"MultiheadAttention", "TransformerEncoderLayer", "TransformerDecoderLayer", "TransformerEncoder"}
+NAMESAKES = [name for name in fastops.nn.__all__ if hasattr(nn, name) and name not in COMPOSITES]
 every_layer = pytest.mark.parametrize("name", NAMESAKES)
 
 _ARGUMENTS = {"Linear": (6, 4), "Embedding": (9, 4), "Conv1d": (6, 4, 3), "Conv2d": (6, 4, 3), "Softmax": (1,)}
 _ARGUMENTS |= {"LogSoftmax": (1,), "MaxPool2d": (2,), "AvgPool2d": (2,), "AdaptiveAvgPool2d": (2,)}
-_RANKS = {"Conv1d": 3, "BatchNorm1d": 3, "BatchNorm3d": 5}
+_ARGUMENTS |= {"GroupNorm": (2, 6), **dict.fromkeys(["Conv3d", "ConvTranspose1d", "ConvTranspose2d"], (6, 4, 3))}
+_RANKS = {"Conv1d": 3, "ConvTranspose1d": 3, "BatchNorm1d": 3, "Conv3d": 5, "BatchNorm3d": 5}
 
 
 def make_layer(name):

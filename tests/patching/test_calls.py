@@ -127,9 +127,22 @@ def test_what_transforms_a_model_gets_the_stock_layers(transform):
     assert_same(*[TRANSFORMS[transform](model, images) for model in (patched_copy(stock), stock)])
 
 
-def test_an_op_refuses_a_tangent_even_without_gradients():
-    with pytest.raises(NotImplementedError, match=r"fastops\.\w+ has no forward-mode derivative"):
-        dual_tangent(fastops.nn.Linear(4, 2), ones(3, 4))
+def test_a_gradient_penalty_can_be_trained(device):
+    def penalty(model):
+        (grad,) = torch.autograd.grad(model(images).square().sum(), images, create_graph=True)
+        return grad.square().sum()
+
+    stock = small_resnet("BasicBlock").to(device, torch.float64)
+    images = torch.randn(8, 3, 16, 16, device=device, dtype=torch.float64, requires_grad=True)
+    model = patched_copy(stock)
+    with falls_back():
+        assert_trains_alike(model, stock, penalty)
+
+
+def test_an_op_gives_a_tangent_even_without_gradients():
+    ours, stock = fastops.nn.Linear(4, 2), nn.Linear(4, 2)
+    stock.load_state_dict(ours.state_dict())
+    assert_same(dual_tangent(ours, ones(3, 4)), dual_tangent(stock, ones(3, 4)))
 
 
 def test_a_default_device_is_no_reason_to_fall_back():

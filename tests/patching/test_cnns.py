@@ -8,6 +8,7 @@ from torch import nn
 
 import fastops
 from fastops.monitor.recording import recorded_work
+from fastops.ops.image.conv_kernels import conv_forward
 from tests.cases.activation import hardsigmoid, hardswish
 from tests.patching.comparison import assert_same, falls_back, ops_called, patched_copy, results_of
 
@@ -47,6 +48,7 @@ def assert_agree(model, stock, images):
     [
         ("torchvision/resnet50", {}),
         ("torchvision/mobilenet_v3_small", {"dropout": 0.0}),
+        ("torchvision/resnext50_32x4d", {}),
         ("timm/resnet18", {"channels": (8, 8, 16, 16)}),
         ("timm/resnet14t", {"channels": (8, 8, 16, 16), "act_layer": "silu"}),
     ],
@@ -71,7 +73,7 @@ def test_a_resnet_runs_fused():
     # Only the first block's input has two gradients to add. A batch norm adds the others as it reads them.
     with recorded_work() as calls:
         model(torch.randn(2, 3, 32, 32)).sum().backward()
-    assert len(calls["plus"]) == 1
+    assert len(calls["add"]) == 1
 
 
 def test_a_block_with_more_layers_is_left_and_still_agrees():
@@ -99,6 +101,75 @@ def test_runs_in_a_sequential(activation, device):
     assert type(model) is nn.Sequential
     assert_agree(model, stock, images)
     assert_same(model[0][:2](images), stock[0][:2](images))
+
+
+def copies_in(run):
+    with recorded_work() as calls:
+        run()
+    return len(calls.get("cast", ()))
+
+
+def test_a_contiguous_resnet_changes_its_layout_once(monkeypatch):
+    layouts, original = [], conv_forward.run
+    monkeypatch.setattr(conv_forward, "run", lambda x, *rest: layouts.append(x.stride(1)) or original(x, *rest))
+    model = patched_copy(small_resnet())
+    assert copies_in(lambda: model(torch.randn(2, 3, 32, 32))) == 2
+    assert len(layouts) == 20 and set(layouts) == {1}
+
+
+class Viewing(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1).view(x.shape)
+
+
+SEQUENCES = {
+    "VGG": (lambda: [nn.Conv2d(1, 8, 3), nn.ReLU(True), nn.MaxPool2d(2), nn.Conv2d(8, 4, 3)], (2, 1, 12, 12)),
+    "a view between": (lambda: [nn.Conv2d(3, 8, 3), nn.Tanh(), Viewing(), nn.Conv2d(8, 4, 3)], (2, 3, 7, 7)),
+    "DCGAN": (lambda: [nn.ConvTranspose2d(5, 8, 4), nn.BatchNorm2d(8), nn.ConvTranspose2d(8, 3, 4, 2)], (3, 5, 1, 1)),
+    "volumes": (lambda: [nn.Conv3d(2, 8, 2), nn.BatchNorm3d(8), nn.SiLU(), nn.Conv3d(8, 4, 2)], (2, 2, 4, 4, 4)),
+    "group norm": (lambda: [nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 4, 3)], (2, 3, 7, 7)),
+    "one image": (lambda: [nn.Conv2d(3, 8, 3), nn.Conv2d(8, 4, 3)], (3, 7, 7)),
+    "mixed weights": (
+        lambda: [nn.Conv2d(3, 8, 3), nn.Conv2d(8, 4, 3).to(memory_format=torch.channels_last)],
+        (2, 3, 7, 7),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_a_sequential_hides_its_change_of_layout(name, device):
+    layers, shape = SEQUENCES[name]
+    stock = nn.Sequential(*layers()).to(device)
+    model, images = copy.deepcopy(stock), torch.randn(shape, device=device)
+    assert fastops.patch(model).replaced[""] == "block"
+    assert model(images).stride() == stock(images).stride()
+    assert_agree(model.double(), stock.double(), images.double())
+
+
+@pytest.mark.parametrize("hooked", ["maxpool", "layer1.1", "layer1.1.conv2", "layer2.0.downsample.0", "layer3"])
+def test_a_hook_sees_contiguous_images(hooked):
+    stock, seen = small_resnet("BasicBlock").double(), []
+    model = patched_copy(stock)
+    model.get_submodule(hooked).register_forward_hook(lambda _, args, output: seen.extend([*args, output]))
+    assert_agree(model, stock, torch.randn(2, 3, 64, 64, dtype=torch.float64))
+    assert seen and all(x.is_contiguous() for x in seen)
+
+
+@pytest.mark.parametrize("act", ["silu", "relu6", None])
+@pytest.mark.parametrize("name", ["BatchNormAct2d", "GroupNormAct"])
+def test_timm_s_norms_with_activations(name, act, device):
+    norm = getattr(pytest.importorskip("timm.layers"), name)(32, act_layer=act, apply_act=bool(act))
+    stock = norm.to(device, torch.float64)
+    stock.weight.data.normal_(), stock.bias.data.normal_()
+    model, images = copy.deepcopy(stock), torch.randn(2, 32, 3, 4, device=device, dtype=torch.float64)
+    assert fastops.patch(model, strict=True).replaced[""] == "norm"
+    with falls_back():
+        assert_agree(model, stock, images)
+    with recorded_work() as calls:
+        model(images)
+    assert any("activat" in op for op in calls) == (act == "relu6")
+    images = images.contiguous(memory_format=torch.channels_last)
+    assert model(images).stride() == stock(images).stride()
 
 
 def test_a_resnet_in_half_precision(gpu):

@@ -80,6 +80,7 @@ def test_a_language_model_keeps_its_attention(is_patched, device):
     model, step = tiny_model("llama", device, attention_dropout=0.5), loss_on(padded_batch(device))
     if is_patched:
         fastops.patch(model)
+    step(model)  # The first call also runs checks that later ones skip.
     config, before = model.config, ops_called(lambda: step(model))
     result = fastops.compare(model, step)
     assert 0 < result.gradient_difference < 1e-4 and result.agrees and result.fallbacks == []

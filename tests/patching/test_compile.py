@@ -71,7 +71,7 @@ def test_an_exported_llama_keeps_its_gradients(strict):
     stock, batch = one_layer("llama", "cpu"), {**plain_batch("cpu"), "use_cache": False}
     batch["labels"] = batch["labels"].clone()
     exported = torch.export.export(patched_copy(stock), (), batch, strict=strict).module()
-    assert "fastops.projected_loss" in exported.code
+    assert "fastops.linear_cross_entropy" in exported.code
     assert_trains_alike(exported, stock, loss_on(batch))
 
 
@@ -86,7 +86,7 @@ def test_a_compiled_model_heeds_a_hook_and_says_so():
     model = compile_whole(patched_copy(stock), "cpu")
     for each in (model, stock):
         each.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, args, output: 2 * output)
-    with pytest.warns(fastops.FallbackWarning, match="of its up_proj: it has a hook"):
+    with pytest.warns(fastops.FallbackWarning, match="up_proj: it has a hook"):
         assert_trains_alike(model, stock, run)
 
 

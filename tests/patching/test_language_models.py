@@ -42,11 +42,13 @@ def test_loss_and_gradients(family, make_batch, device):
 def test_our_ops_do_the_work(family, device):
     model, batch = patched_copy(tiny_model(family, device)), plain_batch(device)
     called = ops_called(lambda: model(**batch))
-    fused_mlp = "project_activated" if family == "gpt2" else "project_gated"
-    expected = {"attention", "normalize", "summarize_logits", fused_mlp, *(["rotate"] if family != "gpt2" else [])}
-    assert {f"fastops::{name}" for name in expected} <= called
+    expected = ["flash_attention", "summarize_logits"]
+    expected += ["layer_norm", "linear_activation"] if family == "gpt2" else ["rms_norm", "linear_gate", "rope"]
+    assert [
+        part for part in expected if not any(name.startswith("fastops::") and part in name for name in called)
+    ] == []
     assert not {"aten::linear", "aten::cross_entropy_loss"} & called
-    assert ("FastopsNormedGatedMlp" in called) == (family in ("llama", "mistral", "qwen2", "qwen3"))
+    assert ("FastopsNormedMlp" in called) == (family in ("llama", "mistral", "qwen2", "qwen3"))
 
 
 @every_family
@@ -77,6 +79,9 @@ def test_left_padding_and_later_tokens_reach_no_logit(device):
     assert edited[:, -1].ne(logits[:, -1]).any(-1).all()
 
 
+ATTENTION = {"fastops::flash_attention", "fastops::packed_flash_attention_forward"}
+
+
 @every_family
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(family, reentrant, device):
@@ -87,7 +92,7 @@ def test_checkpointing(family, reentrant, device):
     with falls_back():
         assert_trains_alike(model, stock, run)
     loss = run(model)
-    assert "fastops::attention" in ops_called(loss.backward), "nothing was computed again"
+    assert ATTENTION & ops_called(loss.backward), "nothing was computed again"
 
 
 @every_family

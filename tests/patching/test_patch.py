@@ -55,7 +55,7 @@ def test_a_copy_is_patched_and_on_its_own(clone):
     model = patched_copy(nn.ModuleList([nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2))]))
     twin, images = clone(model), torch.randn(2, 1, 2, 2)
     with falls_back():
-        assert "FastopsBatchNormalize" in ops_called(lambda: twin[0](images))
+        assert "FastopsConvChain" in ops_called(lambda: twin[0](images))
     assert twin[0][1].num_batches_tracked == 1 and model[0][1].num_batches_tracked == 0
     fastops.unpatch(twin)
     assert patched_names(twin) == [] and patched_names(model) == ["0", "0.0", "0.1"]

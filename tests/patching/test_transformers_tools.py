@@ -89,7 +89,7 @@ def test_continuous_batching_gives_the_stock_tokens_and_ours_comes_back(attentio
 
     expected = generate(stock)
     assert generate(model) == expected and list(map(len, expected)) == [4, 4]
-    assert "fastops::attention" in ops_called(lambda: model(tokens("cpu")))
+    assert "fastops::flash_attention" in ops_called(torch.no_grad()(lambda: model(tokens("cpu"))))
 
 
 def test_layers_that_peft_has_replicated():
@@ -111,9 +111,9 @@ def test_a_device_map_s_hooks_call_our_layers_and_can_be_removed(patch_first):
     assert fastops.patch(model).replaced["model.layers.0.mlp.up_proj"] == "linear"
     assert_trains_alike(copy.deepcopy(model), stock, run)
     called = ops_called(lambda: run(model))
-    assert "fastops::attention" in called and "aten::linear" not in called
+    assert any("flash_attention" in name for name in called) and "aten::linear" not in called
     accelerate.hooks.remove_hook_from_module(model, recurse=True)
-    assert "FastopsNormedGatedMlp" in ops_called(lambda: run(model))
+    assert "FastopsNormedMlp" in ops_called(lambda: run(model))
     fastops.unpatch(model)
     assert not runs_our_ops(lambda: run(model))
 

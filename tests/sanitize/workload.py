@@ -12,6 +12,7 @@ import torch
 import fastops
 from fastops.models import GPT, GPTConfig, ResNet
 from tests.cases import CASES, matrix
+from tests.cases.attention import heads
 from tests.cases.spec import Indices, Random, Sample
 from tests.ops.comparison import (
     DTYPES,
@@ -24,9 +25,10 @@ from tests.ops.comparison import (
     saved_in,
     upstream_for,
 )
-from tests.ops.test_gemm import SM90_PLANS
+from tests.ops.test_gemm import SM90_PLANS, TF32_PLANS
 
-TMA_WRITERS = ("linear", "matmul", "mlp", "gated_mlp", "conv1d", "conv2d", "linear_cross_entropy")
+TMA_WRITERS = ("linear", "matmul", "mlp", "gated_mlp", "linear_cross_entropy")
+TMA_WRITERS += ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
 TMA_WRITERS += ("flash_attention", "packed_flash_attention", "scaled_dot_product_attention")
 
 
@@ -41,6 +43,7 @@ def differentiate(op, sample, dtype, device, lay_out=lambda x: x, deterministic=
     tensors = leaves(tensors, lay_out)
     torch.use_deterministic_algorithms(deterministic)
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    torch.backends.cudnn.allow_tf32 = tf32
     try:
         torch.utils.deterministic.fill_uninitialized_memory = False
         with saved_in(saved_as) if saved_as else contextlib.nullcontext():
@@ -50,6 +53,7 @@ def differentiate(op, sample, dtype, device, lay_out=lambda x: x, deterministic=
         torch.utils.deterministic.fill_uninitialized_memory = True
         torch.use_deterministic_algorithms(False)
         torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
 
 
 @dataclass
@@ -70,9 +74,9 @@ class Call:
 
 def case_calls(case):
     def on_each_path(name, *arguments, **options):
-        is_half = arguments[1] in HALF_DTYPES
-        for path in ("sm90", *case.lower_paths) if is_half else ("sm90",):
-            by_tma = is_half and path == "sm90" and case.name in TMA_WRITERS
+        on_tensor_cores = arguments[1] in HALF_DTYPES or "tf32" in options
+        for path in ("sm90", *case.lower_paths) if on_tensor_cores else ("sm90",):
+            by_tma = on_tensor_cores and path == "sm90" and case.name in TMA_WRITERS
             run = partial(differentiate, case.op, *arguments, **options)
             yield Call(f"{case.name} {name}, {arguments[1]}", run, path, may_store_by_tma=by_tma)
 
@@ -120,6 +124,17 @@ def rarer_kernels(device):
     differentiate(fastops.functional.linear_cross_entropy, sample, torch.bfloat16, device)
 
 
+def attention_variants(device):
+    """Each size of the float32 kernels, a shared bias with dropout, and the pass that corrects delta."""
+    attend = partial(differentiate, fastops.functional.flash_attention)
+    for size in (32, 64, 128, 256):
+        for tf32 in (False, True):
+            attend(heads(1, 70, 90, 2, 1, size, causal=True), torch.float32, device, tf32=tf32)
+    for size in (64, 128):
+        attend(heads(2, 135, 150, 4, 1, size, attn_mask=Random(135, 150), dropout_p=0.1), torch.bfloat16, device)
+    attend(heads(1, 3, 33000, 1, 1, 8), torch.float16, device)
+
+
 def fused_function(device):
     function = fastops.fuse(lambda x, y, b: torch.relu(x * y + b))
     for cols in (64, 67):
@@ -134,9 +149,12 @@ def calls():
     mlp = partial(differentiate, fastops.functional.mlp, matrix.two_layers((392,), 200, 264), torch.bfloat16)
     yield from (Call("mlp", mlp, plan=plan, may_store_by_tma=True) for plan in SM90_PLANS)
     yield Call("mlp", mlp, "sm80", "sm80,3,1")
+    in_tf32 = partial(differentiate, *mlp.args[:2], torch.float32, tf32=True)
+    yield from (Call("mlp in TF32", in_tf32, plan=plan, may_store_by_tma=True) for plan in TF32_PLANS)
     whole = {
         "one row": partial(differentiate, fastops.functional.linear, matrix.layer((1,), 75, 1096), torch.bfloat16),
         "rarer kernels": rarer_kernels,
+        "attention variants": attention_variants,
         "GPT-2": partial(language_model, "gpt2", 0.0),
         "Llama with dropout": partial(language_model, "llama", 0.1),
         "ResNet with SGD": partial(image_model, fastops.optim.SGD),

@@ -56,9 +56,9 @@ def patched_llama():
     ids=["gpt2", "llama", "resnet", "cifar", "patched resnet", "patched llama"],
 )
 def test_a_step_runs_what_was_expected(monkeypatch, make):
-    used, dispatch = set(), Operator.without_gradient
+    used, dispatch = set(), Operator.run
     monkeypatch.setattr(loader, "_expected", set())
-    monkeypatch.setattr(Operator, "without_gradient", lambda op, *args: (used.add(op.family), dispatch(op, *args))[1])
+    monkeypatch.setattr(Operator, "run", lambda op, *args: (used.add(op.family), dispatch(op, *args))[1])
     model, forward = make()
     optimizer = fastops.optim.AdamW(model.parameters())
     expected = set(loader._expected)

@@ -39,7 +39,9 @@ for _ in range(10):
     optimizer.step()
     optimizer.zero_grad()
     losses.append(loss.item())
+torch.compile(torch.nn.Linear(2, 2), backend="fastops", options={"inductor": False})(torch.ones(2))
 print(json.dumps({
+    "rewrites": [entry.what for entry in fastops.backend.report().rewritten],
     "losses": losses,
     "torch": [torch.__version__, torch.__file__],
     "csrc": fastops.include_dir(),
@@ -91,6 +93,7 @@ class Environment:
     def check_the_main_job(self):
         report = json.loads(self.run("python", "-c", MAIN_JOB))
         assert report["losses"][-1] < report["losses"][0] / 2
+        assert report["rewrites"] == ["linear"]
         assert report["torch"][0] == torch.__version__ and Path(report["torch"][1]).samefile(torch.__file__)
         assert report["csrc"] == str(self.site.resolve() / "fastops" / "csrc")
         assert report["families"] == {family: sources.family_digest(family) for family in sources.families()}
@@ -137,7 +140,7 @@ def test_a_wheel_with_the_nvcc_extra_builds_kernels_with_no_toolkit(archives, tm
     log = Path(library).with_name("build.log").read_text()
     headers = re.findall(r"^\.+ (\S*/(?:cuda\w*\.h|crt/\S+))$", log, re.MULTILINE)
     assert f"{toolkit}/bin/nvcc " in log and headers and all("/nvidia/cu13/" in header for header in headers)
-    is_bound = "torch._C._dispatch_has_kernel_for_dispatch_key('fastops::rotate', 'CUDA')"
+    is_bound = "torch._C._dispatch_has_kernel_for_dispatch_key('fastops::rope', 'CUDA')"
     user.run("python", "-c", f"import torch, fastops; torch.ops.load_library({library!r}); assert {is_bound}")
 
 

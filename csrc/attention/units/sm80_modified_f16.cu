@@ -4,4 +4,5 @@
 namespace fastops::attention {
 template void launch_forward_sm80<f16, true>(const Gpu&, const Params&);
 template void launch_backward_sm80<f16, true>(const Gpu&, const BackwardParams&);
+template void launch_delta_sm80<f16, true>(const Gpu&, const BackwardParams&);
 }  // namespace fastops::attention

@@ -104,6 +104,25 @@ FASTOPS_DEVICE void tma_load_to_pair(void* destination, const TensorMap& map, Co
       : "memory");
 }
 
+// The same two, in five dimensions.
+FASTOPS_DEVICE void tma_load_5d(void* destination, const TensorMap& map, Coordinates5 at, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(shared_address(&barrier)), "r"(at.inner[0]), "r"(at.inner[1]), "r"(at.inner[2]), "r"(at.inner[3]),
+      "r"(at.outermost)
+      : "memory");
+}
+
+FASTOPS_DEVICE void tma_load_5d_to_pair(void* destination, const TensorMap& map, Coordinates5 at, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(shared_address(&barrier)), "r"(at.inner[0]), "r"(at.inner[1]), "r"(at.inner[2]), "r"(at.inner[3]),
+      "r"(at.outermost), "h"(uint16_t{3})
+      : "memory");
+}
+
 // Loads a range of bytes. The size and both addresses are multiples of 16.
 FASTOPS_DEVICE void bulk_load(void* destination, const void* source, int bytes, Mbarrier& barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
@@ -136,11 +155,29 @@ FASTOPS_DEVICE void tma_store(const TensorMap& map, Coordinates at, const void* 
                : "memory");
 }
 
-// The same, called by a whole warp and done by one of its lanes. A branch around the store would wait for it to issue.
+FASTOPS_DEVICE void tma_store_5d(const TensorMap& map, Coordinates5 at, const void* source) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(&map),
+               "r"(shared_address(source)), "r"(at.inner[0]), "r"(at.inner[1]), "r"(at.inner[2]), "r"(at.inner[3]),
+               "r"(at.outermost)
+               : "memory");
+}
+
+// tma_store(), called by a whole warp and done by one of its lanes. A branch around the store would wait for it to
+// issue.
 FASTOPS_DEVICE void tma_store_once(const TensorMap& map, Coordinates at, const void* source) {
   asm volatile(
       "{ .reg .pred elected; elect.sync _|elected, 0xffffffff;"
       "@elected cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1]; }" ::"l"(&map),
+      "r"(shared_address(source)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
+      : "memory");
+}
+
+// Like tma_store_once(), but adds to what is there, in the map's dtype.
+FASTOPS_DEVICE void tma_add_once(const TensorMap& map, Coordinates at, const void* source) {
+  asm volatile(
+      "{ .reg .pred elected; elect.sync _|elected, 0xffffffff;"
+      "@elected cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.tile.bulk_group"
+      " [%0, {%2, %3, %4, %5}], [%1]; }" ::"l"(&map),
       "r"(shared_address(source)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
       : "memory");
 }

@@ -50,20 +50,26 @@ FASTOPS_DEVICE void pin(uint32_t (&operands)[N]) {
 #define FASTOPS_NAMES_256 FASTOPS_NAMES_192 ", " \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define FASTOPS_WGMMA_OF(type, n, operands, flag, transposes, ...)                            \
+#define FASTOPS_WGMMA_OF(depth, type, n, operands, flag, transposes, ...)                     \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0;"                                  \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                \
-               " {" FASTOPS_NAMES_##n "}, " operands ", p, 1, 1, " transposes "; }"           \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k" #depth ".f32." type "." type        \
+               " {" FASTOPS_NAMES_##n "}, " operands ", p, 1, 1" transposes "; }"             \
                : FASTOPS_OPERANDS_##n                                                         \
                : __VA_ARGS__)
-#define FASTOPS_WGMMA(n, ...)                                                                 \
-  if constexpr (N == n && std::is_same_v<T, f16>) FASTOPS_WGMMA_OF("f16", n, __VA_ARGS__);    \
-  if constexpr (N == n && std::is_same_v<T, bf16>) FASTOPS_WGMMA_OF("bf16", n, __VA_ARGS__)
+#define FASTOPS_WGMMA(n, operands, flag, transposes, ...)                                     \
+  if constexpr (N == n && std::is_same_v<T, f16>)                                             \
+    FASTOPS_WGMMA_OF(16, "f16", n, operands, flag, ", " transposes, __VA_ARGS__);             \
+  if constexpr (N == n && std::is_same_v<T, bf16>)                                            \
+    FASTOPS_WGMMA_OF(16, "bf16", n, operands, flag, ", " transposes, __VA_ARGS__);            \
+  if constexpr (N == n && std::is_same_v<T, float>)                                           \
+    FASTOPS_WGMMA_OF(8, "tf32", n, operands, flag, "", __VA_ARGS__)
 
-// d[64xN] = a[64x16] * b[16xN] + (accumulate ? d : 0). A transposed operand has m or n contiguous, not k.
+// d[64xN] = a[64 x 32 bytes] * b[32 bytes x N] + (accumulate ? d : 0). T = float means TF32. A transposed operand has m
+// or n contiguous, not k.
 template <typename T, int N, bool kTransposeA, bool kTransposeB>
 FASTOPS_DEVICE void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
   static_assert(N == 80 || (N % 64 == 0 && N <= 256));
+  static_assert(is_half<T> || !(kTransposeA || kTransposeB), "wgmma transposes only 16-bit types");
 #define FASTOPS_INPUTS "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{kTransposeA}), "n"(int{kTransposeB})
   FASTOPS_WGMMA(64, "%32, %33", "%34", "%35, %36", FASTOPS_INPUTS);
   FASTOPS_WGMMA(80, "%40, %41", "%42", "%43, %44", FASTOPS_INPUTS);
@@ -76,7 +82,7 @@ FASTOPS_DEVICE void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumu
 // d[64xN] += a[64x16] * b[16xN], with `a` in four registers as for mma.sync. They must not change until the await.
 template <typename T, int N, bool kTransposeB>
 FASTOPS_DEVICE void wgmma_from_registers(float (&d)[N / 2], const uint32_t* a, uint64_t b) {
-  static_assert(N == 64 || N == 128 || N == 256);
+  static_assert(is_half<T> && (N == 64 || N == 128 || N == 256));
 #define FASTOPS_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposeB})
   FASTOPS_WGMMA(64, "{%32, %33, %34, %35}, %36", "1", "%37", FASTOPS_INPUTS);
   FASTOPS_WGMMA(128, "{%64, %65, %66, %67}, %68", "1", "%69", FASTOPS_INPUTS);

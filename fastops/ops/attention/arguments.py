@@ -25,8 +25,8 @@ from fastops.ops.core.random import draw_seed
 Window = int | tuple[int | None, int | None] | None
 
 
-def operands(op: str, **tensors: Tensor) -> list[Tensor]:
-    """In the one dtype in which they enter the products."""
+def operand_dtype(op: str, **tensors: Tensor) -> torch.dtype:
+    """Checks them, and gives the one dtype in which they enter the products."""
     for name, x in tensors.items():
         if not isinstance(x, Tensor):
             raise TypeError(complaint(op, name, f"of type {type(x).__name__}", "a tensor"))
@@ -36,6 +36,11 @@ def operands(op: str, **tensors: Tensor) -> list[Tensor]:
         check_dtype(op, name, matmul_dtype(x), dtype)
         if x.dim() < 2 or not 0 < x.shape[-1] <= MAX_HEAD_SIZE:
             raise shape_error(op, name, x, f"rows with a head size of 1 to {MAX_HEAD_SIZE}")
+    return dtype
+
+
+def operands(op: str, **tensors: Tensor) -> list[Tensor]:
+    dtype = operand_dtype(op, **tensors)
     return [to_dtype(x, dtype) for x in tensors.values()]
 
 
@@ -47,20 +52,31 @@ def check_boolean(op: str, name: str, mask: Tensor, device: torch.device) -> Non
     check_dense(op, name, mask, device)
 
 
-def as_bias(op: str, attn_mask: Tensor, q: Tensor, shape: Sequence[int]) -> Tensor:
+def as_bias(op: str, attn_mask: Tensor, q: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     """With the rank of `shape`, to which it must broadcast, and in a dtype that the kernels read."""
     if isinstance(attn_mask, Tensor) and attn_mask.dtype == torch.bool:
         check_boolean(op, "attn_mask", attn_mask, q.device)
     else:
         check_floats(op, q=q, attn_mask=attn_mask)
-        if attn_mask.dtype not in (q.dtype, accumulator(q.dtype)):
-            if attn_mask.dtype == torch.float64 or (q.dtype == torch.float64 and attn_mask.dtype != torch.float32):
-                raise TypeError(complaint(op, "the dtype of attn_mask", attn_mask.dtype, f"bool, float32 or {q.dtype}"))
-            attn_mask = to_dtype(attn_mask, accumulator(q.dtype))
+        if attn_mask.dtype not in (dtype, accumulator(dtype)):
+            if attn_mask.dtype == torch.float64 or (dtype == torch.float64 and attn_mask.dtype != torch.float32):
+                raise TypeError(complaint(op, "the dtype of attn_mask", attn_mask.dtype, f"bool, float32 or {dtype}"))
+            attn_mask = to_dtype(attn_mask, accumulator(dtype))
     sizes = (1,) * (len(shape) - attn_mask.dim()) + tuple(attn_mask.shape)
     if len(sizes) > len(shape) or any([size != 1 and size != full for size, full in zip(sizes, shape, strict=True)]):
         raise shape_error(op, "attn_mask", attn_mask, f"one that broadcasts to {tuple(shape)}")
     return attn_mask.view(sizes)
+
+
+def as_sinks(op: str, sinks: Tensor | None, q: Tensor, heads: int) -> Tensor | None:
+    """In a dtype that the kernels read."""
+    if sinks is None:
+        return None
+    if not isinstance(sinks, Tensor):
+        raise TypeError(complaint(op, "sinks", f"of type {type(sinks).__name__}", "a tensor"))
+    check_floats(op, q=q, sinks=sinks)
+    check_shape(op, "sinks", sinks, (heads,))
+    return sinks if accumulator(sinks.dtype) == accumulator(q.dtype) else to_dtype(sinks, accumulator(q.dtype))
 
 
 def seed_for(op: str, dropout_p: float, device: torch.device) -> Tensor | None:
@@ -69,8 +85,8 @@ def seed_for(op: str, dropout_p: float, device: torch.device) -> Tensor | None:
     return draw_seed(device) if dropout_p > 0 else None
 
 
-def scale_for(q: Tensor, scale: float | None) -> float:
-    return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+def scale_for(head_size: int, scale: float | None) -> float:
+    return 1 / math.sqrt(head_size) if scale is None else scale
 
 
 def _reach(op: str, window: Window) -> tuple[int, int]:
@@ -94,7 +110,9 @@ def _check_boundaries(op: str, name: str, boundaries: Tensor, device: torch.devi
 def flash_options(
     op: str,
     q: Tensor,
+    dtype: torch.dtype,
     scores_shape: tuple[int, int, int, int],
+    head_size: int,
     *,
     causal: bool = False,
     scale: float | None = None,
@@ -108,6 +126,7 @@ def flash_options(
     cu_seqlens_k: Tensor | None = None,
     deterministic: bool = False,
 ) -> Options:
+    """`q` only tells the device, and `dtype` is that of the products."""
     batch, _, queries, keys = scores_shape
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(complaint(op, "softcap", softcap, "None or a positive number"))
@@ -131,7 +150,7 @@ def flash_options(
         raise ValueError(complaint(op, "cu_seqlens", None, "boundaries, since cu_seqlens_k is given"))
     before, after = _reach(op, window)
     return Options(
-        bias=None if attn_mask is None else as_bias(op, attn_mask, q, scores_shape),
+        bias=None if attn_mask is None else as_bias(op, attn_mask, q, dtype, scores_shape),
         key_mask=key_mask,
         key_lengths=key_lengths,
         query_starts=cu_seqlens,
@@ -140,7 +159,7 @@ def flash_options(
         before=before,
         after=0 if causal else after,
         deterministic=deterministic,
-        scale=scale_for(q, scale),
+        scale=scale_for(head_size, scale),
         softcap=softcap or 0.0,
         dropout=dropout_p,
     )

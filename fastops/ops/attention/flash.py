@@ -4,10 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from fastops.ops.attention.arguments import Window, flash_options, operands
-from fastops.ops.attention.operators import attention, packed_attention
+from fastops.ops.attention.arguments import Window, as_sinks, flash_options, operands
+from fastops.ops.attention.operators import flash_attention_op
+from fastops.ops.attention.options import Options
 from fastops.ops.core.checks import complaint, shape_error
 from fastops.ops.core.copy import merge_dims
+from fastops.ops.core.layer import NoParameters, Parameters
+from fastops.ops.core.torch_internals import allows_tf32
+from fastops.ops.layers import attention as layer
 
 
 def _check_rank(op: str, name: str, x: Tensor) -> None:
@@ -15,7 +19,7 @@ def _check_rank(op: str, name: str, x: Tensor) -> None:
         raise shape_error(op, name, x, "[batch, length, heads, head size]")
 
 
-def _as_one_row(x: Tensor) -> Tensor:
+def as_one_row(x: Tensor) -> Tensor:
     return x if x.shape[0] == 1 else merge_dims(x, 0, 2)[None]
 
 
@@ -35,6 +39,7 @@ def flash_attention(
     scale: float | None = None,
     window: Window = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     attn_mask: Tensor | None = None,
     key_mask: Tensor | None = None,
@@ -52,6 +57,7 @@ def flash_attention(
     Args:
         window: how many keys a query sees, its own included, on each side; or (before, after), its own excluded.
         softcap: scaled scores become `softcap * tanh(scores / softcap)`.
+        sinks: [heads], a logit that joins every softmax of its head, as it is, and has no value.
         attn_mask: broadcasts to [batch, heads, queries, keys]. True lets a query see a key, and a float is added.
         key_mask: [batch, keys], and False for padding.
         key_lengths: [batch], how many keys each row has, as in a cache. The rest are never read.
@@ -71,7 +77,9 @@ def flash_attention(
     options = flash_options(
         op,
         q,
+        q.dtype,
         (batch, heads, queries, k.shape[1]),
+        size,
         causal=causal,
         scale=scale,
         window=window,
@@ -84,13 +92,13 @@ def flash_attention(
         cu_seqlens_k=cu_seqlens_k,
         deterministic=deterministic,
     )
-    inputs = (q, k, v) if cu_seqlens is None else (_as_one_row(q), _as_one_row(k), _as_one_row(v))
-    out, lse = attention(*inputs, *options)
+    inputs = (q, k, v) if cu_seqlens is None else (as_one_row(q), as_one_row(k), as_one_row(v))
+    out, lse = flash_attention_op(*inputs, *options, as_sinks(op, sinks, q, heads), allows_tf32())
     return _results(out, lse, q, return_lse)
 
 
 def packed_flash_attention(
-    qkv: Tensor, *, kv_heads: int | None = None, return_lse: bool = False, **options: Any
+    qkv: Tensor, *, kv_heads: int | None = None, sinks: Tensor | None = None, return_lse: bool = False, **options: Any
 ) -> Any:
     """`flash_attention`, with its options, on one tensor that holds the query, key and value heads in turn.
 
@@ -99,13 +107,19 @@ def packed_flash_attention(
     op = "packed_flash_attention"
     (qkv,) = operands(op, qkv=qkv)
     _check_rank(op, "qkv", qkv)
-    batch, length, total, _ = qkv.shape
+    batch, length, total, size = qkv.shape
     if kv_heads is None:
         if total == 0 or total % 3 != 0:
             raise shape_error(op, "qkv", qkv, "a multiple of 3 heads, unless kv_heads is given")
         kv_heads = total // 3
     if kv_heads < 1 or total < 3 * kv_heads or total % kv_heads != 0:
         raise ValueError(complaint(op, "kv_heads", kv_heads, f"a divisor of {total}, up to a third of it"))
-    checked = flash_options(op, qkv, (batch, total - 2 * kv_heads, length, length), **options)
-    out, lse = packed_attention(qkv if checked.query_starts is None else _as_one_row(qkv), kv_heads, *checked)
+    checked = flash_options(op, qkv, qkv.dtype, (batch, total - 2 * kv_heads, length, length), size, **options)
+    rows = qkv if checked.query_starts is None else as_one_row(qkv)
+    settings = layer.Options(kv_heads, size, Options(None, *checked[1:]))
+    if sinks is None:
+        out, lse = layer.packed_flash_attention(rows, checked.bias, NoParameters(), settings)
+    else:
+        weights = Parameters(as_sinks(op, sinks, qkv, total - 2 * kv_heads))
+        out, lse = layer.packed_flash_attention_with_sinks(rows, checked.bias, weights, settings)
     return _results(out, lse, qkv, return_lse)

@@ -1,5 +1,6 @@
-"""The registered attention ops and their gradients, for separate and for packed q, k and v."""
+"""The attention kernels, for separate and for packed q, k and v, and the gradient of the first."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,156 +8,171 @@ import torch
 from torch import Tensor
 
 from fastops.ops.attention.cost import backward_flops, forward_flops, skips_keys
-from fastops.ops.attention.options import SCHEMA, TENSOR_COUNT, Options
+from fastops.ops.attention.options import EXTRAS_SCHEMA, SCHEMA, TENSOR_COUNT, Options, options_in, sinks_in
 from fastops.ops.attention.plain import Attention
 from fastops.ops.core.cost import Cost
-from fastops.ops.core.dtypes import accumulator
-from fastops.ops.core.layout import empty_if
-from fastops.ops.core.registry import composite, kernel
+from fastops.ops.core.dtypes import MaybeTensor, accumulator, widen
+from fastops.ops.core.registry import kernel
 from fastops.ops.rows.reduce import sum_to
 
-_INPUTS = f"Tensor q, Tensor k, Tensor v, {SCHEMA}"
-_PACKED_INPUTS = f"Tensor qkv, SymInt kv_heads, {SCHEMA}"
+_INPUTS = f"Tensor q, Tensor k, Tensor v, {SCHEMA}, {EXTRAS_SCHEMA}"
+_PACKED_INPUTS = f"Tensor qkv, SymInt kv_heads, SymInt head_size, {SCHEMA}, {EXTRAS_SCHEMA}"
 _RESULTS = "Tensor grad, Tensor? grad_lse, Tensor out, Tensor lse"
 
 
-def _empty_heads(like: Tensor, shape: Sequence[int], heads_first: bool) -> Tensor:
-    if not heads_first:
-        return like.new_empty(shape)
-    head_stride = torch.sym_max(shape[1], 1) * shape[3]
-    return like.new_empty_strided(shape, (torch.sym_max(shape[2], 1) * head_stride, shape[3], head_stride, 1))
+def _empty_heads(like: Tensor, size: int, o: Options) -> Tensor:
+    batch, length, heads, _ = o.in_order(like).shape
+    rows = (heads, length) if o.transposed else (length, heads)
+    if o.heads_first == o.transposed:
+        return like.new_empty((batch, *rows, size))
+    outer = torch.sym_max(rows[0], 1) * size
+    return like.new_empty_strided((batch, *rows, size), (torch.sym_max(rows[1], 1) * outer, size, outer, 1))
+
+
+def _in_order(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor, Options, MaybeTensor]:
+    o = options_in(options)
+    return o.in_order(q), o.in_order(k), o.in_order(v), o, sinks_in(options)
 
 
 @kernel("attention", f"({_INPUTS}) -> (Tensor out, Tensor lse)")
-def attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    plain = Attention(q, k, v, Options(*options))
-    return plain.out(), plain.lse
+def flash_attention_op(*inputs: Any) -> tuple[Tensor, Tensor]:
+    q, k, v, o, sinks = _in_order(*inputs)
+    plain = Attention(q, k, v, o, sinks)
+    return o.in_order(plain.out()), plain.lse
 
 
-@attention.outputs
+@flash_attention_op.outputs
 def _(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    batch, queries, heads, _ = q.shape
-    out = _empty_heads(q, (batch, queries, heads, v.shape[3]), Options(*options).heads_first)
-    return out, q.new_empty((batch, heads, queries), dtype=accumulator(q.dtype))
+    o = options_in(options)
+    batch, queries, heads, _ = o.in_order(q).shape
+    return _empty_heads(q, v.shape[3], o), q.new_empty((batch, heads, queries), dtype=accumulator(q.dtype))
+
+
+def _bias_sums_shape(q: Tensor, k: Tensor, o: Options) -> Sequence[int]:
+    """The kernels sum over a broadcast atomically, in no fixed order."""
+    return (q.shape[0], q.shape[2], q.shape[1], k.shape[1]) if o.deterministic or o.bias is None else o.bias.shape
 
 
 @kernel(
     "attention",
-    f"(Tensor(a!)? grad_q, Tensor(b!)? grad_k, Tensor(c!)? grad_v, Tensor(d!)? grad_bias, {_RESULTS}, {_INPUTS}) -> ()",
+    f"({_RESULTS}, bool needs_q, bool needs_kv, bool needs_bias, {_INPUTS})"
+    " -> (Tensor? grad_q, Tensor? grad_k, Tensor? grad_v, Tensor? bias_sums)",
 )
-def attention_backward_into(*arguments: Any) -> None:
-    grad, grad_lse, _, _, q, k, v, *options = arguments[4:]
-    results = Attention(q, k, v, Options(*options)).gradients(grad, grad_lse)
-    for buffer, result in zip(arguments[:4], results, strict=True):
-        if buffer is not None:
-            buffer.copy_(result.sum_to_size(buffer.shape))
+def flash_attention_backward(grad: Tensor, grad_lse: MaybeTensor, *rest: Any) -> tuple[MaybeTensor, ...]:
+    needs_bias, (q, k, v, o, sinks) = rest[4], _in_order(*rest[5:])
+    *grads, grad_logits = Attention(q, k, v, o, sinks).gradients(o.in_order(grad), grad_lse)
+    return *map(o.in_order, grads), grad_logits.sum_to_size(_bias_sums_shape(q, k, o)) if needs_bias else None
 
 
-attention.cost = Cost(flops=forward_flops, skips_work=skips_keys)
-attention_backward_into.cost = Cost(
-    flops=lambda *arguments: backward_flops(*arguments[8:]),
-    skips_work=lambda *arguments: skips_keys(*arguments[8:]),
-    operand=8,
-)
-
-
-def _fill_gradients(
-    buffers: Sequence[Tensor | None], needs_bias: bool, results: Sequence[Any], qkv: Sequence[Tensor], o: Options
-) -> Tensor:
-    """Returns the bias's gradient."""
-    q, k, _ = qkv
-    if torch.are_deterministic_algorithms_enabled():
-        o = o._replace(deterministic=True)
-    if not needs_bias or o.bias is None:
-        attention_backward_into(*buffers, None, *results, *qkv, *o)
-        return q.new_empty(0)
-    # The kernels sum over a broadcast atomically, in no fixed order.
-    shape = (q.shape[0], q.shape[2], q.shape[1], k.shape[1]) if o.deterministic else o.bias.shape
-    sums = q.new_empty(shape, dtype=accumulator(q.dtype))
-    attention_backward_into(*buffers, sums, *results, *qkv, *o)
-    return sum_to(sums, o.bias.shape, o.bias.dtype)
-
-
-def _bias_gradient_like(needed: bool, like: Tensor, bias: Tensor | None) -> Tensor:
-    return bias.new_empty(bias.shape) if needed and bias is not None else like.new_empty(0)
-
-
-def _gradient_buffers(needs_q: bool, needs_kv: bool, qkv: Sequence[Tensor], o: Options) -> list[Tensor | None]:
+@flash_attention_backward.outputs
+def _(*arguments: Any) -> tuple[MaybeTensor, ...]:
+    (needs_q, needs_kv, needs_bias, q, k, v), o = arguments[4:10], options_in(arguments[10:])
     needs = (needs_q, needs_kv, needs_kv)
-    return [_empty_heads(x, x.shape, o.heads_first) if need else None for x, need in zip(qkv, needs, strict=True)]
+    grads = [_empty_heads(x, x.shape[3], o) if need else None for x, need in zip((q, k, v), needs, strict=True)]
+    sums_shape = _bias_sums_shape(o.in_order(q), o.in_order(k), o)
+    return *grads, q.new_empty(sums_shape, dtype=accumulator(q.dtype)) if needs_bias else None
 
 
-def _or_empty(buffers: Sequence[Tensor | None], like: Tensor) -> list[Tensor]:
-    return [empty_if(False, like, ()) if buffer is None else buffer for buffer in buffers]
+def _by_head(x: Tensor, head_size: int) -> Tensor:
+    return x if x.dim() == 4 else x.unflatten(2, (x.shape[2] // head_size, head_size))
 
 
-@composite(f"(bool needs_q, bool needs_kv, bool needs_bias, {_RESULTS}, {_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor)")
-def attention_backward(needs_q: bool, needs_kv: bool, needs_bias: bool, *rest: Any) -> tuple[Tensor, ...]:
-    results, qkv, options = rest[:4], rest[4:7], Options(*rest[7:])
-    buffers = _gradient_buffers(needs_q, needs_kv, qkv, options)
-    return *_or_empty(buffers, qkv[0]), _fill_gradients(buffers, needs_bias, results, qkv, options)
+def _unpacked(qkv: Tensor, kv_heads: int, head_size: int, *options: Any) -> tuple[Any, ...]:
+    qkv = _by_head(qkv, head_size)
+    return *qkv.split_with_sizes([qkv.shape[2] - 2 * kv_heads, kv_heads, kv_heads], 2), *options
 
 
-@attention_backward.outputs
-def _(needs_q: bool, needs_kv: bool, needs_bias: bool, *rest: Any) -> tuple[Tensor, ...]:
-    qkv, options = rest[4:7], Options(*rest[7:])
-    buffers = _or_empty(_gradient_buffers(needs_q, needs_kv, qkv, options), qkv[0])
-    return *buffers, _bias_gradient_like(needs_bias, qkv[0], options.bias)
+def _with_rank_of(qkv: Tensor, x: Tensor) -> Tensor:
+    return x if qkv.dim() == 4 else x.flatten(2)
+
+
+@kernel("attention", f"({_PACKED_INPUTS}) -> (Tensor out, Tensor lse)")
+def packed_flash_attention_forward(qkv: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """The heads of `qkv`, and then those of the result, may be merged with the head size into one dimension."""
+    out, lse = flash_attention_op.body(*_unpacked(qkv, *rest))
+    return _with_rank_of(qkv, out), lse
+
+
+@packed_flash_attention_forward.outputs
+def _(qkv: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    out, lse = flash_attention_op.allocate(*_unpacked(qkv, *rest))
+    return qkv.new_empty(_with_rank_of(qkv, out).shape), lse
+
+
+@kernel("attention", f"({_RESULTS}, bool needs_bias, {_PACKED_INPUTS}) -> (Tensor grad_qkv, Tensor? bias_sums)")
+def packed_flash_attention_backward(grad: Tensor, grad_lse: MaybeTensor, out: Tensor, lse: Tensor, *rest: Any) -> Any:
+    needs_bias, qkv, _, head_size = rest[:4]
+    *grads, bias_sums = flash_attention_backward.body(
+        _by_head(grad, head_size), grad_lse, out, lse, True, True, needs_bias, *_unpacked(*rest[1:])
+    )
+    return _with_rank_of(qkv, torch.cat(grads, 2)), bias_sums
+
+
+@packed_flash_attention_backward.outputs
+def _(*arguments: Any) -> tuple[Tensor, MaybeTensor]:
+    needs_bias, qkv = arguments[4:6]
+    unpacked = (*arguments[:4], False, False, needs_bias, *_unpacked(*arguments[5:]))
+    return qkv.new_empty(qkv.shape), flash_attention_backward.allocate(*unpacked)[3]
+
+
+@kernel("attention", f"({_RESULTS}, Tensor sinks) -> Tensor")
+def attention_sink_terms(grad: Tensor, grad_lse: MaybeTensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """Each query's part of the gradient of its head's sink, as [batch, queries, heads]."""
+    delta = (widen(grad) * widen(out)).sum(-1)
+    if grad_lse is not None:
+        delta = delta - grad_lse.mT
+    return -(sinks - lse.mT.masked_fill(lse.mT == -math.inf, math.inf)).exp() * delta
+
+
+@attention_sink_terms.outputs
+def _(grad: Tensor, grad_lse: MaybeTensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    return lse.new_empty(out.shape[:3])
+
+
+def _cost(flops: Any, first: int, unpack: Any = lambda *inputs: inputs) -> Cost:
+    """For a kernel whose inputs start at argument `first`."""
+    return Cost(
+        flops=lambda *arguments: flops(*unpack(*arguments[first:])),
+        skips_work=lambda *arguments: skips_keys(*unpack(*arguments[first:])),
+        operand=first,
+    )
+
+
+flash_attention_op.cost, flash_attention_backward.cost = _cost(forward_flops, 0), _cost(backward_flops, 7)
+packed_flash_attention_forward.cost = _cost(forward_flops, 0, _unpacked)
+packed_flash_attention_backward.cost = _cost(backward_flops, 5, _unpacked)
+
+
+def for_backward(options: Options) -> Options:
+    return options._replace(deterministic=True) if torch.are_deterministic_algorithms_enabled() else options
+
+
+def bias_gradient(sums: MaybeTensor, bias: MaybeTensor) -> MaybeTensor:
+    return None if sums is None or bias is None else sum_to(sums, bias.shape, bias.dtype)
+
+
+def sinks_gradient(grad: Tensor, grad_lse: MaybeTensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    return sum_to(attention_sink_terms(grad, grad_lse, out, lse, sinks), sinks.shape, sinks.dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[: 3 + TENSOR_COUNT])
-    ctx.settings = inputs[3 + TENSOR_COUNT :]
+    options = options_in(inputs[3:])
+    ctx.save_for_backward(*output, *inputs[:3], sinks_in(inputs[3:]), *options[:TENSOR_COUNT])
+    ctx.settings, ctx.allow_tf32 = options[TENSOR_COUNT:], inputs[4 + len(options) :]
 
 
-def _or_zeros(grad: Tensor | None, out: Tensor) -> Tensor:
-    """There is no gradient for `out` if only lse was used."""
-    return torch.zeros_like(out) if grad is None else grad
-
-
-@attention.gradient(_save, outputs=2)
-def _(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor, ...]:
+@flash_attention_op.gradient(_save, outputs=2)
+def _(ctx: Any, grad: MaybeTensor, grad_lse: MaybeTensor) -> tuple[MaybeTensor, ...]:
     needs_q, needs_k, needs_v, needs_bias = ctx.needs_input_grad[:4]
-    saved = ctx.saved_tensors
-    return attention_backward(
-        needs_q, needs_k or needs_v, needs_bias, _or_zeros(grad, saved[0]), grad_lse, *saved, *ctx.settings
-    )
-
-
-def _unpack(qkv: Tensor, kv_heads: int) -> tuple[Tensor, ...]:
-    return tuple(qkv.split_with_sizes([qkv.shape[2] - 2 * kv_heads, kv_heads, kv_heads], 2))
-
-
-@composite(f"({_PACKED_INPUTS}) -> (Tensor out, Tensor lse)")
-def packed_attention(qkv: Tensor, kv_heads: int, *options: Any) -> tuple[Tensor, Tensor]:
-    return attention(*_unpack(qkv, kv_heads), *options)
-
-
-@composite(f"(bool needs_bias, {_RESULTS}, {_PACKED_INPUTS}) -> (Tensor, Tensor)")
-def packed_attention_backward(needs_bias: bool, *rest: Any) -> tuple[Tensor, Tensor]:
-    results, (qkv, kv_heads), options = rest[:4], rest[4:6], Options(*rest[6:])
-    grad_qkv = qkv.new_empty(qkv.shape)
-    return grad_qkv, _fill_gradients(_unpack(grad_qkv, kv_heads), needs_bias, results, _unpack(qkv, kv_heads), options)
-
-
-packed_attention.outputs(packed_attention.body)
-
-
-@packed_attention_backward.outputs
-def _(needs_bias: bool, *rest: Any) -> tuple[Tensor, Tensor]:
-    qkv, _, bias = rest[4:7]
-    return qkv.new_empty(qkv.shape), _bias_gradient_like(needs_bias, qkv, bias)
-
-
-def _save_packed(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, inputs[0], *inputs[2 : 2 + TENSOR_COUNT])
-    ctx.kv_heads, ctx.settings = inputs[1], inputs[2 + TENSOR_COUNT :]
-
-
-@packed_attention.gradient(_save_packed, outputs=2)
-def _(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    out, lse, qkv, *tensors = ctx.saved_tensors
-    grad_qkv, grad_bias = packed_attention_backward(
-        ctx.needs_input_grad[2], _or_zeros(grad, out), grad_lse, out, lse, qkv, ctx.kv_heads, *tensors, *ctx.settings
-    )
-    return grad_qkv, None, grad_bias
+    out, lse, q, k, v, sinks, *tensors = ctx.saved_tensors
+    o = for_backward(Options(*tensors, *ctx.settings))
+    grad = torch.zeros_like(out) if grad is None else grad  # Only lse was used.
+    grads: list[MaybeTensor] = [None] * (3 + len(o))
+    if needs_q or needs_k or needs_v or needs_bias:
+        *grads[:3], bias_sums = flash_attention_backward(
+            grad, grad_lse, out, lse, needs_q, needs_k or needs_v, needs_bias, q, k, v, *o, sinks, *ctx.allow_tf32
+        )
+        grads[3] = bias_gradient(bias_sums, o.bias)
+    if sinks is None or not ctx.needs_input_grad[len(grads)]:
+        return tuple(grads)
+    return *grads, sinks_gradient(o.in_order(grad), grad_lse, o.in_order(out), lse, sinks)

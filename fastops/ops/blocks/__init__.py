@@ -1,1 +1,1 @@
-"""Several layers as one node of autograd, for eager training."""
+"""Chains of layers, each one node of autograd. They run the layers' kernels for less of the host's time and memory."""

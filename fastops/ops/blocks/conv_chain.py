@@ -1,29 +1,20 @@
-"""Convolutions in a row, each with its batch norm and activation, as one node of autograd, for eager training.
+"""Convolutions in a row, each with its batch norm and activation, as one node of autograd.
 
-It runs the kernels that the layers would. In a ResNet those are so short that calling them layer by layer would take
-the host longer than it takes the GPU to run them.
+In a ResNet the kernels are so short that calling the layers one by one would take the host longer than the GPU. A
+compiler has no such cost, and is given the layers, since an op with a gradient may not update running statistics.
 """
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fastops.ops.core.dtypes import MaybeTensor
-from fastops.ops.core.gradients import checked_gradients
+from fastops.ops.core.layer import Node, Parameters, Wanted, wanted_after
+from fastops.ops.core.memo import by_signature
 from fastops.ops.image.batch_norm import check_batch_norm
-from fastops.ops.image.batch_norm_kernels import (
-    batch_normalize,
-    batch_normalize_backward,
-    batch_normalize_with_signs,
-    batch_statistics,
-    can_keep_signs,
-    in_order_of_signs,
-)
-from fastops.ops.image.conv import remembered_options, takes_moments
-from fastops.ops.image.conv_kernels import convolve, convolve_backward
-
-_SAVED_PER_LINK = 8
+from fastops.ops.image.batch_norm_kernels import batch_statistics
+from fastops.ops.image.conv import conv_options
+from fastops.ops.layers import batch_norm, conv
 
 
 class Link(NamedTuple):
@@ -31,67 +22,82 @@ class Link(NamedTuple):
 
     geometry: tuple[Any, Any, Any, int]  # stride, padding, dilation and groups
     running: tuple[Tensor, Tensor, Tensor]  # mean, variance and the count of batches
+    training: bool
     momentum: float | None
     eps: float
-    activation: str
+    activation: str | None
 
 
-class FastopsConvChain(torch.autograd.Function):
-    """The parameters are the filters, the gain and the bias of each link, and all need gradients. The residual goes
-    before the last activation, which is then ReLU or none. If `forked`, the result comes as two aliases.
+class Options(NamedTuple):
+    links: list[Link]
+    forked: bool  # The result comes as two aliases, for two consumers.
+
+
+@by_signature
+def _checked(*arguments: Any) -> dict[int, conv.Options]:
+    """The first chain with these arguments fills it in, as each link passes its checks."""
+    return {}
+
+
+def forward(
+    x: Tensor, residual: MaybeTensor, weights: tuple[Any, ...], options: Options, wanted: Wanted | None
+) -> tuple[Any, tuple[Any, ...]]:
+    """The weights, and what is saved, are those of each convolution and its norm in turn.
+
+    The residual goes before the last activation.
     """
+    links, saved = options.links, list[Any]()
+    parts = [part for link in links for part in (*link.geometry, *link.running[:2], link.training, *link[-2:])]
+    checked = _checked(x, residual, *parts, *[tensor for pair in weights for tensor in pair])
+    last, dtype, flow = links[-1], x.dtype, wanted and Wanted(wanted.input)
+    for place, link in enumerate(links):
+        geometry, running, training, momentum, eps, activation = link
+        filters, affine, addend = weights[2 * place], weights[2 * place + 1], residual if link is last else None
+        settings = checked.get(place) or conv_options(x, *filters, 2, training, *geometry, None)
+        (z, *moments), saved_conv = conv.forward(x, None, filters, settings, flow)
+        if place not in checked:
+            check_batch_norm(z, addend, training, eps, activation, *running[:2], *affine)
+            checked[place] = settings
+        statistics = running[:2]
+        if training:
+            statistics = batch_statistics(z, moments[0] if moments else None, *running, momentum)
+        flow = wanted_after(flow, filters, dtype)
+        normalization = batch_norm.Options(*statistics, eps, activation or "none", training)
+        x, saved_norm = batch_norm.forward(z, addend, affine, normalization, flow)
+        saved.append(saved_conv if flow and flow.input else None)
+        flow = wanted_after(flow, affine, dtype)
+        saved.append(saved_norm if link is last or (flow and flow.input) else None)
+    return (x, x.detach()) if options.forked else x, tuple(saved)
 
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, residual: MaybeTensor, links: list[Link], forked: bool, *parameters: Tensor
-    ) -> Any:
-        saved: list[Tensor] = []
-        ctx.settings = []
-        for index, (geometry, running, momentum, eps, activation) in enumerate(links):
-            filters, gain, bias = parameters[3 * index : 3 * index + 3]
-            options = remembered_options(x, filters, geometry)
-            z, rounded, moments = convolve.without_gradient(
-                x, filters, None, takes_moments(filters, geometry[3]), *options
-            )
-            addend = residual if index == len(links) - 1 else None
-            shape = z.shape
-            if shape[1:2] != gain.shape or z.numel() == shape[1] or (addend is not None and addend.shape != shape):
-                check_batch_norm(z, addend, True, eps, weight=gain)
-            mean, variance = batch_statistics.without_gradient(z, moments, *running, momentum)
-            saved += (x, filters, rounded, z, gain, bias, mean, variance)
-            ctx.settings.append((options, eps, activation))
-            operands = (z, addend, gain, bias, mean, variance, eps)
-            needs_signs = addend is not None and activation == "relu"
-            if needs_signs and can_keep_signs(z):
-                x, signs = batch_normalize_with_signs.without_gradient(*operands)
-            else:
-                x = batch_normalize.without_gradient(*operands, activation, True)
-                signs = x if needs_signs else None
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*saved, signs)
-        return (x, x.detach()) if forked else x
 
-    @staticmethod
-    def backward(ctx: Any, *grads: MaybeTensor) -> tuple[MaybeTensor, ...]:
-        needs, (*saved, signs) = ctx.needs_input_grad, ctx.saved_tensors
-        grad, other_grad, *_ = *checked_gradients("conv_chain", grads), None, None
-        if grad is None:
-            return (None,) * len(needs)
-        of_residual = None
-        of_parameters: list[Tensor] = []
-        for index in reversed(range(len(ctx.settings))):
-            x, filters, rounded, z, gain, bias, *statistics = saved[index * _SAVED_PER_LINK :][:_SAVED_PER_LINK]
-            options, *of_norm = ctx.settings[index]
-            if signs is not None and signs.dtype == torch.int32:
-                z = in_order_of_signs(z)
-            of_z, before_activation, of_gain, of_bias = batch_normalize_backward(
-                grad, other_grad, signs, z, None, gain, bias, *statistics, *of_norm, True, True, gain.dtype, bias.dtype
-            )
-            if of_residual is None:
-                of_residual = grad if other_grad is None and signs is None else before_activation
-            grad, of_filters, _ = convolve_backward(
-                of_z, x, filters, rounded, index > 0 or needs[0], True, None, *options
-            )
-            of_parameters[:0] = of_filters, of_gain, of_bias
-            other_grad = signs = None
-        return grad if needs[0] else None, of_residual if needs[1] else None, None, None, *of_parameters
+def backward(saved: tuple[Any, ...], *grads: MaybeTensor) -> tuple[MaybeTensor, MaybeTensor, list[Parameters]]:
+    grad_residual = None
+    weights: list[Parameters] = []
+    for place in range(len(saved) - 2, -1, -2):
+        norm = batch_norm.backward(saved[place + 1], *grads)
+        filters = conv.backward(saved[place], norm.input)
+        if not weights:
+            grad_residual = norm.residual
+        weights += (norm.weights, filters.weights)
+        grads = (filters.input,)
+    return grads[0], grad_residual, weights[::-1]
+
+
+def _retrace(saved: tuple[Any, ...], weights: tuple[Parameters, ...], options: Options, wanted: Wanted) -> Any:
+    """With forward's statistics, so that the running ones are not updated twice."""
+    again: list[Any] = []
+    x = None
+    for place, link in enumerate(options.links):
+        (saved_conv, saved_norm), (filters, affine) = saved[2 * place :][:2], weights[2 * place :][:2]
+        if saved_conv is not None:  # Otherwise nothing up to here has a gradient.
+            saved_conv = saved_conv if x is None else saved_conv._replace(input=x)
+            (z,) = conv.convolution(saved_conv.input, None, filters, conv.Options(False, *saved_conv.options))
+            saved_norm = saved_norm._replace(input=z)
+        again += (saved_conv, saved_norm)
+        if saved_norm is not None and link is not options.links[-1]:
+            normalization = batch_norm.Options(saved_norm.mean, saved_norm.variance, *saved_norm.options)
+            x = batch_norm.batch_norm(saved_norm.input, None, affine, normalization)
+    return again
+
+
+conv_chain = Node("conv_chain", forward, backward, retrace=_retrace)

@@ -1,123 +1,108 @@
-"""A whole pre-norm transformer block as one node of autograd, for eager training.
+"""A pre-norm transformer block. It takes the stream and the last block's update, and gives the same for the next.
 
-It runs the kernels that the block's layers would, in less than half the host's time. It also rounds all the weights in
-one launch, forms the attention's two weight gradients together, and keeps no copy of what the first norm gave.
+Beyond its layers, it casts all the weights in one launch. Unless its input is small, it also forms the attention's two
+weight gradients together, and keeps no copy of what the first norm gave.
 """
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from fastops.ops.attention.arguments import Window, flash_options
-from fastops.ops.attention.operators import packed_attention, packed_attention_backward
-from fastops.ops.core.copy import all_to_dtype, to_dtype
 from fastops.ops.core.dtypes import MaybeTensor
-from fastops.ops.core.gradients import checked_gradients
-from fastops.ops.matrix.gemm import allows_tf32
-from fastops.ops.matrix.projection import (
-    parameter_gradients,
-    project,
-    project_activated,
-    project_backward,
-    project_gated,
-)
-from fastops.ops.rows.norm import normalize, normalize_backward
-from fastops.ops.rows.rope import rotate
+from fastops.ops.core.gradients import trained_dtype
+from fastops.ops.core.layer import Layer, NoParameters, Parameters, Wanted, wanted_after
+from fastops.ops.elementwise.fork import add_gradients
+from fastops.ops.layers import attention, dropout, linear, linear_rope, mlp, norm
+from fastops.ops.layers.weight import any_trained, prepare_all
+
+# Up to this many elements the norm's result is kept after all. A layer's two gradients then share a launch, and the
+# host's time counts for more than the memory.
+SMALL_INPUT = 2**17
 
 
-class Settings(NamedTuple):
-    dtype: torch.dtype  # of the products
-    centered: bool
-    eps: tuple[float, float]
-    heads: int
-    kv_heads: int
-    causal: bool
-    window: Window
-    rotation: tuple[Tensor, Tensor, int, bool] | None  # the operands of `rotate`
-    activation: str
+class Weights(NamedTuple):
+    first_norm: Parameters
+    second_norm: Parameters
+    scores: Parameters  # Its weight is the scores' bias, if there is one.
+    qkv: Parameters
+    out: Parameters
+    gate: Parameters | None
+    up: Parameters
+    down: Parameters
 
 
-def _add_and_norm(update: MaybeTensor, stream: Tensor, gain: Tensor, bias: MaybeTensor, eps: float, s: Settings) -> Any:
-    addends = (stream, None) if update is None else (update, stream)
-    normed, summed, statistics = normalize.without_gradient(*addends, gain, bias, eps, s.centered, "torch", s.dtype)
-    return normed, stream if update is None else summed, statistics
+class Options(NamedTuple):
+    first_norm: norm.Options
+    rope: linear_rope.Rope
+    attention: attention.Options
+    first_dropout: dropout.Dropout
+    second_norm: norm.Options
+    mlp: mlp.Options
+    second_dropout: dropout.Dropout
 
 
-def _norm_backward(
-    grads: tuple[Tensor, Tensor], kept: list[Any], needs_update: bool, y_dtype: torch.dtype | None, s: Settings
-) -> Any:
-    """The gradients of the stream, the update, the gain and the bias; and with `y_dtype`, the norm's result again."""
-    h, statistics, gain, bias = kept
-    copy_dtype = s.dtype if needs_update and s.dtype != h.dtype else None
-    dtypes = (copy_dtype, gain.dtype, None if bias is None else bias.dtype)
-    of_stream, copy, *rest = normalize_backward(
-        *grads, h, statistics, gain, s.centered, "torch", True, *dtypes, bias, y_dtype
-    )
-    return of_stream, copy if copy_dtype else of_stream, *rest
+class Saved(NamedTuple):
+    first_norm: norm.Saved
+    qkv: linear_rope.Saved
+    attention: attention.Saved
+    out: linear.Saved
+    first_dropout: dropout.Dropout | None
+    second_norm: norm.Saved
+    mlp: mlp.Saved
+    second_dropout: dropout.Dropout | None
+
+    @property
+    def input(self) -> Tensor:
+        return self.first_norm.input
 
 
-class FastopsTransformerBlock(torch.autograd.Function):
-    """The parameters are a weight and a bias for each of: the two norms, QKV, the attention's output, the MLP's last
-    layer, and its one or two first ones. They have the stream's dtype, and all need gradients.
-    """
+class Gradients(NamedTuple):
+    input: MaybeTensor
+    update: MaybeTensor
+    weights: Weights
 
-    @staticmethod
-    def forward(ctx: Any, stream: Tensor, update: MaybeTensor, s: Settings, *parameters: Any) -> tuple[Tensor, Tensor]:
-        (gain1, bias1, gain2, bias2), tf32 = parameters[:4], allows_tf32()
-        w_qkv, w_out, w_down, *inner = weights = all_to_dtype(parameters[4::2], s.dtype)
-        b_qkv, b_out, b_down, b_up = parameters[5:12:2]
-        batch, length, _ = stream.shape
 
-        normed, h1, statistics1 = _add_and_norm(update, stream, gain1, bias1, s.eps[0], s)
-        qkv = project.without_gradient(normed, w_qkv, b_qkv, None, s.dtype, tf32)[0]
-        qkv = qkv.view(batch, length, s.heads + 2 * s.kv_heads, -1)
-        if s.rotation:
-            qkv = rotate.without_gradient(qkv, *s.rotation, False)
-        scores = (batch, s.heads, length, length)
-        ctx.options = flash_options("nn.SelfAttention", qkv, scores, causal=s.causal, window=s.window)
-        mixed, lse = packed_attention.body(qkv, s.kv_heads, *ctx.options)
-        update = project.without_gradient(mixed.flatten(2), w_out, b_out, None, s.dtype, tf32)[0]
+def forward(
+    x: Tensor, update: MaybeTensor, weights: Weights, options: Options, wanted: Wanted | None
+) -> tuple[tuple[Tensor, ...], Any]:
+    """With an update, `x + update` is a third output, so that a second derivative can start from it."""
+    dtype, bias = options.mlp.dtype, weights.scores.weight
+    w_qkv, w_out, *w_mlp = prepare_all(weights[3:], dtype)
 
-        normed, h2, statistics2 = _add_and_norm(update, h1, gain2, bias2, s.eps[1], s)
-        if len(inner) == 2:
-            hidden, _, _, *slopes = project_gated(normed, *inner, s.activation, True, tf32)
-        else:
-            hidden, _, slope = project_activated.without_gradient(normed, *inner, b_up, s.activation, True, tf32)
-            slopes = [slope, None]
-        update = project.without_gradient(hidden, w_down, b_down, None, s.dtype, tf32)[0]
+    (normed, *summed), first_norm = norm.forward(x, update, weights.first_norm, options.first_norm, wanted)
+    stream, flow = summed[0] if summed else x, wanted_after(wanted, weights.first_norm, dtype)
+    keeps_normed = not (flow and flow.input) or (not is_compiling() and x.numel() <= SMALL_INPUT)
+    packed, qkv = linear_rope.forward(normed, w_qkv, options.rope, flow, keeps_input=keeps_normed)
+    flow = wanted_after(flow, weights.qkv, dtype)
+    with_bias = flow and Wanted(flow.input, trained_dtype(bias))
+    (mixed, _), attended = attention.forward(packed, bias, NoParameters(), options.attention, with_bias)
+    flow = wanted_after(flow, weights.scores, dtype)
+    update, out = linear.forward(mixed, None, w_out, dtype, flow)
+    update, first_dropout = dropout.forward(update, options.first_dropout)
 
-        norms = (h1, statistics1, gain1, bias1, h2, statistics2, gain2, bias2)
-        ctx.save_for_backward(*norms, qkv, mixed, lse, normed, hidden, *slopes, *weights)
-        ctx.settings = s
-        return h2, update
+    flow = wanted and Wanted(stream.dtype if any(wanted) else None, wanted_after(flow, weights.out, dtype).input)
+    (normed, stream), second_norm = norm.forward(stream, update, weights.second_norm, options.second_norm, flow)
+    flow, is_read = wanted_after(flow, weights.second_norm, dtype), any_trained(w_mlp[:2])
+    update, fed = mlp.forward(normed, None, w_mlp, options.mlp, flow, keeps_input=is_read)
+    update, second_dropout = dropout.forward(update, options.second_dropout)
+    saved = wanted and Saved(first_norm, qkv, attended, out, first_dropout, second_norm, fed, second_dropout)
+    return (stream, update, *summed), saved
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[MaybeTensor, ...]:
-        of_stream, of_update = checked_gradients("transformer_block", grads)
-        s, needs, saved, tf32 = ctx.settings, ctx.needs_input_grad, list(ctx.saved_tensors), allows_tf32()
-        qkv, mixed, lse, normed, hidden, slope, second_slope, w_qkv, w_out, w_down, *inner = saved[8:]
-        dtypes = (of_stream.dtype, of_stream.dtype if any(needs[8::2]) else None)
 
-        *of_hidden, of_w_down, of_b_down = project_backward(
-            to_dtype(of_update, s.dtype), hidden, w_down, *dtypes, slope, second_slope, None, tf32
-        )
-        of_normed, of_inner = None, []
-        for weight, grad in zip(inner, of_hidden, strict=False):
-            of_normed, _, *of_layer = project_backward(grad, normed, weight, *dtypes, None, None, of_normed, tf32)
-            of_inner += of_layer
-        del of_hidden, grad
-        assert of_normed is not None
-        of_stream, of_update, *of_norm2, _ = _norm_backward((of_normed, of_stream), saved[4:8], True, None, s)
+def backward(saved: Saved, grad_stream: MaybeTensor, grad: MaybeTensor, grad_summed: MaybeTensor = None) -> Gradients:
+    fed = mlp.backward(saved.mlp, dropout.backward(saved.second_dropout, grad))
+    second = norm.backward(saved.second_norm, fed.input, residual=grad_stream)
 
-        of_mixed = project_backward(of_update, None, w_out, None, None, None, None, None, tf32)[0].view(mixed.shape)
-        of_qkv = packed_attention_backward.body(False, of_mixed, None, mixed, lse, qkv, s.kv_heads, *ctx.options)[0]
-        if s.rotation:
-            of_qkv = rotate.without_gradient(of_qkv, *s.rotation, True)
-        of_qkv = of_qkv.flatten(2)
-        of_normed = project_backward(of_qkv, None, w_qkv, None, None, None, None, None, tf32)[0]
-        *of_inputs, of_gain1, of_bias1, normed = _norm_backward((of_normed, of_stream), saved[:4], needs[1], s.dtype, s)
-        of_attention = parameter_gradients(of_qkv, normed, of_update, mixed.flatten(2), *dtypes, tf32)
+    defer = saved.qkv.input is None
+    out = linear.backward(saved.out, dropout.backward(saved.first_dropout, second.update), defer=defer)
+    attended = attention.backward(saved.attention, out.input)
+    qkv = linear_rope.backward(saved.qkv, attended.input, defer=defer)
+    residual = add_gradients(second.input, grad_summed)
+    first = norm.backward(saved.first_norm, qkv.input, residual, with_output=linear.lack_input(qkv.weights))
+    layers: Any = (*linear.resolve_pair(qkv.weights, first.output, out.weights), *fed.weights)
+    weights = Weights(first.weights, second.weights, Parameters(attended.bias), *layers)
+    return Gradients(first.input, first.update, weights)
 
-        results = (*of_inputs, None, of_gain1, of_bias1, *of_norm2, *of_attention, of_w_down, of_b_down, *of_inner)
-        return tuple([result if needed else None for result, needed in zip(results, needs, strict=True)])
+
+transformer_block = Layer("transformer_block", forward, backward)

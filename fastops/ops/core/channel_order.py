@@ -8,15 +8,17 @@ from torch import Tensor
 
 def has_channels_last(x: Tensor) -> bool:
     """As torch judges it: images or volumes, perhaps with gaps, whose strides grow from channels to the batch."""
-    if x.dim() not in (4, 5) or x.shape[1] <= 1 or x.stride(1) == 0 or x.is_contiguous():
+    shape = x.shape
+    if len(shape) not in (4, 5) or shape[1] <= 1 or x.is_contiguous():
         return False
-    stride = x.stride(1)
-    for dim in (*range(x.dim() - 1, 1, -1), 0):
-        if x.shape[dim] > 1:
-            if x.stride(dim) < stride:
+    strides = x.stride()
+    stride = strides[1]
+    for dim in (3, 2, 0) if len(shape) == 4 else (4, 3, 2, 0):
+        if shape[dim] > 1:
+            if strides[dim] < stride:
                 return False
-            stride = x.stride(dim)
-    return True
+            stride = strides[dim]
+    return bool(strides[1] != 0)
 
 
 def empty_in_order(like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:

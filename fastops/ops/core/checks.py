@@ -6,10 +6,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from fastops.ops.core.dtypes import FLOAT_DTYPES, HALF_DTYPES
+from fastops.ops.core.dtypes import FLOAT_DTYPES, HALF_DTYPES, matmul_dtype
 
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def complaint(op: str, argument: str, got: object, accepted: str) -> str:
@@ -25,13 +27,23 @@ def is_distributed(tensor: Any) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
 
 
+def is_ordinary(x: Any) -> bool:
+    """Contiguous, of a floating-point dtype, and in eager mode. The cheapest ops need ask no more of it."""
+    if is_compiling() or type(x) not in _PLAIN_TYPES:
+        return False
+    return x.dtype in FLOAT_DTYPES and x.layout is torch.strided and not x.is_nested and x.is_contiguous()
+
+
 def check_floats(op: str, required: int = 1, /, **tensors: Tensor | None) -> None:
     """Each is a dense floating-point tensor on the device of the first. Those after the `required` may be None."""
     device = None
-    for index, (name, tensor) in enumerate(tensors.items()):
-        if tensor is None and index >= required:
+    for name, tensor in tensors.items():
+        required -= 1
+        if tensor is None and required < 0:
             continue
-        tensor = check_dense(op, name, tensor, device)
+        is_usual = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested  # type: ignore[union-attr]
+        if tensor is None or not is_usual or (device is not None and tensor.device != device):
+            tensor = check_dense(op, name, tensor, device)
         if tensor.dtype not in FLOAT_DTYPES:
             raise TypeError(complaint(op, f"the dtype of {name}", tensor.dtype, _FLOAT_NAMES))
         if device is None:
@@ -84,7 +96,7 @@ def check_choice(op: str, name: str, value: object, choices: Collection[object])
 
 def is_integer(value: Any) -> bool:
     """NumPy's too. The first test spares torch.compile the second, which it cannot trace on a symbolic size."""
-    return isinstance(value, int | torch.SymInt) or hasattr(value, "__index__")
+    return isinstance(value, (int, torch.SymInt)) or hasattr(value, "__index__")
 
 
 def as_int(value: Any) -> int:
@@ -130,3 +142,18 @@ def broadcast_shape(op: str, name: str, shape: Sequence[int], other: Sequence[in
             raise ValueError(complaint(op, name, tuple(shape), f"one that broadcasts with {tuple(other)}"))
         result.append(b if a == 1 else a)
     return result
+
+
+def check_layer(
+    op: str, names: tuple[str, str], weight: Tensor, bias: Tensor | None, width: int, dtype: torch.dtype
+) -> None:
+    """Checks a linear layer that takes `width` features in `dtype`."""
+    shape, stored = weight.shape, weight.dtype
+    if len(shape) != 2 or shape[1] != width:
+        raise shape_error(op, names[0], weight, f"[out_features, {width}]")
+    if stored != dtype:
+        check_dtype(op, names[0], matmul_dtype(weight), dtype)
+    if bias is not None:
+        check_shape(op, names[1], bias, shape[:1])
+        if bias.dtype != stored:
+            check_dtype(op, names[1], matmul_dtype(bias), dtype)

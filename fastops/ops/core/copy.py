@@ -1,7 +1,6 @@
 """Copies across dtypes and strides, and the reshapes that may need one."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,11 +17,11 @@ def copy_into(out: Tensor, source: Tensor) -> None:
 
 
 @kernel("copy", "(Tensor x, ScalarType dtype, bool contiguous) -> Tensor")
-def convert(x: Tensor, dtype: torch.dtype, contiguous: bool) -> Tensor:
+def cast_op(x: Tensor, dtype: torch.dtype, contiguous: bool) -> Tensor:
     return x
 
 
-@convert.outputs
+@cast_op.outputs
 def _(x: Tensor, dtype: torch.dtype, contiguous: bool) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype) if contiguous else empty_like(x, dtype)
 
@@ -31,37 +30,35 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.dtype = inputs[0].dtype
 
 
-@convert.gradient(_save)
+@cast_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (to_dtype(grad, ctx.dtype),)
 
 
 def to_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else convert(x, dtype, False)
+    return x if x.dtype == dtype else cast_op(x, dtype, False)
+
+
+@kernel("copy", "(Tensor[] tensors, ScalarType dtype) -> Tensor[]")
+def cast_each(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Contiguous copies, in one launch."""
+    return tensors
 
 
 @kernel("copy", "(Tensor[] parts, ScalarType dtype) -> Tensor")
-def join(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
-    """Their elements, one after another."""
-    return torch.cat([part.flatten() for part in parts])
+def cat(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """Along their first dimension."""
+    return torch.cat(parts)
 
 
-join.outputs(lambda parts, dtype: parts[0].new_empty(sum([part.numel() for part in parts]), dtype=dtype))
-
-
-def all_to_dtype(matrices: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
-    """For matrices of one dtype, in one launch and with no gradient."""
-    if matrices[0].dtype == dtype:
-        return matrices
-    joined, start, results = join(list(matrices), dtype), 0, []
-    for rows, cols in [matrix.shape for matrix in matrices]:
-        results.append(joined.as_strided((rows, cols), (cols, 1), start))
-        start += rows * cols
-    return results
+cast_each.outputs(lambda tensors, dtype: [tensor.new_empty(tensor.shape, dtype=dtype) for tensor in tensors])
+cat.outputs(
+    lambda parts, dtype: parts[0].new_empty((sum([part.shape[0] for part in parts]), *parts[0].shape[1:]), dtype=dtype)
+)
 
 
 def contiguous(x: Tensor) -> Tensor:
-    return x if x.is_contiguous() else convert(x, x.dtype, True)
+    return x if x.is_contiguous() else cast_op(x, x.dtype, True)
 
 
 def can_merge(x: Tensor, start: int, stop: int) -> bool:
@@ -81,7 +78,7 @@ def merge_dims(x: Tensor, start: int, stop: int) -> Tensor:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    return merge_dims(x, 0, x.dim() - 1)
+    return x if x.dim() == 2 else merge_dims(x, 0, x.dim() - 1)
 
 
 def cast(input: Tensor, dtype: torch.dtype) -> Tensor:

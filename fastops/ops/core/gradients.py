@@ -1,9 +1,9 @@
 """What the gradient formulas share."""
 
 import torch
-from torch import Tensor
 
 from fastops.ops.core.dtypes import MaybeTensor
+from fastops.ops.core.torch_internals import is_transformed
 
 
 def may_run_backward() -> bool:
@@ -11,17 +11,14 @@ def may_run_backward() -> bool:
     return torch.is_grad_enabled() or torch.compiler.is_exporting()
 
 
-def dtype_if(needed: bool, tensor: MaybeTensor) -> torch.dtype | None:
-    """Backward ops are asked for a gradient by its dtype."""
-    return tensor.dtype if needed and tensor is not None else None
+def trained_dtype(tensor: MaybeTensor) -> torch.dtype | None:
+    """Backward kernels are asked for a gradient by its dtype, and a frozen tensor asks for none."""
+    return tensor.dtype if tensor is not None and tensor.requires_grad else None
 
 
-def refuse_second_derivative(op: str) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"fastops.{op} has no second derivative: drop create_graph=True")
+def adds_own_gradients() -> bool:
+    """Whether a tensor with two consumers may be forked into two aliases, whose gradients our kernels then add.
 
-
-def checked_gradients(op: str, grads: tuple[MaybeTensor, ...]) -> list[Tensor]:
-    """Those that have arrived, in a backward pass that is not itself recorded."""
-    refuse_second_derivative(op)
-    return [grad for grad in grads if grad is not None]
+    A registered op may not return aliases. Under compile, the compiler adds the gradients.
+    """
+    return torch.is_grad_enabled() and not torch.compiler.is_compiling() and not is_transformed()

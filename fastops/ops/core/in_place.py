@@ -7,35 +7,42 @@ import torch
 from torch import Tensor
 
 from fastops.ops.core.checks import complaint
-from fastops.ops.core.gradients import refuse_second_derivative
+from fastops.ops.core.registry import autograd_node
+from fastops.ops.core.torch_internals import base_of, is_transformed
 
-Update = Callable[[Tensor], Tensor]
 Gradient = Callable[[Tensor, Tensor], Tensor]
 
 
-class FastopsInPlace(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, op: str, update: Update, gradient: Gradient) -> Tensor:
-        ctx.op, ctx.gradient = op, gradient
-        ctx.mark_dirty(x)
-        ctx.save_for_backward(update(x))
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        refuse_second_derivative(ctx.op)
-        return ctx.gradient(grad, *ctx.saved_tensors), None, None, None
+def _forward(ctx: Any, x: Tensor, kept: Tensor | None, update: Callable[[Tensor], None], gradient: Gradient) -> Tensor:
+    update(x)
+    ctx.gradient = gradient
+    ctx.mark_dirty(x)
+    ctx.save_for_backward(x if kept is None else kept)
+    return x
 
 
-def in_place(op: str, x: Tensor, function: Update, update: Update, gradient: Gradient) -> Tensor:
+_overwrite = autograd_node(
+    "in_place", _forward, lambda ctx, grad: (ctx.gradient(grad, *ctx.saved_tensors), *[None] * 3)
+)
+
+
+def in_place(
+    op: str,
+    x: Tensor,
+    function: Callable[[Tensor], Tensor],
+    update: Callable[[Tensor], None],
+    keep: Callable[[Tensor], Tensor] | None,
+    gradient: Gradient,
+) -> Tensor:
     """Overwrites `x` with `function(x)`.
 
-    In eager mode, `update(x)` does that and returns a tensor to save, and `gradient(grad, saved)` is the backward.
+    In eager mode, `update(x)` does that. Backward is `gradient(grad, kept)`, of what `keep(x)` gave before, or else of
+    the result.
     """
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or is_transformed():
         return x.copy_(function(x.clone()))  # The compiler removes both copies where it can.
-    if x.requires_grad and torch.is_grad_enabled() and (x if x._base is None else x._base).is_leaf:
+    if x.requires_grad and torch.is_grad_enabled() and base_of(x).is_leaf:
         raise RuntimeError(complaint(op, "input", "a leaf that requires a gradient", "inplace=False"))
-    if any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)) and x.numel() > 0:
+    if 0 in x.stride() and x.numel() > 0 and any(s > 1 and t == 0 for s, t in zip(x.shape, x.stride(), strict=True)):
         raise RuntimeError(complaint(op, "input", "expanded, so its elements share memory", "inplace=False"))
-    return FastopsInPlace.apply(x, op, update, gradient)
+    return _overwrite(x, keep(x) if keep else None, update, gradient)

@@ -30,10 +30,23 @@ def in_memory_order(function: Callable[..., Tensor], x: Tensor, *others: Tensor)
 
 
 def empty_if(wanted: bool, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """Schemas have a fixed number of results, so one that is not wanted has no elements."""
+    """A `Tensor` result that is not wanted has no elements."""
     return like.new_empty(shape if wanted else (0,), dtype=dtype)
 
 
-def optional_output(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
-    """A result that the caller asks for by naming its dtype."""
-    return empty_if(dtype is not None, like, shape, dtype or torch.float32)
+def maybe_empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None) -> Tensor | None:
+    """A `Tensor?` result that the caller asks for by naming its dtype."""
+    return None if dtype is None else like.new_empty(shape, dtype=dtype)
+
+
+def suggests_channels_last(x: Tensor) -> bool:
+    """torch's rule: strides grow from the channels over the sides to the images, and a tie means contiguous."""
+    if x.dim() not in (4, 5):
+        return False
+    shape, strides = x.shape, x.stride()
+    reach = strides[1]
+    for dim in (1, *range(x.dim() - 1, 1, -1)):
+        if strides[dim] < reach:
+            return False
+        reach = strides[dim] * shape[dim]
+    return bool(shape[0] != 0 and 0 < strides[1] < reach <= strides[0])

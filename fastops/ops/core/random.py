@@ -13,8 +13,8 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=device)
 
 
-def philox(seed: Tensor, counters: Tensor) -> Tensor:
-    """The four words of csrc/common/philox.cuh for each counter below 2^63, along a new last dimension."""
+def philox(seed: Tensor, counters: Tensor, streams: Tensor | None = None) -> Tensor:
+    """The four words of csrc/common/philox.cuh for each counter and stream below 2^63, along a new last dimension."""
 
     def low(value: Tensor) -> Tensor:
         return value & 0xFFFFFFFF
@@ -22,7 +22,8 @@ def philox(seed: Tensor, counters: Tensor) -> Tensor:
     def high(value: Tensor) -> Tensor:
         return low(value >> 32)
 
-    a, b, c, d = low(counters), high(counters), torch.zeros_like(counters), torch.zeros_like(counters)
+    streams = torch.zeros_like(counters) if streams is None else streams
+    a, b, c, d = low(counters), high(counters), low(streams), high(streams)
     for step in range(10):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57  # These wrap around, which keeps all 64 bits.
         a, b = high(second) ^ b ^ low(low(seed) + step * 0x9E3779B9), low(second)

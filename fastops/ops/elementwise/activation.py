@@ -6,8 +6,15 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from fastops.ops.core.checks import check_broadcasts_to, check_choice, check_floats, check_mixable, complaint
-from fastops.ops.core.copy import convert, to_dtype
+from fastops.ops.core.checks import (
+    check_broadcasts_to,
+    check_choice,
+    check_floats,
+    check_mixable,
+    complaint,
+    is_ordinary,
+)
+from fastops.ops.core.copy import cast_op, to_dtype
 from fastops.ops.core.cost import Cost, bytes_of
 from fastops.ops.core.dtypes import result_dtype, widen
 from fastops.ops.core.in_place import in_place
@@ -17,10 +24,10 @@ from fastops.ops.elementwise.curves import CURVES
 from fastops.ops.rows.reduce import sum_to
 
 # Those that a GEMM's epilogue has too.
-ACTIVATIONS = {name: CURVES[name] for name in ("relu", "gelu", "gelu_tanh", "silu")}
+ACTIVATIONS = {name: CURVES[name] for name in ("relu", "relu2", "gelu", "gelu_tanh", "silu")}
 
 # As in torch, these keep their output, which the next layer keeps anyway. Their input may then be overwritten.
-_SLOPE_FROM_OUTPUT = {"relu": "relu", "sigmoid": "sigmoid_output", "tanh": "tanh_output"}
+_DERIVATIVE_FROM_OUTPUT = {"relu": "relu", "sigmoid": "sigmoid_output", "tanh": "tanh_output"}
 
 _CURVE_SCHEMA = "str name, float alpha, float threshold"
 
@@ -44,8 +51,8 @@ activate_in_place.cost = Cost(argument_bytes=lambda x, *_: 2 * bytes_of(x))
 
 @kernel("elementwise", f"(Tensor grad, Tensor x, Tensor? bias, {_CURVE_SCHEMA}) -> Tensor")
 def activation_backward(grad: Tensor, x: Tensor, bias: Tensor | None, *curve: Any) -> Tensor:
-    slope = _evaluate(x, bias, *curve)[1]
-    return torch.where(slope == 0, 0, grad * slope)
+    derivative = _evaluate(x, bias, *curve)[1]
+    return torch.where(derivative == 0, 0, grad * derivative)
 
 
 activation.outputs(lambda x, *_: empty_like(x))
@@ -53,35 +60,30 @@ activation_backward.outputs(lambda grad, x, *_: empty_like(x))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, bias, *ctx.curve = inputs
-    ctx.bias_shape = None if bias is None else bias.shape
-    if name := _SLOPE_FROM_OUTPUT.get(ctx.curve[0]):
-        ctx.curve[0], x, bias = name, output, None
+    x, bias, name, alpha, threshold = inputs
+    ctx.settings = None if bias is None else bias.shape, _DERIVATIVE_FROM_OUTPUT.get(name, name), alpha, threshold
+    if name in _DERIVATIVE_FROM_OUTPUT:
+        x, bias = output, None
     ctx.save_for_backward(x, bias)
 
 
 @activation.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
-    grad_x = activation_backward(grad, *ctx.saved_tensors, *ctx.curve)
-    wanted = ctx.bias_shape is not None and ctx.needs_input_grad[1]
-    return grad_x, sum_to(grad_x, ctx.bias_shape, grad_x.dtype) if wanted else None
+    bias_shape, *curve = ctx.settings
+    grad_x = activation_backward(grad, *ctx.saved_tensors, *curve)
+    return grad_x, sum_to(grad_x, bias_shape, grad_x.dtype) if ctx.needs_input_grad[1] else None
 
 
 def _overwrite(op: str, x: Tensor, curve: tuple[str, float, float]) -> Tensor:
     name, alpha, _ = curve
-    output_tells_slope = name in ("relu", "relu6", "leaky_relu") and alpha >= 0
-    keeps_input = x.requires_grad and torch.is_grad_enabled() and not output_tells_slope
-
-    def update(x: Tensor) -> Tensor:
-        saved = convert(x, x.dtype, False) if keeps_input else x
-        activate_in_place(x, *curve)
-        return saved
-
+    output_tells_derivative = name in ("relu", "relu6", "leaky_relu") and alpha >= 0
+    keeps_input = x.requires_grad and torch.is_grad_enabled() and not output_tells_derivative
     return in_place(
         op,
         x,
         lambda x: activation(x, None, *curve),
-        update,
+        lambda x: activate_in_place(x, *curve),
+        (lambda x: cast_op(x, x.dtype, False)) if keeps_input else None,
         lambda grad, at: activation_backward(grad, at, None, *curve),
     )
 
@@ -95,6 +97,8 @@ def _activate(
     threshold: float = 0.0,
     name: str | None = None,
 ) -> Tensor:
+    if bias is None and not inplace and is_ordinary(x):
+        return activation(x, None, name or op, alpha, threshold)
     if isinstance(x, Proxy):  # as under fastops.fuse
         return x.tracer.create_proxy("call_function", _activate, (name or op, x, bias, inplace, alpha), {})
     check_floats(op, input=x, bias=bias)
@@ -109,13 +113,20 @@ def _activate(
 
 
 def gelu_name(op: str, approximate: str) -> str:
+    if approximate == "none":
+        return "gelu"
     check_choice(op, "approximate", approximate, ("none", "tanh"))
-    return "gelu" if approximate == "none" else "gelu_tanh"
+    return "gelu_tanh"
 
 
 def relu(input: Tensor, inplace: bool = False, *, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.relu`."""
     return _activate("relu", input, bias, inplace)
+
+
+def relu2(input: Tensor, *, bias: Tensor | None = None) -> Tensor:
+    """`relu(input) ** 2`, in the input's dtype under autocast too."""
+    return _activate("relu2", input, bias)
 
 
 def relu6(input: Tensor, inplace: bool = False, *, bias: Tensor | None = None) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.core.checks import broadcast_shape, check_floats
+from fastops.ops.core.checks import broadcast_shape, check_floats, is_ordinary
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import widen
 from fastops.ops.core.layout import empty_like
@@ -14,27 +14,28 @@ from fastops.ops.rows.reduce import sum_to
 
 
 @kernel("elementwise", "(Tensor a, Tensor b) -> Tensor")
-def plus(a: Tensor, b: Tensor) -> Tensor:
+def add_op(a: Tensor, b: Tensor) -> Tensor:
     return widen(a) + widen(b)
 
 
 @kernel("elementwise", "(Tensor a, Tensor b) -> Tensor")
-def times(a: Tensor, b: Tensor) -> Tensor:
+def mul_op(a: Tensor, b: Tensor) -> Tensor:
     return widen(a) * widen(b)
 
 
-@times.outputs
-@plus.outputs
+@mul_op.outputs
+@add_op.outputs
 def _(a: Tensor, b: Tensor) -> Tensor:
     shape, dtype = torch.broadcast_shapes(a.shape, b.shape), torch.promote_types(a.dtype, b.dtype)
     return empty_like(a, dtype) if shape == a.shape else a.new_empty(shape, dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.operands = [(operand.shape, operand.dtype) for operand in inputs]
+    a, b = inputs
+    ctx.operands = (a.shape, a.dtype), (b.shape, b.dtype)
 
 
-@plus.gradient(_save)
+@add_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     return [
         sum_to(grad, *operand) if needed else None
@@ -42,16 +43,18 @@ def _(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     ]
 
 
-@times.gradient(lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+@mul_op.gradient(lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
 def _(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     a, b = ctx.saved_tensors
     return [
-        sum_to(times(grad, other), operand.shape, operand.dtype) if needed else None
+        sum_to(mul_op(grad, other), operand.shape, operand.dtype) if needed else None
         for operand, other, needed in zip((a, b), (b, a), ctx.needs_input_grad, strict=True)
     ]
 
 
 def _promoted(op: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    if is_ordinary(a) and is_ordinary(b) and (a.dtype, a.shape, a.device) == (b.dtype, b.shape, b.device):
+        return a, b
     check_floats(op, 2, input=a, other=b)
     broadcast_shape(op, "the shape of other", b.shape, a.shape)
     dtype = torch.promote_types(a.dtype, b.dtype)
@@ -65,9 +68,9 @@ def _promoted(op: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def add(input: Tensor, other: Tensor) -> Tensor:
     """`input + other`, with torch's broadcasting and type promotion."""
-    return plus(*_promoted("add", input, other))
+    return add_op(*_promoted("add", input, other))
 
 
 def mul(input: Tensor, other: Tensor) -> Tensor:
     """`input * other`, with torch's broadcasting and type promotion."""
-    return times(*_promoted("mul", input, other))
+    return mul_op(*_promoted("mul", input, other))

@@ -1,4 +1,7 @@
-"""The mathematics of the activations. Each function gives the value and the slope."""
+"""The mathematics of the activations. Each function gives the value and the derivative.
+
+Autograd may differentiate either. So each kink is on one side of a `where`, and no branch that is not taken overflows.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,21 +12,35 @@ from torch import Tensor
 Pair = tuple[Tensor, Tensor]
 
 
+def _clamped(x: Tensor, high: float) -> Tensor:
+    return torch.where(x <= 0, 0, torch.where(x >= high, high, x))
+
+
+def log1p_exp(x: Tensor) -> Tensor:
+    return x.relu() + torch.where(x > 0, -x, x).exp().log1p()
+
+
 def _relu(x: Tensor, *_: float) -> Pair:
     return x.relu(), (~(x <= 0)).to(x.dtype)
 
 
+def _relu2(x: Tensor, *_: float) -> Pair:
+    return x.relu().square(), 2 * x.relu()
+
+
 def _relu6(x: Tensor, *_: float) -> Pair:
-    return x.clamp(0, 6), (~((x <= 0) | (x >= 6))).to(x.dtype)
+    return _clamped(x, 6), (~((x <= 0) | (x >= 6))).to(x.dtype)
 
 
 def _leaky_relu(x: Tensor, negative_slope: float, *_: float) -> Pair:
-    slope = torch.full_like(x, negative_slope).masked_fill(x > 0, 1)
-    return x * slope, slope
+    derivative = torch.full_like(x, negative_slope).masked_fill(x > 0, 1)
+    return x * derivative, derivative
 
 
 def _elu(x: Tensor, alpha: float, *_: float) -> Pair:
-    return torch.where(x > 0, x, alpha * x.expm1()), torch.where(x > 0, 1, alpha * x.exp())
+    negative = torch.where(x >= 0, 0, x)
+    value = torch.where(x > 0, x, alpha * torch.where(x == 0, x, negative.expm1()))  # straight at 0, as torch's is
+    return value, torch.where(x > 0, 1, alpha * negative.exp())
 
 
 def _gelu(x: Tensor, *_: float) -> Pair:
@@ -45,7 +62,7 @@ def _silu(x: Tensor, *_: float) -> Pair:
 
 def _softplus(x: Tensor, beta: float, threshold: float) -> Pair:
     z = beta * x
-    smooth = (z.relu() + (-z.abs()).exp().log1p()) / beta
+    smooth = log1p_exp(z) / beta
     return torch.where(z > threshold, x, smooth), torch.where(z > threshold, 1, z.sigmoid())
 
 
@@ -63,7 +80,7 @@ def _tanh(x: Tensor, *_: float) -> Pair:
 
 
 def _hardsigmoid(x: Tensor, *_: float) -> Pair:
-    return (x + 3).clamp(0, 6) / 6, (x.abs() < 3).to(x.dtype) / 6
+    return _clamped(x + 3, 6) / 6, (x.abs() < 3).to(x.dtype) / 6
 
 
 def _hardswish(x: Tensor, *_: float) -> Pair:
@@ -72,6 +89,7 @@ def _hardswish(x: Tensor, *_: float) -> Pair:
 
 CURVES: dict[str, Callable[..., Pair]] = {
     "relu": _relu,
+    "relu2": _relu2,
     "relu6": _relu6,
     "leaky_relu": _leaky_relu,
     "elu": _elu,
@@ -84,7 +102,7 @@ CURVES: dict[str, Callable[..., Pair]] = {
     "tanh": _tanh,
     "hardswish": _hardswish,
     "hardsigmoid": _hardsigmoid,
-    # These give the slope from an output, which is what torch keeps.
+    # These give the derivative from an output, which is what torch keeps.
     "sigmoid_output": lambda y, *_: (y, y * (1 - y)),
     "tanh_output": lambda y, *_: (y, (1 - y) * (1 + y)),
 }

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.core.checks import check_floats, check_indices, complaint, shape_error
+from fastops.ops.core.checks import check_floats, check_indices, complaint, is_ordinary, shape_error
 from fastops.ops.core.copy import copy_into
 from fastops.ops.core.dtypes import widen
 from fastops.ops.core.in_place import in_place
@@ -24,17 +24,17 @@ def _masked(x: Tensor, seed: Tensor, p: float, mask_shape: Sequence[int]) -> Ten
 
 
 @kernel("dropout", "(Tensor x, Tensor seed, float p) -> Tensor")
-def drop(x: Tensor, seed: Tensor, p: float) -> Tensor:
+def dropout_op(x: Tensor, seed: Tensor, p: float) -> Tensor:
     return _masked(x, seed, p, x.shape)
 
 
 @kernel("dropout", "(Tensor x, Tensor seed, float p) -> Tensor")
-def drop_channels(x: Tensor, seed: Tensor, p: float) -> Tensor:
+def dropout2d_op(x: Tensor, seed: Tensor, p: float) -> Tensor:
     return _masked(x, seed, p, [*x.shape[:2], *[1] * (x.dim() - 2)])
 
 
-drop.outputs(lambda x, *_: x.new_empty(x.shape))
-drop_channels.outputs(lambda x, *_: empty_like(x))
+dropout_op.outputs(lambda x, *_: x.new_empty(x.shape))
+dropout2d_op.outputs(lambda x, *_: empty_like(x))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -42,16 +42,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(seed)
 
 
-drop.gradient(_save)(lambda ctx, grad: (drop(grad, *ctx.saved_tensors, ctx.p),))
-drop_channels.gradient(_save)(lambda ctx, grad: (drop_channels(grad, *ctx.saved_tensors, ctx.p),))
+dropout_op.gradient(_save)(lambda ctx, grad: (dropout_op(grad, *ctx.saved_tensors, ctx.p),))
+dropout2d_op.gradient(_save)(lambda ctx, grad: (dropout2d_op(grad, *ctx.saved_tensors, ctx.p),))
 
 
 def _drop_channels_last(x: Tensor, seed: Tensor, p: float) -> Tensor:
-    return drop(x.permute(0, 2, 3, 1), seed, p).permute(0, 3, 1, 2)
+    return dropout_op(x.permute(0, 2, 3, 1), seed, p).permute(0, 3, 1, 2)
 
 
 def _drop_in_memory_order(x: Tensor, seed: Tensor, p: float) -> Tensor:
-    return in_memory_order(lambda x: drop(x, seed, p), x)
+    return in_memory_order(lambda x: dropout_op(x, seed, p), x)
 
 
 def _dropout(
@@ -68,21 +68,25 @@ def _dropout(
     key = draw_seed(x.device) if seed is None else seed
     if not inplace:
         return apply(x, key, p)
-
-    def update(x: Tensor) -> Tensor:
-        copy_into(x, apply(x, key, p))
-        return key
-
-    return in_place(op, x, lambda x: apply(x, key, p), update, lambda grad, key: apply(grad, key, p))
+    return in_place(
+        op,
+        x,
+        lambda x: apply(x, key, p),
+        lambda x: copy_into(x, apply(x, key, p)),
+        lambda _: key,
+        lambda grad, key: apply(grad, key, p),
+    )
 
 
 def dropout(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, seed: Tensor | None = None
 ) -> Tensor:
     """As `torch.nn.functional.dropout`. `seed`, one int64, fixes the mask; otherwise torch's generator draws one."""
+    if is_ordinary(input):
+        return _dropout("dropout", dropout_op, input, p, training, inplace, seed)
     check_floats("dropout", input=input)
     permuted = input.dim() == 4 and not input.is_contiguous() and input.permute(0, 2, 3, 1).is_contiguous()
-    apply = _drop_channels_last if permuted else drop if seed is not None or inplace else _drop_in_memory_order
+    apply = _drop_channels_last if permuted else dropout_op if seed is not None or inplace else _drop_in_memory_order
     return _dropout("dropout", apply, input, p, training, inplace, seed)
 
 
@@ -93,4 +97,4 @@ def dropout2d(
     check_floats("dropout2d", input=input)
     if input.dim() < 2:
         raise shape_error("dropout2d", "input", input, "[batch, channels, ...]")
-    return _dropout("dropout2d", drop_channels, input, p, training, inplace, seed)
+    return _dropout("dropout2d", dropout2d_op, input, p, training, inplace, seed)

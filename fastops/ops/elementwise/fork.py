@@ -2,32 +2,29 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fastops.ops.core.gradients import checked_gradients
-from fastops.ops.elementwise.arithmetic import plus
+from fastops.ops.core.dtypes import MaybeTensor
+from fastops.ops.core.gradients import adds_own_gradients
+from fastops.ops.core.registry import autograd_node
+from fastops.ops.elementwise.arithmetic import add_op
 
 Pair = tuple[Tensor, Tensor]
 
 
-def adds_own_gradients() -> bool:
-    """A fork is two aliases, which a registered op may not return. Under compile, the compiler adds the gradients."""
-    return torch.is_grad_enabled() and not torch.compiler.is_compiling()
+def add_gradients(first: MaybeTensor, second: MaybeTensor) -> MaybeTensor:
+    """Either may not have arrived."""
+    return second if first is None else first if second is None else add_op(first, second)
 
 
-class FastopsFork(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Pair:
-        ctx.set_materialize_grads(False)
-        return x.detach(), x.detach()
+def _forward(ctx: Any, x: Tensor) -> Pair:
+    ctx.set_materialize_grads(False)
+    return x.detach(), x.detach()
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Tensor | None:
-        given = checked_gradients("fork", grads)
-        return plus(*given) if len(given) == 2 else next(iter(given), None)
+
+_fork = autograd_node("fork", _forward, lambda ctx, *grads: add_gradients(*grads))
 
 
 def fork(x: Tensor) -> Pair:
     """`x` under two names. Neither may be changed in place."""
-    return FastopsFork.apply(x) if adds_own_gradients() else (x, x)
+    return _fork(x) if adds_own_gradients() else (x, x)

@@ -27,8 +27,8 @@ def gated_activation(x: Tensor, up: Tensor | None, name: str) -> Tensor:
 @kernel("elementwise", "(Tensor grad, Tensor x, Tensor? up, str name) -> (Tensor, Tensor)")
 def gated_activation_backward(grad: Tensor, x: Tensor, up: Tensor | None, name: str) -> tuple[Tensor, Tensor]:
     gate, factor = _split(x, up)
-    value, slope = CURVES[name](widen(gate))
-    grad_gate, grad_up = slope * factor * grad, value * grad
+    value, derivative = CURVES[name](widen(gate))
+    grad_gate, grad_up = derivative * factor * grad, value * grad
     return torch.cat([grad_gate, grad_up], -1) if up is None else grad_gate, grad_up
 
 

@@ -18,17 +18,22 @@ from fastops.ops.core.checks import (
 )
 from fastops.ops.core.copy import contiguous, to_dtype
 from fastops.ops.core.dtypes import MaybeTensor
+from fastops.ops.core.layer import Parameters
 from fastops.ops.core.layout import in_memory_order
+from fastops.ops.core.memo import by_signature
 from fastops.ops.core.torch_internals import batch_norm_keeps_strides
 from fastops.ops.elementwise.activation import ACTIVATIONS
-from fastops.ops.image.batch_norm_kernels import batch_normalize, batch_statistics, values_per_channel
+from fastops.ops.image.batch_norm_kernels import batch_statistics, values_per_channel
+from fastops.ops.layers import batch_norm as layer
 
 _OP = "batch_norm"
 
 
+@by_signature
 def check_batch_norm(
-    x: Tensor, residual: Tensor | None, training: bool, eps: float, **per_channel: Tensor | None
+    x: Tensor, residual: MaybeTensor, training: bool, eps: float, activation: str | None, *tensors: MaybeTensor
 ) -> None:
+    per_channel = dict(zip(("running_mean", "running_var", "weight", "bias"), tensors, strict=True))
     check_floats(_OP, input=x, residual=residual, **per_channel)
     if x.dim() < 2:
         raise shape_error(_OP, "input", x, "[batch, channels, ...]")
@@ -44,9 +49,15 @@ def check_batch_norm(
     if residual is not None:
         check_shape(_OP, "residual", residual, x.shape)
         check_mixable(_OP, "the dtype of residual", residual.dtype, dtype)
+    if activation is not None:
+        check_choice(_OP, "activation", activation, ACTIVATIONS)
+    missing = [name for name in ("running_mean", "running_var") if per_channel[name] is None]
+    if len(missing) == 1 or (missing and not training):
+        accepted = "a tensor; only training may go without both running statistics"
+        raise ValueError(complaint(_OP, missing[0], None, accepted))
 
 
-def batch_norm_operands(
+def batch_norm_with_moments(
     x: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -59,49 +70,38 @@ def batch_norm_operands(
     activation: str | None,
     moments: Tensor | None = None,
     batches: Tensor | None = None,
-) -> tuple[Any, ...]:
-    """Checks the arguments and takes the statistics. What is left to do is `batch_normalize(*operands)`.
-
-    `moments` are those of `conv2d_with_moments`. `batches` counts the calls, and makes a momentum of None mean a
+) -> Tensor:
+    """`moments` are those of `conv2d_with_moments`. `batches` counts the calls, and makes a momentum of None mean a
     cumulative average.
     """
-    check_batch_norm(
-        x, residual, training, eps, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
-    )
-    if activation is not None:
-        check_choice(_OP, "activation", activation, ACTIVATIONS)
-    for name, running, other in (
-        ("running_mean", running_mean, running_var),
-        ("running_var", running_var, running_mean),
-    ):
-        if running is None and (other is not None or not training):
-            raise ValueError(
-                complaint(_OP, name, None, "a tensor; only training may go without both running statistics")
-            )
-        check_constant(_OP, name, running)
+    check_batch_norm(x, residual, training, eps, activation, running_mean, running_var, weight, bias)
+    check_constant(_OP, "running_mean", running_mean)
+    check_constant(_OP, "running_var", running_var)
     if residual is not None and residual.dtype != x.dtype:
         x, residual = to_dtype(x, torch.float32), to_dtype(residual, torch.float32)
 
-    mean, variance = running_mean, running_var
+    mean: Any = running_mean
+    variance: Any = running_var
     if training:
         if momentum is None and batches is None:
             raise TypeError(complaint(_OP, "momentum", None, "a number"))
         mean, variance = batch_statistics(x.detach(), moments, running_mean, running_var, batches, momentum)
-    return x, residual, weight, bias, mean, variance, eps, activation or "none", training
+    options = layer.Options(mean, variance, eps, activation or "none", training)
+    return layer.batch_norm(x, residual, Parameters(weight, bias), options)
 
 
 def with_strides_of_torch(
-    normalize: Callable[[Tensor, MaybeTensor], Tensor], x: Tensor, residual: MaybeTensor, *parameters: MaybeTensor
+    run: Callable[[Tensor, MaybeTensor], Tensor], x: Tensor, residual: MaybeTensor, *parameters: MaybeTensor
 ) -> Tensor:
     """Our result is contiguous or channels-last, as is torch's on the CPU and from cuDNN. torch's own CUDA kernel keeps
     any order of dimensions. `parameters` are the weight and the bias.
     """
     is_usual = not isinstance(x, Tensor) or not x.is_cuda or x.is_contiguous() or has_channels_last(x)
     if is_usual or torch.compiler.is_compiling() or not batch_norm_keeps_strides(x, *parameters):
-        return normalize(x, residual)
+        return run(x, residual)
     if x.dim() == 3 and has_channels_last(x.unsqueeze(2)) and (residual is None or residual.shape == x.shape):
-        return normalize(x.unsqueeze(2), None if residual is None else residual.unsqueeze(2)).squeeze(2)
-    return in_memory_order(lambda _, y: contiguous(y), x, normalize(x, residual))
+        return run(x.unsqueeze(2), None if residual is None else residual.unsqueeze(2)).squeeze(2)
+    return in_memory_order(lambda _, y: contiguous(y), x, run(x, residual))
 
 
 def batch_norm(
@@ -119,11 +119,11 @@ def batch_norm(
 ) -> Tensor:
     """As `torch.nn.functional.batch_norm`; with the options, `activation(batch_norm(input, ...) + residual)`.
 
-    `activation` is "relu", "gelu", "gelu_tanh" or "silu".
+    `activation` is "relu", "relu2", "gelu", "gelu_tanh" or "silu".
     """
 
-    def normalize(x: Tensor, residual: Tensor | None) -> Tensor:
+    def run(x: Tensor, residual: Tensor | None) -> Tensor:
         per_channel = (running_mean, running_var, weight, bias)
-        return batch_normalize(*batch_norm_operands(x, *per_channel, training, momentum, eps, residual, activation))
+        return batch_norm_with_moments(x, *per_channel, training, momentum, eps, residual, activation)
 
-    return with_strides_of_torch(normalize, input, residual, weight, bias)
+    return with_strides_of_torch(run, input, residual, weight, bias)

@@ -10,16 +10,12 @@ from fastops.ops.core.channel_order import empty_in_order, has_channels_last
 from fastops.ops.core.copy import contiguous
 from fastops.ops.core.cost import Cost, bytes_of
 from fastops.ops.core.dtypes import MaybeTensor, accumulator, widen
-from fastops.ops.core.gradients import checked_gradients, dtype_if
-from fastops.ops.core.layout import optional_output
+from fastops.ops.core.layout import maybe_empty
 from fastops.ops.core.registry import kernel
+from fastops.ops.core.torch_internals import is_transformed
 from fastops.ops.elementwise.activation import ACTIVATIONS
-from fastops.ops.elementwise.fork import Pair, adds_own_gradients, fork
 
-_OPERANDS = (
-    "Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, float eps,"
-    " str activation, bool training"
-)
+_OPERANDS = "Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, float eps"
 
 
 def values_per_channel(x: Tensor) -> int:
@@ -34,8 +30,14 @@ def _sum_by_channel(x: Tensor) -> Tensor:
     return x.sum([0, *range(2, x.dim())])
 
 
-def _empty_like(x: Tensor, wanted: bool = True) -> Tensor:
-    return empty_in_order(x, x.shape, has_channels_last(x)) if wanted else x.new_empty(0)
+def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean, and its sum of squared deviations."""
+    mean = _sum_by_channel(widen(x)) / max(values_per_channel(x), 1)
+    return mean, _sum_by_channel((x - _spread(mean, x)).square())
+
+
+def _empty_like(x: Tensor, wanted: bool = True) -> Any:
+    return empty_in_order(x, x.shape, has_channels_last(x)) if wanted else None
 
 
 @kernel(
@@ -53,8 +55,7 @@ def batch_statistics(
 ) -> tuple[Tensor, Tensor]:
     """`moments` only spares the kernel a pass over `x`."""
     count = values_per_channel(x)
-    mean = _sum_by_channel(widen(x)) / max(count, 1)
-    squares = _sum_by_channel((x - _spread(mean, x)).square())
+    mean, squares = _moments(x)
     if batches is not None:
         batches += 1
     if running_mean is not None and running_variance is not None and count > 0:
@@ -81,23 +82,30 @@ def _evaluate(
     mean: Tensor,
     variance: Tensor,
     eps: float,
+    *,
+    training: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """What the activation gets, its derivative by x if the statistics stand still, and x normalised."""
-    per_deviation = torch.rsqrt(_spread(variance, x) + eps)
+    if training and (is_transformed() or (x.requires_grad and torch.is_grad_enabled())):
+        # They keep their values, and take on the derivatives of the batch's own.
+        own_mean, squares = _moments(x)
+        own_variance = squares / max(values_per_channel(x), 1)
+        mean, variance = mean + (own_mean - own_mean.detach()), variance + (own_variance - own_variance.detach())
+    rstd = torch.rsqrt(_spread(variance, x) + eps)
     centered = x - _spread(mean, x)
-    scale = per_deviation if weight is None else per_deviation * _spread(weight, x)
+    scale = rstd if weight is None else rstd * _spread(weight, x)
     z = centered * scale + (0 if bias is None else _spread(bias, x))
-    return z if residual is None else z + residual, scale, centered * per_deviation
+    return z if residual is None else z + residual, scale, centered * rstd
 
 
-@kernel("batch_norm", f"({_OPERANDS}) -> Tensor")
-def batch_normalize(*operands: Any) -> Tensor:
+@kernel("batch_norm", f"({_OPERANDS}, str activation, bool training) -> Tensor")
+def batch_norm_forward(*operands: Any) -> Tensor:
     """With `training`, the statistics are those of x, and the gradient flows through them."""
-    z, activation = _evaluate(*operands[:-2])[0], operands[-2]
+    z, activation = _evaluate(*operands[:-2], training=operands[-1])[0], operands[-2]
     return z if activation == "none" else ACTIVATIONS[activation](z)[0]
 
 
-batch_normalize.outputs(lambda x, *_: _empty_like(x))
+batch_norm_forward.outputs(lambda x, *_: _empty_like(x))
 
 
 def can_keep_signs(x: Tensor) -> bool:
@@ -118,7 +126,7 @@ def _bit_places(x: Tensor) -> Tensor:
     "(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, float eps)"
     " -> (Tensor y, Tensor signs)",
 )
-def batch_normalize_with_signs(x: Tensor, *operands: Any) -> tuple[Tensor, Tensor]:
+def batch_norm_with_signs(x: Tensor, *operands: Any) -> tuple[Tensor, Tensor]:
     """With a residual and ReLU, for an `x` that `can_keep_signs`. Backward may read the signs, a byte for each 16
     of `y`, in place of `y`.
     """
@@ -127,7 +135,7 @@ def batch_normalize_with_signs(x: Tensor, *operands: Any) -> tuple[Tensor, Tenso
     return y, (passed.to(torch.uint8) << places).sum(1, dtype=torch.uint8).view(torch.int32)
 
 
-@batch_normalize_with_signs.outputs
+@batch_norm_with_signs.outputs
 def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return _empty_like(x), x.new_empty(x.numel() * x.element_size() // 64, dtype=torch.int32)
 
@@ -139,76 +147,32 @@ def _unpacked(signs: Tensor, x: Tensor) -> Tensor:
 
 @kernel(
     "batch_norm",
-    f"(Tensor grad_y, Tensor? other_grad_y, Tensor? y, {_OPERANDS}, bool needs_input, ScalarType? weight_dtype,"
-    " ScalarType? bias_dtype) -> (Tensor grad_x, Tensor grad_z, Tensor grad_weight, Tensor grad_bias)",
+    f"(Tensor grad_y, Tensor? other_grad_y, Tensor? y, {_OPERANDS}, str activation, bool training, bool needs_input,"
+    " ScalarType? weight_dtype, ScalarType? bias_dtype)"
+    " -> (Tensor? grad_x, Tensor? grad_z, Tensor? grad_weight, Tensor? grad_bias)",
 )
-def batch_normalize_backward(
-    grad_y: Tensor, other_grad_y: MaybeTensor, y: MaybeTensor, *rest: Any
-) -> tuple[Tensor, ...]:
+def batch_norm_backward(grad_y: Tensor, other_grad_y: MaybeTensor, y: MaybeTensor, *rest: Any) -> tuple[Tensor, ...]:
     *operands, activation, training = rest[:-3]
-    z, scale, normed = _evaluate(*operands)
+    z, scale, normed = _evaluate(*operands, training=training)
     if y is not None and y.dtype == torch.int32:
         y = _unpacked(y, operands[0])
     g = widen(grad_y) if other_grad_y is None else widen(grad_y) + other_grad_y
     if activation != "none":
-        slope = ACTIVATIONS[activation](z if y is None else widen(y))[1]
-        g = torch.where(slope == 0, 0, g * slope)
+        derivative = ACTIVATIONS[activation](z if y is None else widen(y))[1]
+        g = torch.where(derivative == 0, 0, g * derivative)
     grad_weight, grad_bias = _sum_by_channel(g * normed), _sum_by_channel(g)
     through_statistics = (_spread(grad_bias, g) + normed * _spread(grad_weight, g)) / values_per_channel(g)
     return (g - through_statistics if training else g) * scale, g, grad_weight, grad_bias
 
 
-@batch_normalize_backward.outputs
+@batch_norm_backward.outputs
 def _(
     grad_y: Tensor, other_grad_y: MaybeTensor, y: MaybeTensor, x: Tensor, residual: MaybeTensor, *options: Any
-) -> tuple[Tensor, ...]:
+) -> tuple[MaybeTensor, ...]:
     needs_input, weight_dtype, bias_dtype = options[-3:]
     return (
         _empty_like(x, needs_input),
         _empty_like(x, other_grad_y is not None or y is not None or residual is not None),
-        optional_output(x, x.shape[1:2], weight_dtype),
-        optional_output(x, x.shape[1:2], bias_dtype),
+        maybe_empty(x, x.shape[1:2], weight_dtype),
+        maybe_empty(x, x.shape[1:2], bias_dtype),
     )
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], y: Tensor) -> None:
-    x, residual, weight, bias, mean, variance, *ctx.options = inputs
-    activation = ctx.options[1]
-    # Without a residual, backward finds the activation's slope from x. With one, ReLU's is in the output, which the
-    # next layer keeps anyway.
-    keeps_output = residual is not None and activation == "relu"
-    keeps_residual = activation not in ("none", "relu")
-    ctx.save_for_backward(
-        y if keeps_output else None, x, residual if keeps_residual else None, weight, bias, mean, variance
-    )
-
-
-@batch_normalize.gradient(_save)
-def _gradients(ctx: Any, grad: Tensor, other_grad: MaybeTensor = None) -> tuple[Tensor, ...]:
-    y, _, residual, weight, bias, _, _ = saved = ctx.saved_tensors
-    needs_x, _, needs_weight, needs_bias = ctx.needs_input_grad[:4]
-    grad_x, grad_z, grad_weight, grad_bias = batch_normalize_backward(
-        grad, other_grad, *saved, *ctx.options, needs_x, dtype_if(needs_weight, weight), dtype_if(needs_bias, bias)
-    )
-    passes_through = other_grad is None and y is None and residual is None
-    return grad_x, grad if passes_through else grad_z, grad_weight, grad_bias
-
-
-class FastopsBatchNormalizeForked(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *operands: Any) -> Pair:
-        y = batch_normalize.without_gradient(*operands)
-        ctx.set_materialize_grads(False)
-        _save(ctx, operands, y)
-        return y, y.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: MaybeTensor) -> tuple[MaybeTensor, ...]:
-        given = checked_gradients("batch_normalize", grads)
-        results = _gradients(ctx, *given) if given else ()
-        return tuple(results[i] if needed and results else None for i, needed in enumerate(ctx.needs_input_grad))
-
-
-def batch_normalize_forked(*operands: Any) -> Pair:
-    """`fork(batch_normalize(...))`, where backward adds the two gradients as it reads them, and so saves two passes."""
-    return FastopsBatchNormalizeForked.apply(*operands) if adds_own_gradients() else fork(batch_normalize(*operands))

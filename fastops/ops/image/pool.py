@@ -9,7 +9,15 @@ from torch import Tensor
 from fastops.ops.core.checks import check_floats, complaint, is_integer, shape_error
 from fastops.ops.core.copy import contiguous
 from fastops.ops.core.gradients import may_run_backward
-from fastops.ops.image.pool_kernels import ADAPTIVE, LARGEST_BYTE_WINDOW, output_side, pool_average, pool_max, span
+from fastops.ops.core.memo import by_signature
+from fastops.ops.image.pool_kernels import (
+    ADAPTIVE,
+    LARGEST_BYTE_WINDOW,
+    avg_pool2d_op,
+    max_pool2d_op,
+    output_side,
+    span,
+)
 from fastops.ops.rows.reduce import mean
 
 Sides = int | Sequence[int]
@@ -18,12 +26,15 @@ Sides = int | Sequence[int]
 _LARGEST_PLANE, _LARGEST_OPTION = 2**30, 2**28
 
 
-def _as_batch(op: str, x: Tensor) -> Tensor:
+def _check_input(op: str, x: Tensor) -> None:
     check_floats(op, input=x)
     if x.dim() not in (3, 4) or any([size == 0 for size in x.shape[-3:]]):
         raise shape_error(op, "input", x, "[batch, channels, height, width] or the last three; only batch may be 0")
     if x.shape[-2] * x.shape[-1] >= _LARGEST_PLANE:
         raise shape_error(op, "input", x, "a height times a width below 2^30")
+
+
+def _as_batch(x: Tensor) -> Tensor:
     return x if x.dim() == 4 else contiguous(x).unsqueeze(0)  # One image is never channels-last to torch.
 
 
@@ -36,20 +47,22 @@ def _pair(op: str, name: str, value: Any, least: int) -> list[int]:
     return [item if isinstance(item, torch.SymInt) else int(item) for item in (values[0], values[-1])]  # type: ignore[misc]
 
 
+@by_signature
 def _geometry(
     op: str, x: Tensor, kernel_size: Sides, stride: Sides | None, padding: Sides, dilation: Sides, ceil_mode: bool
 ) -> tuple[list[int], int, int]:
     """The window, and the sides of the result."""
+    _check_input(op, x)
     kernel, margins = _pair(op, "kernel_size", kernel_size, 1), _pair(op, "padding", padding, 0)
     has_stride = stride is not None and not (isinstance(stride, list | tuple) and len(stride) == 0)
     steps = _pair(op, "stride", stride, 1) if has_stride else kernel
     if 2 * margins[0] > kernel[0] or 2 * margins[1] > kernel[1]:
         raise ValueError(complaint(op, "padding", repr(padding), f"at most half of the kernel, {tuple(kernel)}"))
     window = [*kernel, *steps, *margins, *_pair(op, "dilation", dilation, 1)]
-    height, width = [output_side(x.shape[2 + axis], window, axis, ceil_mode) for axis in range(2)]
+    height, width = [output_side(x.shape[axis - 2], window, axis, ceil_mode) for axis in range(2)]
     if height < 1 or width < 1:
         spans = (span(window, 0), span(window, 1))
-        raise ValueError(complaint(op, "the size of a plane", tuple(x.shape[2:]), f"room for a window of {spans}"))
+        raise ValueError(complaint(op, "the size of a plane", tuple(x.shape[-2:]), f"room for a window of {spans}"))
     return window, height, width
 
 
@@ -63,12 +76,11 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """As `torch.nn.functional.max_pool2d`. Backward keeps one byte for each output, and not the input."""
-    x = _as_batch("max_pool2d", input)
-    window, height, width = _geometry("max_pool2d", x, kernel_size, stride, padding, dilation, ceil_mode)
+    window, height, width = _geometry("max_pool2d", input, kernel_size, stride, padding, dilation, ceil_mode)
     winner_dtype = torch.int64 if return_indices else None
     if may_run_backward() and not return_indices:
         winner_dtype = torch.uint8 if span(window, 0) * span(window, 1) <= LARGEST_BYTE_WINDOW else torch.int64
-    y, winners = pool_max(x, window, height, width, winner_dtype)
+    y, winners = max_pool2d_op(_as_batch(input), window, height, width, winner_dtype)
     if input.dim() == 3:
         y, winners = y.squeeze(0), winners.squeeze(0)
     return (y, winners) if return_indices else y
@@ -84,22 +96,21 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.avg_pool2d`."""
-    x = _as_batch("avg_pool2d", input)
-    geometry = _geometry("avg_pool2d", x, kernel_size, stride, padding, 1, ceil_mode)
+    geometry = _geometry("avg_pool2d", input, kernel_size, stride, padding, 1, ceil_mode)
     if divisor_override is not None and (not is_integer(divisor_override) or divisor_override == 0):
         raise ValueError(complaint("avg_pool2d", "divisor_override", divisor_override, "an integer other than 0"))
-    y = pool_average(x, *geometry, divisor_override or 0, count_include_pad)
+    y = avg_pool2d_op(_as_batch(input), *geometry, divisor_override or 0, count_include_pad)
     return y if input.dim() == 4 else y.squeeze(0)
 
 
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """As `torch.nn.functional.adaptive_avg_pool2d`."""
     op = "adaptive_avg_pool2d"
-    x = _as_batch(op, input)
+    _check_input(op, input)
     if isinstance(output_size, list | tuple) and len(output_size) == 2:
-        output_size = [x.shape[2 + axis] if side is None else side for axis, side in enumerate(output_size)]
+        output_size = [input.shape[axis - 2] if side is None else side for axis, side in enumerate(output_size)]
     height, width = _pair(op, "output_size", output_size, 0)
     if height == 1 and width == 1:
         return mean(input, (-2, -1), keepdim=True)  # It spreads one long sum over many threads.
-    y = pool_average(x, ADAPTIVE, height, width, 0, False)
+    y = avg_pool2d_op(_as_batch(input), ADAPTIVE, height, width, 0, False)
     return y if input.dim() == 4 else y.squeeze(0)

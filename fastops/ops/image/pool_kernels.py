@@ -14,6 +14,7 @@ from torch.nn import functional as T
 from fastops.ops.core.channel_order import empty_in_order, has_channels_last
 from fastops.ops.core.dtypes import widen
 from fastops.ops.core.registry import kernel
+from fastops.ops.core.torch_internals import adaptive_avg_pool2d_backward
 
 Window = Sequence[int]
 
@@ -52,7 +53,7 @@ def _resized(like: Tensor, height: int, width: int, channels_last: bool, dtype: 
 
 
 @kernel("pool", f"(Tensor x, {_GEOMETRY}, ScalarType? winner_dtype) -> (Tensor y, Tensor winners)")
-def pool_max(
+def max_pool2d_op(
     x: Tensor, window: Window, height: int, width: int, winner_dtype: torch.dtype | None
 ) -> tuple[Tensor, ...]:
     """An int64 winner is a position in the plane, and a uint8 one a position in the window's span."""
@@ -66,14 +67,14 @@ def pool_max(
     return y, places.masked_fill(is_all_padding, 0)
 
 
-@pool_max.outputs
+@max_pool2d_op.outputs
 def _(x: Tensor, window: Window, height: int, width: int, winner_dtype: torch.dtype | None) -> tuple[Tensor, ...]:
     layout = (x, height, width, has_channels_last(x))
     return _resized(*layout), _resized(*layout, winner_dtype) if winner_dtype else x.new_empty(0, dtype=torch.int64)
 
 
 @kernel("pool", f"(Tensor grad, Tensor winners, {_GEOMETRY}, bool channels_last) -> Tensor")
-def pool_max_backward(grad: Tensor, winners: Tensor, window: Window, height: int, width: int, _: bool) -> Tensor:
+def max_pool2d_backward(grad: Tensor, winners: Tensor, window: Window, height: int, width: int, _: bool) -> Tensor:
     places = winners.long()
     if winners.dtype == torch.uint8:
         top, left = _window_starts(window, grad)
@@ -85,45 +86,47 @@ def pool_max_backward(grad: Tensor, winners: Tensor, window: Window, height: int
 
 
 @kernel("pool", f"(Tensor x, {_GEOMETRY}, int divisor, bool counts_padding) -> Tensor")
-def pool_average(x: Tensor, window: Window, height: int, width: int, divisor: int, counts_padding: bool) -> Tensor:
+def avg_pool2d_op(x: Tensor, window: Window, height: int, width: int, divisor: int, counts_padding: bool) -> Tensor:
     """A `divisor` of 0 stands for each window's size."""
+    x = widen(x).contiguous()  # On a GPU, torch's gradient is wrong for channels-last input with unequal paddings.
     if window[0] == 0:
-        return T.adaptive_avg_pool2d(widen(x), (height, width))
+        return T.adaptive_avg_pool2d(x, (height, width))
     options = _torch_options(window, x.shape[2:], (height, width))
-    return torch.ops.aten.avg_pool2d(widen(x), *options, counts_padding, divisor or None)
+    return torch.ops.aten.avg_pool2d(x, *options, counts_padding, divisor or None)
 
 
 @kernel("pool", f"(Tensor grad, {_GEOMETRY}, int divisor, bool counts_padding, bool channels_last) -> Tensor")
-def pool_average_backward(
+def avg_pool2d_backward(
     grad: Tensor, window: Window, height: int, width: int, divisor: int, counts_padding: bool, _: bool
 ) -> Tensor:
-    grad = widen(grad)
+    grad = widen(grad).contiguous()
     x = grad.new_zeros(*grad.shape[:2], height, width)
     if grad.numel() == 0:
         return x
     if window[0] == 0:
-        return torch.ops.aten._adaptive_avg_pool2d_backward(grad, x)
+        return adaptive_avg_pool2d_backward(grad, x)
     options = _torch_options(window, (height, width), grad.shape[2:])
     return torch.ops.aten.avg_pool2d_backward(grad, x, *options, counts_padding, divisor or None)
 
 
-pool_average.outputs(lambda x, window, height, width, *_: _resized(x, height, width, has_channels_last(x)))
-pool_max_backward.outputs(lambda grad, winners, window, *layout: _resized(grad, *layout))
-pool_average_backward.outputs(lambda grad, window, height, width, *rest: _resized(grad, height, width, rest[-1]))
+avg_pool2d_op.outputs(lambda x, window, height, width, *_: _resized(x, height, width, has_channels_last(x)))
+max_pool2d_backward.outputs(lambda grad, winners, window, *layout: _resized(grad, *layout))
+avg_pool2d_backward.outputs(lambda grad, window, height, width, *rest: _resized(grad, height, width, rest[-1]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:
-    x, window, _, _, *ctx.options = inputs
-    ctx.geometry, ctx.channels_last = (window, *x.shape[2:]), has_channels_last(x)
-    if isinstance(output, tuple):
+    ctx.settings = inputs[0].shape, has_channels_last(inputs[0]), inputs[1:]
+    if type(output) is tuple:
         ctx.save_for_backward(output[1])
 
 
-@pool_max.gradient(_save)
+@max_pool2d_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (pool_max_backward(grad, *ctx.saved_tensors, *ctx.geometry, ctx.channels_last),)
+    shape, channels_last, (window, *_) = ctx.settings
+    return (max_pool2d_backward(grad, *ctx.saved_tensors, window, *shape[2:], channels_last),)
 
 
-@pool_average.gradient(_save)
+@avg_pool2d_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (pool_average_backward(grad, *ctx.geometry, *ctx.options, ctx.channels_last),)
+    shape, channels_last, (window, _, _, *options) = ctx.settings
+    return (avg_pool2d_backward(grad, window, *shape[2:], *options, channels_last),)

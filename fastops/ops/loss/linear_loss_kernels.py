@@ -1,4 +1,4 @@
-"""The kernels of linear_cross_entropy. csrc/linear_loss/linear_loss.h explains slopes and summaries."""
+"""The kernels of linear_cross_entropy. csrc/linear_loss/linear_loss.h explains grad_logits and summaries."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def _logits(x: Tensor, weight: Tensor, bias: MaybeTensor, softcap: float) -> Ten
     return softcap * torch.tanh(logits / softcap) if softcap else logits
 
 
-def _cap_slope(z: Tensor, softcap: float) -> Tensor | float:
+def _cap_derivative(z: Tensor, softcap: float) -> Tensor | float:
     return 1 - (z / softcap) ** 2 if softcap else 1.0
 
 
@@ -46,7 +46,7 @@ def _summarize(z: Tensor, target: Tensor, class_weight: MaybeTensor, *options: A
     weights = z.new_ones(classes) if class_weight is None else widen(class_weight)
     on_target, spread = (1 - smoothing) * weights[labels], smoothing / classes * weights
     reference, z_target = z.amax(1, keepdim=True), z.gather(1, labels)
-    # The target stays out of the sum, so that a confident token's loss and slopes do not cancel.
+    # The target stays out of the sum, so that a confident token's loss and gradient do not cancel.
     power, others = (z_target - reference).exp(), (z - reference).exp().scatter_(1, labels, 0).sum(1, keepdim=True)
     log_total = (others + (z_target - reference).expm1()).log1p()
     lse = reference + log_total
@@ -55,16 +55,16 @@ def _summarize(z: Tensor, target: Tensor, class_weight: MaybeTensor, *options: A
         loss += ((reference - z + log_total) * spread).sum(1, keepdim=True)
     further_mass = spread.sum() + 2 * z_loss * lse
     per_power = (on_target + further_mass) / (others + power)
-    target_slope = (further_mass * power - on_target * others) / (others + power) - spread[labels]
-    summaries = torch.cat([reference, per_power, target_slope * _cap_slope(z_target, softcap), counts], 1)
+    grad_target = (further_mass * power - on_target * others) / (others + power) - spread[labels]
+    summaries = torch.cat([reference, per_power, grad_target * _cap_derivative(z_target, softcap), counts], 1)
     return torch.where(counts, loss, 0)[:, 0], torch.where(counts, summaries, 0)
 
 
-def _slopes(z: Tensor, summaries: Tensor, target: Tensor, spread: Tensor | float, softcap: float) -> Tensor:
-    reference, per_power, target_slope, counts = summaries.split(1, 1)
-    slopes = (per_power * (z - reference).exp() - spread) * _cap_slope(z, softcap)
+def _grad_logits(z: Tensor, summaries: Tensor, target: Tensor, spread: Tensor | float, softcap: float) -> Tensor:
+    reference, per_power, grad_target, counts = summaries.split(1, 1)
+    grad_logits = (per_power * (z - reference).exp() - spread) * _cap_derivative(z, softcap)
     is_target = target[:, None] == torch.arange(z.shape[1], device=z.device)
-    return torch.where(counts == 0, 0, torch.where(is_target, target_slope, slopes))
+    return torch.where(counts == 0, 0, torch.where(is_target, grad_target, grad_logits))
 
 
 def _spread(class_weight: MaybeTensor, smoothing: float, classes: slice, vocabulary: int) -> Tensor | float:
@@ -73,11 +73,13 @@ def _spread(class_weight: MaybeTensor, smoothing: float, classes: slice, vocabul
 
 @kernel(
     "linear_loss",
-    "(Tensor(a!) losses, Tensor(b!) summaries, Tensor(c!)? slopes, Tensor(d!)? row_scales,"
+    "(Tensor(a!) losses, Tensor(b!) summaries, Tensor(c!)? grad_logits, Tensor(d!)? row_scales,"
     f" {PROBLEM_SCHEMA}, float headroom, SymInt workspace_bytes, bool tf32) -> ()",
 )
-def summarize_logits(losses: Tensor, summaries: Tensor, slopes: MaybeTensor, row_scales: Tensor, *rest: Any) -> None:
-    """Writes each token's loss and summary. `slopes * row_scales[:, None]` becomes `headroom` times its slopes."""
+def summarize_logits(
+    losses: Tensor, summaries: Tensor, grad_logits: MaybeTensor, row_scales: Tensor, *rest: Any
+) -> None:
+    """Writes each token's loss and summary. `grad_logits * row_scales[:, None]` is the gradient times `headroom`."""
     x, weight, bias, target, class_weight, *options, headroom, workspace_bytes, _ = rest
     smoothing, softcap = options[1:3]
     chunk = max(workspace_bytes // max(len(weight) * x.element_size(), 1), 1)
@@ -85,9 +87,9 @@ def summarize_logits(losses: Tensor, summaries: Tensor, slopes: MaybeTensor, row
         rows = slice(start, start + chunk)
         z = _logits(x[rows], weight, bias, softcap)
         losses[rows], summaries[rows] = _summarize(z, target[rows], class_weight, *options)
-        if slopes is not None:
+        if grad_logits is not None:
             spread = _spread(class_weight, smoothing, slice(None), len(weight))
-            slopes[rows] = headroom * _slopes(z, summaries[rows], target[rows], spread, softcap)
+            grad_logits[rows] = headroom * _grad_logits(z, summaries[rows], target[rows], spread, softcap)
             row_scales[rows] = bias_input(summaries[rows])[:, 0]
 
 
@@ -97,11 +99,11 @@ def summarize_logits(losses: Tensor, summaries: Tensor, slopes: MaybeTensor, row
     " SymInt first_class, SymInt vocabulary, bool tf32) -> ()",
 )
 def logit_gradient_into(out: Tensor, summaries: Tensor, grad: Tensor, factor: MaybeTensor, *rest: Any) -> None:
-    """The slopes times `grad * factor`. The weight and bias are those of the classes from `first_class` on."""
+    """The logits' gradient times `grad * factor`. The weight and bias start at `first_class`."""
     x, weight, bias, target, class_weight, _, smoothing, softcap, _, first_class, vocabulary, _ = rest
     spread = _spread(class_weight, smoothing, slice(first_class, first_class + len(weight)), vocabulary)
-    slopes = _slopes(_logits(x, weight, bias, softcap), summaries, target - first_class, spread, softcap)
-    out.copy_(slopes * _times_upstream(bias_input(summaries), grad, factor))
+    grad_logits = _grad_logits(_logits(x, weight, bias, softcap), summaries, target - first_class, spread, softcap)
+    out.copy_(grad_logits * _times_upstream(bias_input(summaries), grad, factor))
 
 
 def _logit_flops(*arguments: Any) -> int:

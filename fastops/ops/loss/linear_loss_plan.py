@@ -42,13 +42,13 @@ def default_workspace(x: Tensor, weight: Tensor) -> int:
     return max(_DEFAULT_BYTES, _DEFAULT_TOKENS * _token_bytes(x, weight)) + _weight_gradient_bytes(x, weight)
 
 
-def choose_strategy(x: Tensor, weight: Tensor, needs: list[bool], is_scalar: bool, workspace_bytes: int) -> str:
+def choose_strategy(x: Tensor, weight: Tensor, needs: list[bool], may_be_early: bool, workspace_bytes: int) -> str:
     if not any(needs):
         return RECOMPUTE
-    # Kept slopes get their upstream gradient through x, and in float16 that product would underflow.
+    # A kept grad_logits gets its upstream gradient through x, and in float16 that product would underflow.
     if x.dtype != torch.float16 and x.shape[0] * _token_bytes(x, weight) <= workspace_bytes:
         return KEEP
-    if is_scalar and _early_tokens(x, weight, needs, workspace_bytes) >= min(x.shape[0], FEWEST_EARLY_TOKENS):
+    if may_be_early and _early_tokens(x, weight, needs, workspace_bytes) >= min(x.shape[0], FEWEST_EARLY_TOKENS):
         return EARLY
     return RECOMPUTE
 

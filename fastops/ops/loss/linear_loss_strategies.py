@@ -1,6 +1,6 @@
 """The loops of linear_cross_entropy's three strategies.
 
-Slopes come in rows that are yet to be scaled. For the gradient of x, the scale is applied to the product's rows; for
+The rows of grad_logits are yet to be scaled. For the gradient of x, the scale is applied to the product's rows; for
 the weight's, to the rows of x. The bias is treated as a weight whose input is 1.
 """
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from fastops.ops.core.copy import copy_into, to_dtype
 from fastops.ops.core.dtypes import MaybeTensor, accumulator
 from fastops.ops.core.layout import empty_if
+from fastops.ops.core.torch_internals import allows_tf32
 from fastops.ops.loss.linear_loss_kernels import (
     SUMMARY_SIZE,
     bias_input,
@@ -20,7 +21,7 @@ from fastops.ops.loss.linear_loss_kernels import (
     summarize_logits,
 )
 from fastops.ops.loss.linear_loss_plan import EARLY, KEEP, chunks, early_chunk, recomputed_block
-from fastops.ops.matrix.gemm import allows_tf32, gemm, gemm_into
+from fastops.ops.matrix.gemm import gemm, gemm_into
 
 
 class Problem(NamedTuple):
@@ -44,8 +45,10 @@ class Problem(NamedTuple):
 
     @property
     def headroom(self) -> float:
-        """Lifts early slopes near 1 / vocabulary out of float16's subnormal range."""
-        return 256.0 if self.x.dtype == torch.float16 and self.class_weight is None else 1.0
+        """Lifts early gradients near 1 / vocabulary out of float16's subnormal range. Only z_loss takes one over 1."""
+        if self.x.dtype != torch.float16 or self.class_weight is not None:
+            return 1.0
+        return 2.0**8 if self.z_loss else 2.0**15
 
 
 class Gradients(NamedTuple):
@@ -59,10 +62,10 @@ class Notes(NamedTuple):
 
     summaries: Tensor
     row_scales: Tensor
-    slopes: Tensor
+    grad_logits: Tensor
 
 
-def new_slopes(x: Tensor, tokens: int, classes: int) -> Tensor:
+def new_grad_logits(x: Tensor, tokens: int, classes: int) -> Tensor:
     """Each row starts on a cache line."""
     return x.new_empty_strided((tokens, classes), ((classes + 63) // 64 * 64, 1))
 
@@ -77,7 +80,7 @@ def new_notes(p: Problem, strategy: str, needs: list[bool]) -> tuple[Notes, Grad
     notes = Notes(
         p.x.new_empty((tokens, SUMMARY_SIZE), dtype=wide),
         empty_if(strategy in (KEEP, EARLY), p.x, (tokens,), wide),
-        new_slopes(p.x, tokens, p.weight.shape[0]) if strategy == KEEP else p.x.new_empty(0),
+        new_grad_logits(p.x, tokens, p.weight.shape[0]) if strategy == KEEP else p.x.new_empty(0),
     )
     return notes, new_gradients(p, [needed and strategy == EARLY for needed in needs], wide, wide, wide)
 
@@ -85,27 +88,27 @@ def new_notes(p: Problem, strategy: str, needs: list[bool]) -> tuple[Notes, Grad
 def run_early(p: Problem, losses: Tensor, notes: Notes, sums: Gradients, needs: list[bool], workspace: int) -> None:
     """Forward, with the gradients of the sum of the losses, times the headroom. The rows of x's are not yet scaled."""
     tf32, chunk = allows_tf32(), early_chunk(p.x, p.weight, needs, workspace)
-    memory = new_slopes(p.x, chunk, p.weight.shape[0])
+    memory = new_grad_logits(p.x, chunk, p.weight.shape[0])
     for tokens in chunks(p.x.shape[0], chunk):
-        part, slopes = p.of_tokens(tokens), memory[: tokens.stop - tokens.start]
+        part, grad_logits = p.of_tokens(tokens), memory[: tokens.stop - tokens.start]
         summaries, row_scales = notes.summaries[tokens], notes.row_scales[tokens]
-        summarize_logits(losses[tokens], summaries, slopes, row_scales, *part, p.headroom, workspace, tf32)
+        summarize_logits(losses[tokens], summaries, grad_logits, row_scales, *part, p.headroom, workspace, tf32)
         if needs[0]:
-            gemm_into(sums.x[tokens], slopes, p.weight, None, False, tf32)
+            gemm_into(sums.x[tokens], grad_logits, p.weight, None, False, tf32)
         for total, inputs in _parameter_products(sums, needs, part.x, summaries):
             scaled = scale_rows(inputs, row_scales, None, None, 1.0, p.x.dtype)
-            gemm_into(total, slopes.t(), scaled, None, tokens.start > 0, tf32)
+            gemm_into(total, grad_logits.t(), scaled, None, tokens.start > 0, tf32)
 
 
-def from_kept_slopes(
+def from_kept_grad_logits(
     p: Problem, notes: Notes, grad: Tensor, factor: MaybeTensor, needs: list[bool], weight_dtype: torch.dtype
 ) -> Gradients:
     tf32, wide = allows_tf32(), accumulator(p.x.dtype)
     scaling = (notes.row_scales, grad, factor, 1.0, p.x.dtype)
-    grad_x = scale_rows(gemm(notes.slopes, p.weight, wide, tf32), *scaling) if needs[0] else p.x.new_empty(0)
+    grad_x = scale_rows(gemm(notes.grad_logits, p.weight, wide, tf32), *scaling) if needs[0] else p.x.new_empty(0)
     grads = new_gradients(p, [False, *needs[1:]], wide, weight_dtype, wide)
     for total, inputs in _parameter_products(grads, needs, p.x, notes.summaries):
-        gemm_into(total, notes.slopes.t(), scale_rows(inputs, *scaling), None, False, tf32)
+        gemm_into(total, notes.grad_logits.t(), scale_rows(inputs, *scaling), None, False, tf32)
     return grads._replace(x=grad_x)
 
 
@@ -120,7 +123,7 @@ def recompute(
 ) -> Gradients:
     tf32, wide, vocabulary = allows_tf32(), accumulator(p.x.dtype), p.weight.shape[0]
     block = recomputed_block(p.x, p.weight, workspace)
-    memory, token_chunks = new_slopes(p.x, *block), chunks(p.x.shape[0], block[0])
+    memory, token_chunks = new_grad_logits(p.x, *block), chunks(p.x.shape[0], block[0])
     grads = new_gradients(p, needs, wide, weight_dtype, wide)
     # Several chunks of tokens add up in the wide dtype, for one block's classes at a time.
     rounds_late = needs[1] and len(token_chunks) > 1 and weight_dtype != wide
@@ -129,13 +132,15 @@ def recompute(
         head, count = p.of_classes(classes), classes.stop - classes.start
         sums = Gradients(grads.x, slab[:count] if rounds_late else grads.weight[classes], grads.bias[classes])
         for tokens in token_chunks:
-            part, slopes = head.of_tokens(tokens), memory[: tokens.stop - tokens.start, :count]
+            part, grad_logits = head.of_tokens(tokens), memory[: tokens.stop - tokens.start, :count]
             upstream = grad[tokens] if grad.dim() else grad
-            logit_gradient_into(slopes, summaries[tokens], upstream, factor, *part, classes.start, vocabulary, tf32)
+            logit_gradient_into(
+                grad_logits, summaries[tokens], upstream, factor, *part, classes.start, vocabulary, tf32
+            )
             if needs[0]:
-                gemm_into(sums.x[tokens], slopes, head.weight, None, classes.start > 0, tf32)
+                gemm_into(sums.x[tokens], grad_logits, head.weight, None, classes.start > 0, tf32)
             for total, inputs in _parameter_products(sums, needs, part.x, summaries[tokens]):
-                gemm_into(total, slopes.t(), to_dtype(inputs, p.x.dtype), None, tokens.start > 0, tf32)
+                gemm_into(total, grad_logits.t(), to_dtype(inputs, p.x.dtype), None, tokens.start > 0, tf32)
         if rounds_late:
             copy_into(grads.weight[classes], sums.weight)
     return grads
@@ -144,6 +149,6 @@ def recompute(
 def _parameter_products(
     grads: Gradients, needs: list[bool], x: Tensor, summaries: Tensor
 ) -> list[tuple[Tensor, Tensor]]:
-    """For the weight and the bias, where needed: the gradient as a matrix, and what multiplies the slopes."""
+    """For the weight and the bias, where needed: the gradient as a matrix, and what multiplies the logits' gradient."""
     weight = [(grads.weight, x)] if needs[1] else []
     return weight + ([(grads.bias[:, None], bias_input(summaries))] if needs[2] else [])

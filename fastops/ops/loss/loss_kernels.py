@@ -1,7 +1,7 @@
 """The kernels and the options of the losses on class labels."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from fastops.ops.core.checks import check_choice, check_constant, check_mixable, check_shape, complaint
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import MaybeTensor, accumulator, widen
+from fastops.ops.core.plain import check_values
 from fastops.ops.core.registry import kernel
 
 
@@ -53,43 +54,14 @@ def checked_labels(target: Tensor, classes: int, ignore_index: int) -> Tensor:
     """For plain implementations. An ignored label becomes 0."""
     counts = target != ignore_index
     labels = target.long() * counts
-    if (counts & ((labels < 0) | (labels >= classes))).any():
-        raise IndexError(f"fastops: a class label is out of range; expected 0 to {classes - 1}, or {ignore_index}")
+    message = f"fastops: a class label is out of range; expected 0 to {classes - 1}, or {ignore_index}"
+    check_values(counts & ((labels < 0) | (labels >= classes)), message)
     return labels
 
 
 def label_weights(target: Tensor, weight: MaybeTensor, ignore_index: int) -> Tensor:
     valid = target != ignore_index
     return valid if weight is None else weight.index_select(0, target * valid) * valid
-
-
-@kernel(
-    "loss",
-    "(Tensor(a!)? losses, Tensor(b!)? grad, Tensor logits, Tensor target, Tensor? weight,"
-    f" {OPTIONS_SCHEMA}, Tensor? row_scale, Tensor? shared_scale) -> ()",
-)
-def cross_entropy_into(
-    losses: MaybeTensor, grad: MaybeTensor, logits: Tensor, target: Tensor, weight: MaybeTensor, *rest: Any
-) -> None:
-    """Writes each row's loss and its scaled gradient."""
-    ignore_index, smoothing, softcap, z_loss, *scales = rest
-    classes, valid = logits.shape[1], (target != ignore_index)[:, None]
-    labels = checked_labels(target, classes, ignore_index)[:, None]
-    z = softcap * torch.tanh(widen(logits) / softcap) if softcap else widen(logits)
-    log_p, lse = z.log_softmax(1), z.logsumexp(1, keepdim=True)
-    mass = torch.full_like(z, smoothing / max(classes, 1)).scatter_add_(1, labels, torch.full_like(lse, 1 - smoothing))
-    if weight is not None:
-        mass *= weight
-    if losses is not None:
-        loss = -torch.where(mass != 0, mass * log_p, 0).sum(1, keepdim=True) + (z_loss * lse**2 if z_loss else 0)
-        losses.copy_(torch.where(valid, loss, 0)[:, 0])
-    if grad is not None:
-        slope = log_p.exp() * (mass.sum(1, keepdim=True) + 2 * z_loss * lse) - mass
-        if softcap:
-            slope *= 1 - (z / softcap) ** 2
-        for scale in scales:
-            slope *= 1 if scale is None else scale.reshape(-1, 1)
-        grad.copy_(torch.where(valid, slope, 0))
 
 
 @kernel(

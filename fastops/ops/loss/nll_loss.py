@@ -17,41 +17,41 @@ _LABELS_SCHEMA = "Tensor target, Tensor? weight, int ignore_index"
 
 
 @kernel("loss", f"(Tensor x, {_LABELS_SCHEMA}) -> Tensor")
-def picked_losses(x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+def nll_loss_forward(x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     picked = widen(x.gather(1, checked_labels(target, x.shape[1], ignore_index)[:, None])).flatten()
     return torch.where(
         target.flatten() == ignore_index, 0, -picked * label_weights(target.flatten(), weight, ignore_index)
     )
 
 
-picked_losses.cost = Cost(argument_bytes=lambda x, target, *_: bytes_of(target) + target.numel() * x.itemsize)
+nll_loss_forward.cost = Cost(argument_bytes=lambda x, target, *_: bytes_of(target) + target.numel() * x.itemsize)
 
 
 @kernel("loss", f"(Tensor grad, Tensor? factor, {_LABELS_SCHEMA}, SymInt classes, ScalarType dtype) -> Tensor")
-def picked_losses_backward(
+def nll_loss_backward(
     grad: Tensor, factor: Tensor | None, target: Tensor, weight: Tensor | None, ignore_index: int, *rest: Any
 ) -> Tensor:
     (batch, inner), classes = target.shape, rest[0]
-    slopes = -widen(grad) * (1 if factor is None else factor) * label_weights(target.flatten(), weight, ignore_index)
+    grads = -widen(grad) * (1 if factor is None else factor) * label_weights(target.flatten(), weight, ignore_index)
     labels = checked_labels(target, classes, ignore_index)[:, None]
-    return slopes.new_zeros(batch, classes, inner).scatter_(1, labels, slopes.view(labels.shape))
+    return grads.new_zeros(batch, classes, inner).scatter_(1, labels, grads.view(labels.shape))
 
 
 @composite(f"(Tensor x, {_LABELS_SCHEMA}, str reduction, ScalarType dtype) -> (Tensor loss, Tensor factor)")
-def likelihood_loss(
+def nll_loss_op(
     x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    losses = picked_losses(x, target, weight, ignore_index)
+    losses = nll_loss_forward(x, target, weight, ignore_index)
     return finish_losses(losses, merge_dims(target, 0, 2), weight, ignore_index, *rest)
 
 
-picked_losses.outputs(lambda x, target, *_: x.new_empty(target.numel(), dtype=accumulator(x.dtype)))
-picked_losses_backward.outputs(
+nll_loss_forward.outputs(lambda x, target, *_: x.new_empty(target.numel(), dtype=accumulator(x.dtype)))
+nll_loss_backward.outputs(
     lambda grad, factor, target, *rest: grad.new_empty((target.shape[0], rest[-2], target.shape[1]), dtype=rest[-1])
 )
 
 
-@likelihood_loss.outputs
+@nll_loss_op.outputs
 def _(x: Tensor, target: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     each, dtype = rest[-2] == "none", rest[-1]
     return x.new_empty((target.numel(),) if each else (), dtype=dtype), empty_if(not each, x, (), accumulator(x.dtype))
@@ -63,9 +63,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(None if reduction == "none" else output[1], target, weight)
 
 
-@likelihood_loss.gradient(_save)
+@nll_loss_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (picked_losses_backward(grad, *ctx.saved_tensors, *ctx.options),)
+    return (nll_loss_backward(grad, *ctx.saved_tensors, *ctx.options),)
 
 
 def nll_loss(
@@ -89,5 +89,5 @@ def nll_loss(
     reduction = check_reduction(op, reduction, size_average, reduce)
     check_loss_options(op, input, x.shape[1], weight, reduction, ignore_index, 0.0, None, 0.0)
     x, labels = merge_dims(x, 2, x.dim()), merge_dims(labels, 1, labels.dim())
-    loss = likelihood_loss(x, labels, weight, ignore_index, reduction, result_dtype(op, input))[0]
+    loss = nll_loss_op(x, labels, weight, ignore_index, reduction, result_dtype(op, input))[0]
     return loss.view(target.shape) if reduction == "none" else loss

@@ -20,6 +20,7 @@ from fastops.ops.core.copy import contiguous
 from fastops.ops.core.dtypes import accumulator, result_dtype, widen
 from fastops.ops.core.layout import empty_if, empty_like, in_memory_order
 from fastops.ops.core.registry import kernel
+from fastops.ops.elementwise.curves import log1p_exp
 from fastops.ops.rows.reduce import broadcast, sum_to
 
 _COMPARISON_SCHEMA = "Tensor input, Tensor target, Tensor? weight, Tensor? positive_weight, str distance, float beta"
@@ -35,14 +36,13 @@ def _compare(
         results = [error * error, 2 * error, -2 * error]
     elif distance == "smooth_l1":
         near = error.abs() < beta
-        slope = torch.where(near, error / beta, error.sign())
-        results = [torch.where(near, error * slope / 2, error.abs() - beta / 2), slope, -slope]
+        derivative = torch.where(near, error / (beta or 1), error.sign())
+        results = [torch.where(near, error * derivative / 2, error.abs() - beta / 2), derivative, -derivative]
     else:
         positive = 1 if positive_weight is None else widen(positive_weight)
-        tail = (-x.abs()).exp().log1p()
-        if_negative, if_positive = x.relu() + tail, positive * ((-x).relu() + tail)
-        slope = (1 - t) * x.sigmoid() - positive * t * (-x).sigmoid()
-        results = [(1 - t) * if_negative + t * if_positive, slope, if_positive - if_negative]
+        if_negative, if_positive = log1p_exp(x), positive * log1p_exp(-x)
+        derivative = (1 - t) * x.sigmoid() - positive * t * (-x).sigmoid()
+        results = [(1 - t) * if_negative + t * if_positive, derivative, if_positive - if_negative]
     return results if weight is None else [result * weight for result in results]
 
 

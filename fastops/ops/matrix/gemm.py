@@ -8,14 +8,6 @@ from fastops.ops.core.dtypes import widen
 from fastops.ops.core.registry import kernel
 
 
-def allows_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-# What torch.compiler.assume_constant_result does, without its slow import. Dynamo guards on this setting itself.
-allows_tf32._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 @kernel("gemm", "(Tensor a, Tensor b, ScalarType dtype, bool tf32) -> Tensor")
 def gemm(a: Tensor, b: Tensor, dtype: torch.dtype, tf32: bool) -> Tensor:
     return widen(a) @ widen(b)

@@ -1,6 +1,7 @@
 """Matrix products with torch.matmul's semantics."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor
 from fastops.ops.core.checks import broadcast_shape, check_dtype, check_floats, shape_error
 from fastops.ops.core.copy import can_merge, contiguous, to_dtype
 from fastops.ops.core.dtypes import accumulator, matmul_dtype
+from fastops.ops.core.memo import by_signature
 from fastops.ops.core.registry import composite
-from fastops.ops.matrix.gemm import allows_tf32, gemm
+from fastops.ops.core.torch_internals import allows_tf32, reshaped_result
+from fastops.ops.matrix.gemm import gemm
 from fastops.ops.matrix.linear import linear
 from fastops.ops.rows.reduce import sum_to
 
@@ -28,16 +31,18 @@ def _with_two_batch_dims(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @composite("(Tensor a, Tensor b, ScalarType dtype) -> Tensor")
-def batched_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    batch = broadcast_shape("matmul", "the batch of b", b.shape[:-2], a.shape[:-2])
-    a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
+def matmul_op(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    batch: Sequence[int] = a.shape[:-2]
+    if len(batch) + 2 != b.dim() or batch != b.shape[:-2]:
+        batch = broadcast_shape("matmul", "the batch of b", b.shape[:-2], batch)
+        a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
     if len(batch) <= 2:
         return gemm(a, b, dtype, allows_tf32())
     product = gemm(*_with_two_batch_dims(a, b), dtype, allows_tf32())
-    return torch.ops.aten._unsafe_view(product, (*batch, *product.shape[-2:]))
+    return reshaped_result(product, (*batch, *product.shape[-2:]))
 
 
-@batched_product.outputs
+@matmul_op.outputs
 def _(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return a.new_empty((*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), dtype=dtype)
 
@@ -49,16 +54,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.shapes, ctx.dtype = (a.shape, b.shape), a.dtype
 
 
-@batched_product.gradient(_save)
+@matmul_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     a, b = ctx.saved_tensors
     grad = to_dtype(grad, ctx.dtype)
 
     def gradient(left: Tensor, right: Tensor, shape: torch.Size) -> Tensor:
         is_broadcast = math.prod(shape[:-2]) != math.prod(grad.shape[:-2])
-        return sum_to(
-            batched_product(left, right, accumulator(ctx.dtype) if is_broadcast else ctx.dtype), shape, ctx.dtype
-        )
+        return sum_to(matmul_op(left, right, accumulator(ctx.dtype) if is_broadcast else ctx.dtype), shape, ctx.dtype)
 
     return (
         None if b is None else gradient(grad, b.mT, ctx.shapes[0]),
@@ -66,23 +69,33 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     )
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """As `torch.matmul`: batched, broadcast, matrix-vector or dot. A transposed operand is not copied."""
+def _as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    return a.unsqueeze(0) if a.dim() == 1 else a, b.unsqueeze(1) if b.dim() == 1 else b
+
+
+@by_signature
+def _check(a: Tensor, b: Tensor) -> tuple[torch.dtype, bool]:
+    """The dtype of the product, and whether a linear layer serves best: its gradient for `b` is one product, and has
+    the dtype and the order of a weight.
+    """
     check_floats("matmul", 2, a=a, b=b)
     for name, operand in (("a", a), ("b", b)):
         if operand.dim() == 0:
             raise shape_error("matmul", name, operand, "at least one dimension")
     dtype = matmul_dtype(a)
     check_dtype("matmul", "b", matmul_dtype(b), dtype)
-    left, right = a.unsqueeze(0) if a.dim() == 1 else a, b.unsqueeze(1) if b.dim() == 1 else b
+    left, right = _as_matrices(a, b)
     if right.shape[-2] != left.shape[-1]:
         raise shape_error("matmul", "b", b, f"an inner size of {left.shape[-1]}, like that of a")
     broadcast_shape("matmul", "the batch of b", right.shape[:-2], left.shape[:-2])
+    is_plain = left.dim() == 2 and right.dtype == dtype and right.is_contiguous()
+    return dtype, right.dim() == 2 and not is_plain and can_merge(left, 0, left.dim() - 1)
 
-    if right.dim() == 2 and can_merge(left, 0, left.dim() - 1):
-        product = linear(left, right.t())  # One product, and one for b's gradient.
-    else:
-        product = batched_product(to_dtype(left, dtype), to_dtype(right, dtype), dtype)
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """As `torch.matmul`: batched, broadcast, matrix-vector or dot. A transposed operand is not copied."""
+    (dtype, is_linear), (left, right) = _check(a, b), _as_matrices(a, b)
+    product = linear(left, right.t()) if is_linear else matmul_op(to_dtype(left, dtype), to_dtype(right, dtype), dtype)
     if a.dim() == 1:
         product = product.squeeze(-2)
     return product.squeeze(-1) if b.dim() == 1 else product

@@ -8,33 +8,35 @@ from torch import Tensor
 from fastops.ops.core.checks import check_floats, check_indices, complaint, shape_error
 from fastops.ops.core.cost import Cost
 from fastops.ops.core.dtypes import widen
-from fastops.ops.core.gradients import checked_gradients
-from fastops.ops.core.registry import kernel
+from fastops.ops.core.registry import autograd_node, kernel
+from fastops.ops.elementwise.arithmetic import add_op
 
 
 @kernel("embedding", "(Tensor ids, Tensor table, SymInt padding_id, bool scale_by_frequency) -> Tensor")
-def look_up(ids: Tensor, table: Tensor, padding_id: int, scale_by_frequency: bool) -> Tensor:
+def embedding_op(ids: Tensor, table: Tensor, padding_id: int, scale_by_frequency: bool) -> Tensor:
     return table.index_select(0, ids.flatten()).view(*ids.shape, table.shape[1])
 
 
 @kernel("embedding", "(Tensor grad, Tensor ids, SymInt rows, SymInt padding_id, bool scale_by_frequency) -> Tensor")
-def look_up_backward(grad: Tensor, ids: Tensor, rows: int, padding_id: int, scale_by_frequency: bool) -> Tensor:
+def embedding_backward(grad: Tensor, ids: Tensor, rows: int, padding_id: int, scale_by_frequency: bool) -> Tensor:
     ids, grad = ids.flatten(), widen(grad).reshape(ids.numel(), grad.shape[-1])
-    total = grad.new_zeros(rows, grad.shape[1]).index_add_(0, ids, grad)
+    total = grad.new_zeros(rows, grad.shape[1]).index_add(0, ids, grad)
     if padding_id >= 0:
         total[padding_id] = 0
     return total / torch.bincount(ids, minlength=rows).clamp(min=1)[:, None] if scale_by_frequency else total
 
 
 @kernel("embedding", "(Tensor(a!) table, Tensor rows, Tensor ids) -> ()")
-def add_to_rows_(table: Tensor, rows: Tensor, ids: Tensor) -> None:
-    table += look_up_backward.body(rows, ids, len(table), -1, False)
+def embedding_backward_accumulate(table: Tensor, rows: Tensor, ids: Tensor) -> None:
+    table += embedding_backward.body(rows, ids, len(table), -1, False)
 
 
-look_up.outputs(lambda ids, table, *_: table.new_empty((*ids.shape, table.shape[1])))
-look_up_backward.outputs(lambda grad, ids, rows, *_: grad.new_empty((rows, grad.shape[-1])))
-look_up.cost = Cost(argument_bytes=lambda ids, table, *_: ids.nbytes + ids.numel() * table.shape[1] * table.itemsize)
-add_to_rows_.cost = Cost(argument_bytes=lambda table, rows, ids: ids.nbytes + 3 * rows.nbytes)
+embedding_op.outputs(lambda ids, table, *_: table.new_empty((*ids.shape, table.shape[1])))
+embedding_backward.outputs(lambda grad, ids, rows, *_: grad.new_empty((rows, grad.shape[-1])))
+embedding_op.cost = Cost(
+    argument_bytes=lambda ids, table, *_: ids.nbytes + ids.numel() * table.shape[1] * table.itemsize
+)
+embedding_backward_accumulate.cost = Cost(argument_bytes=lambda table, rows, ids: ids.nbytes + 3 * rows.nbytes)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -43,28 +45,29 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(ids)
 
 
-@look_up.gradient(_save)
+@embedding_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-    return None, look_up_backward(grad, *ctx.saved_tensors, ctx.rows, *ctx.options)
+    return None, embedding_backward(grad, *ctx.saved_tensors, ctx.rows, *ctx.options)
 
 
-class FastopsTiedLookUp(torch.autograd.Function):
-    """Gives the rows, and an alias of the table for a tied output layer.
+def _tied_forward(ctx: Any, ids: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    ctx.save_for_backward(ids)
+    ctx.is_differentiated_twice = False
+    return embedding_op(ids, table, -1, False), table.detach()
 
-    Backward adds the rows' gradient to the alias's in place, which spares two passes over the table. So the alias must
-    go to one op alone, whose gradient for it is contiguous and belongs to nothing else.
-    """
 
-    @staticmethod
-    def forward(ctx: Any, ids: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(ids)
-        return look_up.without_gradient(ids, table, -1, False), table.detach()
+def _tied_backward(ctx: Any, grad_rows: Tensor, grad_table: Tensor) -> tuple[None, Tensor]:
+    (ids,) = ctx.saved_tensors
+    if torch.is_grad_enabled() or not grad_table.is_contiguous() or ctx.is_differentiated_twice:
+        ctx.is_differentiated_twice = True  # From now on the gradient may have several owners.
+        return None, add_op(grad_table, embedding_backward(grad_rows, ids, len(grad_table), -1, False))
+    embedding_backward_accumulate(grad_table, grad_rows, ids)
+    return None, grad_table
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
-        of_rows, of_table = checked_gradients("embedding", grads)
-        add_to_rows_(of_table, of_rows, *ctx.saved_tensors)
-        return None, of_table
+
+# Gives the rows, and an alias of the table for a tied output layer. Backward adds the rows' gradient to the alias's in
+# place, which spares two passes over the table. So the alias must go to one op, whose gradient for it is its own.
+tied_embedding = autograd_node("tied_embedding", _tied_forward, _tied_backward)
 
 
 def embedding(
@@ -88,4 +91,4 @@ def embedding(
     rows = weight.shape[0]
     if padding_idx is not None and not -rows <= padding_idx < rows:
         raise ValueError(complaint("embedding", "padding_idx", padding_idx, f"{-rows} to {rows - 1}"))
-    return look_up(input, weight, -1 if padding_idx is None else padding_idx % rows, scale_grad_by_freq)
+    return embedding_op(input, weight, -1 if padding_idx is None else padding_idx % rows, scale_grad_by_freq)

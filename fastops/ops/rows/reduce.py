@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from fastops.ops.core.checks import check_dim, check_float_dtype, check_floats, complaint, shape_error
-from fastops.ops.core.copy import convert, to_dtype
+from fastops.ops.core.copy import cast_op, to_dtype
 from fastops.ops.core.dtypes import HALF_DTYPES, result_dtype, widen
 from fastops.ops.core.layout import empty_like
+from fastops.ops.core.memo import by_signature
 from fastops.ops.core.registry import composite, kernel
 
 Dims = int | Sequence[int] | None
@@ -26,24 +27,24 @@ def _reduced_shape(x: Tensor, dims: int) -> list[int]:
 
 
 @kernel("reduce", "(Tensor x, int dims, SymInt divisor, ScalarType dtype) -> Tensor")
-def sum_over(x: Tensor, dims: int, divisor: int, dtype: torch.dtype) -> Tensor:
+def sum_op(x: Tensor, dims: int, divisor: int, dtype: torch.dtype) -> Tensor:
     return (widen(x).sum(_listed(x, dims), keepdim=True) if dims else widen(x)) / divisor
 
 
 @kernel("reduce", "(Tensor x, int dims) -> Tensor")
-def max_over(x: Tensor, dims: int) -> Tensor:
+def amax_op(x: Tensor, dims: int) -> Tensor:
     return x.amax(_listed(x, dims), keepdim=True) if dims else x
 
 
 @kernel("reduce", "(Tensor grad, Tensor x, Tensor maximum, int dims) -> Tensor")
-def max_over_backward(grad: Tensor, x: Tensor, maximum: Tensor, dims: int) -> Tensor:
+def amax_backward(grad: Tensor, x: Tensor, maximum: Tensor, dims: int) -> Tensor:
     marks = x == maximum
     return marks * (widen(grad) / marks.sum_to_size(maximum.shape))
 
 
-sum_over.outputs(lambda x, dims, divisor, dtype: x.new_empty(_reduced_shape(x, dims), dtype=dtype))
-max_over.outputs(lambda x, dims: x.new_empty(_reduced_shape(x, dims)))
-max_over_backward.outputs(lambda grad, x, *_: empty_like(x))
+sum_op.outputs(lambda x, dims, divisor, dtype: x.new_empty(_reduced_shape(x, dims), dtype=dtype))
+amax_op.outputs(lambda x, dims: x.new_empty(_reduced_shape(x, dims)))
+amax_backward.outputs(lambda grad, x, *_: empty_like(x))
 
 
 def _save_for_sum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -51,9 +52,9 @@ def _save_for_sum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.shape, ctx.dtype = x.shape, x.dtype
 
 
-@sum_over.gradient(_save_for_sum)
+@sum_op.gradient(_save_for_sum)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    each = to_dtype(grad, ctx.dtype) if ctx.divisor == 1 else sum_over(grad, 0, ctx.divisor, ctx.dtype)
+    each = to_dtype(grad, ctx.dtype) if ctx.divisor == 1 else sum_op(grad, 0, ctx.divisor, ctx.dtype)
     return (each.expand(ctx.shape),)
 
 
@@ -62,22 +63,22 @@ def _save_for_max(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(x, output)
 
 
-@max_over.gradient(_save_for_max)
+@amax_op.gradient(_save_for_max)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (max_over_backward(grad, *ctx.saved_tensors, ctx.dims),)
+    return (amax_backward(grad, *ctx.saved_tensors, ctx.dims),)
 
 
 def sum_to(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Undoes a broadcast from `shape`, rounding once."""
     padded = [1] * (x.dim() - len(shape)) + list(shape)
     dims = builtins.sum(1 << dim for dim in range(x.dim()) if padded[dim] != x.shape[dim])
-    return (sum_over(x, dims, 1, dtype) if dims else to_dtype(x, dtype)).reshape(shape)
+    return (sum_op(x, dims, 1, dtype) if dims else to_dtype(x, dtype)).reshape(shape)
 
 
 @composite("(Tensor x, SymInt[] shape) -> Tensor")
 def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
     """`x.expand(shape)` as a copy, whose gradient is our sum rather than torch's."""
-    return convert.without_gradient(x.expand(shape), x.dtype, True)
+    return cast_op(x.expand(shape), x.dtype, True)
 
 
 broadcast.outputs(lambda x, shape: x.new_empty(shape))
@@ -104,20 +105,27 @@ def _mask(op: str, x: Tensor, dim: Dims) -> int:
     return mask & every or every
 
 
-def _shaped(y: Tensor, dims: int, keepdim: bool) -> Tensor:
-    return y if keepdim else y.view([y.shape[dim] for dim in range(y.dim()) if not dims >> dim & 1])
+def _kept_shape(x: Tensor, dims: int) -> tuple[int, ...]:
+    return tuple([size for dim, size in enumerate(x.shape) if not dims >> dim & 1])
 
 
-def _sum(op: str, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+@by_signature
+def _check_sum(op: str, x: Tensor, dim: Dims, dtype: torch.dtype | None) -> tuple[Any, ...]:
+    """The dtype in which `x` is read, the shape without the summed dimensions, and the op's arguments."""
     check_floats(op, input=x)
     dims = _mask(op, x, dim)
     # Autocast treats sum as it treats softmax, and leaves mean alone.
     dtype = dtype or (result_dtype("softmax.int", x) if op == "sum" else x.dtype)
     check_float_dtype(op, "dtype", dtype)
-    if not (x.dtype in HALF_DTYPES and dtype == torch.float32):
-        x = to_dtype(x, dtype)
     divisor = 1 if op == "sum" else math.prod([x.shape[dim] for dim in _listed(x, dims)])
-    return _shaped(sum_over(x, dims, divisor, dtype), dims, keepdim)
+    is_widened = x.dtype in HALF_DTYPES and dtype == torch.float32
+    return x.dtype if is_widened else dtype, _kept_shape(x, dims), dims, divisor, dtype
+
+
+def _sum(op: str, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    read_as, shape, dims, divisor, dtype = _check_sum(op, x, dim, dtype)
+    y = sum_op(to_dtype(x, read_as), dims, divisor, dtype)
+    return y if keepdim else y.view(shape)
 
 
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -136,4 +144,5 @@ def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     dims = _mask("amax", input, dim)
     if any([input.shape[dim] == 0 for dim in _listed(input, dims)]):
         raise shape_error("amax", "input", input, "no size of 0 among the reduced dimensions")
-    return _shaped(max_over(input, dims), dims, keepdim)
+    y = amax_op(input, dims)
+    return y if keepdim else y.view(_kept_shape(input, dims))

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastops.ops.core.checks import check_choice, check_dense, check_floats, complaint, shape_error
+from fastops.ops.core.checks import check_choice, check_dense, check_floats, check_layer, complaint, shape_error
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.cost import Cost
 from fastops.ops.core.dtypes import MaybeTensor, matmul_dtype, widen
 from fastops.ops.core.layout import empty_if
 from fastops.ops.core.registry import composite, kernel
 from fastops.ops.elementwise.activation import ACTIVATIONS
-from fastops.ops.matrix.projection import check_layer
 
 MAX_LAYERS, MAX_WIDTH = 8, 128
 
@@ -32,12 +31,12 @@ def _rounded(values: Tensor, like: Tensor) -> Tensor:
 
 
 def _run(x: Tensor, parameters: list[Tensor], activation: str) -> tuple[Tensor, list[tuple[Tensor, Any]]]:
-    """The result, and for each layer its input and the slope of the activation that gave it."""
+    """The result, and for each layer its input and the derivative of the activation that gave it."""
     z, layers = widen(x).reshape(-1, x.shape[-1]), list[tuple[Tensor, Any]]()
     for parameter in parameters:
         if parameter.dim() == 2:
-            hidden, slope = ACTIVATIONS[activation](_rounded(z, x)) if layers else (z, 1)
-            layers.append((_rounded(hidden, x), slope))
+            hidden, derivative = ACTIVATIONS[activation](_rounded(z, x)) if layers else (z, 1)
+            layers.append((_rounded(hidden, x), derivative))
             z = layers[-1][0] @ _rounded(parameter, x).T
         else:
             z = z + _rounded(parameter, x)
@@ -45,7 +44,7 @@ def _run(x: Tensor, parameters: list[Tensor], activation: str) -> tuple[Tensor, 
 
 
 @kernel("narrow_mlp", f"({_NETWORK}) -> Tensor")
-def narrow_forward(x: Tensor, parameters: list[Tensor], activation: str) -> Tensor:
+def narrow_mlp_forward(x: Tensor, parameters: list[Tensor], activation: str) -> Tensor:
     return _run(x, parameters, activation)[0]
 
 
@@ -53,22 +52,24 @@ def narrow_forward(x: Tensor, parameters: list[Tensor], activation: str) -> Tens
     "narrow_mlp",
     f"(Tensor grad, {_NETWORK}, bool wants_x, bool wants_parameters) -> (Tensor grad_x, Tensor grad_parameters)",
 )
-def narrow_backward(grad: Tensor, x: Tensor, parameters: list[Tensor], activation: str, *_: bool) -> tuple[Tensor, ...]:
+def narrow_mlp_backward(
+    grad: Tensor, x: Tensor, parameters: list[Tensor], activation: str, *_: bool
+) -> tuple[Tensor, ...]:
     layers, grad, grads = _run(x, parameters, activation)[1], widen(grad).reshape(-1, grad.shape[-1]), []
     for parameter in reversed(parameters):
         if parameter.dim() == 2:
-            hidden, slope = layers.pop()
+            hidden, derivative = layers.pop()
             grads.append((grad.T @ hidden).flatten())
-            grad = _rounded(grad @ _rounded(parameter, x) * slope, x)
+            grad = _rounded(grad @ _rounded(parameter, x) * derivative, x)
         else:
             grads.append(grad.sum(0))
     return grad.view(x.shape), torch.cat(grads[::-1])
 
 
-narrow_forward.outputs(lambda x, parameters, _: x.new_empty((*x.shape[:-1], parameters[-1].shape[0])))
+narrow_mlp_forward.outputs(lambda x, parameters, _: x.new_empty((*x.shape[:-1], parameters[-1].shape[0])))
 
 
-@narrow_backward.outputs
+@narrow_mlp_backward.outputs
 def _(grad: Tensor, x: Tensor, parameters: list[Tensor], _: str, *wanted: bool) -> tuple[Tensor, Tensor]:
     count = sum(parameter.numel() for parameter in parameters)
     return empty_if(wanted[0], x, x.shape), empty_if(wanted[1], parameters[0], (count,))
@@ -84,17 +85,17 @@ def _backward_flops(grad: Tensor, x: Tensor, parameters: list[Tensor], _: str, w
     return _flops(x, weights if wants_x else weights[1:]) + wants_rest * _flops(x, weights)
 
 
-narrow_forward.cost = Cost(flops=lambda x, parameters, _: _flops(x, _weights(parameters)))
-narrow_backward.cost = Cost(flops=_backward_flops)
+narrow_mlp_forward.cost = Cost(flops=lambda x, parameters, _: _flops(x, _weights(parameters)))
+narrow_mlp_backward.cost = Cost(flops=_backward_flops)
 
 
 # A Function does not look into lists, so every parameter has an argument of its own.
 @composite(f"(Tensor x, str activation, {', '.join(f'Tensor? {name}' for name in _NAMES)}) -> Tensor")
-def narrow_layers(x: Tensor, activation: str, *slots: MaybeTensor) -> Tensor:
-    return narrow_forward(x, [parameter for parameter in slots if parameter is not None], activation)
+def narrow_mlp_op(x: Tensor, activation: str, *slots: MaybeTensor) -> Tensor:
+    return narrow_mlp_forward(x, [parameter for parameter in slots if parameter is not None], activation)
 
 
-narrow_layers.outputs(narrow_layers.body)
+narrow_mlp_op.outputs(narrow_mlp_op.body)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -102,11 +103,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(x, *slots)
 
 
-@narrow_layers.gradient(_save)
+@narrow_mlp_op.gradient(_save)
 def _(ctx: Any, grad: Tensor) -> tuple[MaybeTensor, ...]:
     (x, *slots), (wants_x, _, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
     parameters = [parameter for parameter in slots if parameter is not None]
-    grad_x, flat = narrow_backward(grad, x, parameters, ctx.activation, wants_x, any(wanted))
+    grad_x, flat = narrow_mlp_backward(grad, x, parameters, ctx.activation, wants_x, any(wanted))
     if not any(wanted):
         return (grad_x,)
     pieces = iter(flat.split([parameter.numel() for parameter in parameters]))
@@ -138,4 +139,4 @@ def narrow_mlp(x: Tensor, *parameters: MaybeTensor, activation: str = "relu") ->
     for name, parameter in slots.items():
         if parameter is not None and parameter.dtype != slots["w1"].dtype:
             raise TypeError(complaint(op, f"the dtype of {name}", parameter.dtype, f"{slots['w1'].dtype}, like w1's"))
-    return narrow_layers(to_dtype(x, dtype), activation, *parameters, *[None] * (len(_NAMES) - len(parameters)))
+    return narrow_mlp_op(to_dtype(x, dtype), activation, *parameters, *[None] * (len(_NAMES) - len(parameters)))

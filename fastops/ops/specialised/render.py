@@ -50,7 +50,7 @@ class _Rays:
 
 
 @kernel("render", f"({_RAYS}) -> (Tensor color, Tensor depth, Tensor opacity, Tensor weights)")
-def render_rays(*inputs: Any) -> tuple[Tensor, ...]:
+def volume_render_op(*inputs: Any) -> tuple[Tensor, ...]:
     rays = _Rays(*inputs)
     color, depth = (rays.weights[..., None] * rays.color).sum(-2), (rays.weights * rays.distance).sum(-1)
     return color, depth, -torch.expm1(-rays.thickness.sum(-1)), rays.packed(rays.weights)
@@ -58,41 +58,41 @@ def render_rays(*inputs: Any) -> tuple[Tensor, ...]:
 
 @kernel(
     "render",
-    f"({_RAYS}, Tensor? of_color, Tensor? of_depth, Tensor? of_opacity, Tensor? of_weights, bool wants_density,"
+    f"({_RAYS}, Tensor? grad_pixel, Tensor? grad_depth, Tensor? grad_opacity, Tensor? grad_weights, bool wants_density,"
     " bool wants_color, bool wants_step, bool wants_distance) -> (Tensor, Tensor, Tensor, Tensor)",
 )
-def render_rays_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    rays, distance, of_weights = _Rays(*arguments[:5]), arguments[3], arguments[8]
+def volume_render_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    rays, distance, grad_weights = _Rays(*arguments[:5]), arguments[3], arguments[8]
     zero = rays.weights.new_zeros(1)
-    of_color = zero if arguments[5] is None else widen(arguments[5])[..., None, :]
-    of_depth, of_opacity = (zero if grad is None else widen(grad)[..., None] for grad in arguments[6:8])
-    worth = (of_color * rays.color).sum(-1) + of_depth * rays.distance
-    if of_weights is not None:
-        worth = worth + rays.padded(of_weights)
+    grad_pixel = zero if arguments[5] is None else widen(arguments[5])[..., None, :]
+    grad_depth, grad_opacity = (zero if grad is None else widen(grad)[..., None] for grad in arguments[6:8])
+    worth = (grad_pixel * rays.color).sum(-1) + grad_depth * rays.distance
+    if grad_weights is not None:
+        worth = worth + rays.padded(grad_weights)
     grad_thickness = worth * rays.light_before * torch.exp(-rays.thickness) - _sum_behind(worth * rays.weights)
-    grad_thickness += of_opacity * torch.exp(-rays.thickness.sum(-1, keepdim=True))
-    grad_distance, grad_step = of_depth * rays.weights, grad_thickness * rays.density
+    grad_thickness += grad_opacity * torch.exp(-rays.thickness.sum(-1, keepdim=True))
+    grad_distance, grad_step = grad_depth * rays.weights, grad_thickness * rays.density
     if distance is None:
         grad_step += _sum_behind(grad_distance) + grad_distance / 2
-    grads = grad_thickness * rays.step, of_color * rays.weights[..., None], grad_step, grad_distance
+    grads = grad_thickness * rays.step, grad_pixel * rays.weights[..., None], grad_step, grad_distance
     return tuple(map(rays.packed, grads))
 
 
-@render_rays.outputs
+@volume_render_op.outputs
 def _(density: Tensor, color: Tensor, step: Tensor, distance: MaybeTensor, offsets: MaybeTensor) -> tuple[Tensor, ...]:
     rays = density.shape[:-1] if offsets is None else (offsets.shape[0] - 1,)
     return tuple(density.new_empty(shape) for shape in ((*rays, color.shape[-1]), rays, rays, density.shape))
 
 
-@render_rays_backward.outputs
+@volume_render_backward.outputs
 def _(density: Tensor, color: Tensor, *others: Any) -> tuple[Tensor, ...]:
     likes = density, color, density, density
     return tuple(empty_if(wanted, like, like.shape) for wanted, like in zip(others[-4:], likes, strict=True))
 
 
-@render_rays.gradient(lambda ctx, inputs, output: ctx.save_for_backward(*inputs), outputs=4)
+@volume_render_op.gradient(lambda ctx, inputs, output: ctx.save_for_backward(*inputs), outputs=4)
 def _(ctx: Any, *grads: MaybeTensor) -> tuple[Tensor, ...]:
-    return render_rays_backward(*ctx.saved_tensors, *grads, *ctx.needs_input_grad[:4])
+    return volume_render_backward(*ctx.saved_tensors, *grads, *ctx.needs_input_grad[:4])
 
 
 def volume_render(
@@ -121,4 +121,4 @@ def volume_render(
     dtypes = [x.dtype for x in inputs if x is not None]
     for name, dtype in zip(("color", "step", "distance"), dtypes[1:], strict=False):
         check_dtype(op, name, dtype, dtypes[0])
-    return render_rays(*inputs, offsets)
+    return volume_render_op(*inputs, offsets)

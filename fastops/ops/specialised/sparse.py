@@ -25,14 +25,14 @@ def _weighted_rows(count: int, targets: Tensor, values: Tensor, source: Tensor, 
 
 
 @kernel("sparse", f"({_OPERANDS}) -> Tensor")
-def csr_product(offsets: Tensor, columns: Tensor, values: Tensor, dense: Tensor) -> Tensor:
+def sparse_mm_op(offsets: Tensor, columns: Tensor, values: Tensor, dense: Tensor) -> Tensor:
     if ((columns < 0) | (columns >= len(dense))).any():
         raise IndexError(complaint(_OP, "a column index", "out of range", f"0 to {len(dense) - 1}"))
     return _weighted_rows(len(offsets) - 1, span_of_each(_OP, offsets, len(values)), values, dense, columns)
 
 
 @kernel("sparse", f"(Tensor grad, {_OPERANDS}, bool wants_values, bool wants_dense) -> (Tensor, Tensor)")
-def csr_product_backward(
+def sparse_mm_backward(
     grad: Tensor, offsets: Tensor, columns: Tensor, values: Tensor, dense: Tensor, wants_values: bool, wants_dense: bool
 ) -> tuple[Tensor | None, ...]:
     rows = span_of_each(_OP, offsets, len(values))
@@ -42,25 +42,25 @@ def csr_product_backward(
     )
 
 
-csr_product.outputs(lambda offsets, columns, values, dense: dense.new_empty((offsets.shape[0] - 1, dense.shape[1])))
+sparse_mm_op.outputs(lambda offsets, columns, values, dense: dense.new_empty((offsets.shape[0] - 1, dense.shape[1])))
 
 
-@csr_product_backward.outputs
+@sparse_mm_backward.outputs
 def _(
     grad: Tensor, offsets: Tensor, columns: Tensor, values: Tensor, dense: Tensor, *wanted: bool
 ) -> tuple[Tensor, ...]:
     return empty_if(wanted[0], values, values.shape), empty_if(wanted[1], dense, dense.shape)
 
 
-csr_product.cost = Cost(flops=lambda offsets, columns, values, dense: 2 * values.numel() * dense.shape[1], operand=3)
-csr_product_backward.cost = Cost(
+sparse_mm_op.cost = Cost(flops=lambda offsets, columns, values, dense: 2 * values.numel() * dense.shape[1], operand=3)
+sparse_mm_backward.cost = Cost(
     flops=lambda grad, offsets, columns, values, dense, *wanted: 2 * values.numel() * dense.shape[1] * sum(wanted)
 )
 
 
-@csr_product.gradient(lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+@sparse_mm_op.gradient(lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return None, None, *csr_product_backward(grad, *ctx.saved_tensors, *ctx.needs_input_grad[2:])
+    return None, None, *sparse_mm_backward(grad, *ctx.saved_tensors, *ctx.needs_input_grad[2:])
 
 
 def _parts_of(matrix: Any, dense: Tensor) -> tuple[Tensor, ...]:
@@ -93,4 +93,4 @@ def sparse_mm(matrix: Tensor | tuple[Tensor, Tensor, Tensor], dense: Tensor) -> 
         raise shape_error(_OP, "crow_indices", offsets, "fewer than 2^31 rows")
     dtype = matmul_dtype(dense)
     check_dtype(_OP, "values", matmul_dtype(values), dtype)
-    return csr_product(offsets, columns, to_dtype(values, dtype), to_dtype(dense, dtype))
+    return sparse_mm_op(offsets, columns, to_dtype(values, dtype), to_dtype(dense, dtype))

@@ -9,7 +9,10 @@ from transformers import activations
 
 from fastops import functional as F
 from fastops import nn
-from fastops.nn.fusable import Part, is_plain, may_fuse, why_not_fused
+from fastops.nn.fusable import Part, is_plain, may_fuse, parameters_of, why_not_fused
+from fastops.ops.core.dtypes import result_dtype
+from fastops.ops.layers.mlp import Weights
+from fastops.ops.matrix.mlp import gated_mlp_with_biases
 from fastops.patching import layers
 from fastops.patching.layers import activation_name, activation_part
 
@@ -42,13 +45,18 @@ def gelu_tanh(self: Any, input: Tensor) -> Tensor:
     return F.gelu(input, "tanh")
 
 
+def relu2(self: Any, input: Tensor) -> Tensor:
+    return F.relu2(F.cast(input, result_dtype("pow.Tensor_Scalar", input)))
+
+
 ACTIVATIONS = {
+    activations.ReLUSquaredActivation: relu2,
     activations.SiLUActivation: silu,
     activations.GELUActivation: gelu,
     activations.GELUTanh: gelu_tanh,
     activations.NewGELUActivation: gelu_tanh,
 }
-layers.ACTIVATIONS.update({silu: "silu", gelu: "gelu", gelu_tanh: "gelu_tanh"})
+layers.ACTIVATIONS.update({relu2: "relu2", silu: "silu", gelu: "gelu", gelu_tanh: "gelu_tanh"})
 
 
 def other_activation(module: Any) -> str | None:
@@ -75,12 +83,8 @@ def gated_parts(mlp: Any) -> list[Part]:
     return linear_parts(mlp, "gate_proj", "up_proj", "down_proj")
 
 
-def has_biases(mlp: Any) -> bool:
-    return any([layer.bias is not None for layer, _ in gated_parts(mlp)])
-
-
-def gated_weights(mlp: Any) -> list[Tensor]:
-    return [layer.weight for layer, _ in gated_parts(mlp)]
+def parameters_in(parts: list[Part]) -> list[Any]:
+    return [parameters_of(layer) for layer, _ in parts]
 
 
 def gate_activation(mlp: Any) -> str | None:
@@ -91,8 +95,8 @@ def gated_mlp(self: Any, x: Tensor) -> Tensor:
     """Between layers that must be called, such as adapters, the gate is still one kernel."""
     activation = activation_name(self.act_fn)
     assert activation
-    if may_fuse(self, gated_parts(self)) and not has_biases(self):
-        return F.gated_mlp(x, *gated_weights(self), activation=activation)
+    if may_fuse(self, parts := gated_parts(self)):
+        return gated_mlp_with_biases(x, Weights(*parameters_in(parts)), activation)
     gate, up = self.gate_proj(x), self.up_proj(x)
     if activation == "relu" or not (
         is_plain(gate) and is_plain(up) and (gate.shape, gate.dtype) == (up.shape, up.dtype)

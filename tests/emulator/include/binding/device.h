@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <cstdio>
 #include <cstring>
 
 #include "common/gpu.h"
@@ -16,8 +17,13 @@ class DeviceScope {
  public:
   explicit DeviceScope(const torch::stable::Tensor&) {}
 
-  // A Hopper so small that persistent kernels loop on small inputs.
-  Gpu gpu() const { return {.capability = 90, .multiprocessors = 4}; }
+  // So small that persistent kernels loop on small inputs. FASTOPS_EMULATED_GPU=86,100 gives another capability than
+  // Hopper's, and so many KB of shared memory.
+  Gpu gpu() const {
+    int capability = 90, kilobytes = 228;
+    if (const char* given = std::getenv("FASTOPS_EMULATED_GPU")) std::sscanf(given, "%d,%d", &capability, &kilobytes);
+    return {.capability = capability, .multiprocessors = 4, .shared_bytes = kilobytes * 1024};
+  }
 
   bool holds(const torch::stable::Tensor& tensor) const { return tensor.is_cpu(); }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/math.cuh"
 #include "common/ptx/sm80.cuh"
 #include "common/runtime/tensor_map.h"
 
@@ -56,28 +57,42 @@ void grow_registers() {}
 inline int rows_in_box(const TensorMap& map) { return map.box_rows * map.box_depths[0] * map.box_depths[1]; }
 
 // Where a row of the box at `at` lies in the tensor, or null if it is out of bounds.
-inline uint16_t* box_row(const TensorMap& map, Coordinates at, int row) {
+inline char* box_row(const TensorMap& map, Coordinates at, int row) {
   const int plane = row / map.box_rows;
   const int in_box[3] = {row % map.box_rows, plane % map.box_depths[0], plane / map.box_depths[0]};
-  auto* data = static_cast<uint16_t*>(const_cast<void*>(map.data));
+  auto* data = static_cast<char*>(const_cast<void*>(map.data));
   for (int dim = 0; dim < 3; ++dim) {
     const int index = at[dim + 1] + in_box[dim] * map.steps[dim];
     if (index < 0 || index >= map.sizes[dim + 1]) return nullptr;
-    data += index * map.strides[dim];
+    data += index * map.strides[dim] * size_of(map.dtype);
   }
   return data;
 }
 
+// Calls visit(in shared memory, in the tensor) for each element of the box. The second is null if it is out of bounds.
+template <typename Visit>
+void each_in_box(char* shared, uint32_t address, const TensorMap& map, Coordinates at, Visit visit) {
+  if (address % 1024) emulator::fail("a TMA box is not aligned for its swizzle");
+  if (map.outermost_size) emulator::fail("four coordinates for a tensor of five dimensions");
+  with_float_type(map.dtype, [&]<typename T>(T) {
+    for (int row = 0; row < rows_in_box(map); ++row) {
+      T* data = reinterpret_cast<T*>(box_row(map, at, row));
+      for (int col = 0; col < int(128 / sizeof(T)); ++col) {
+        visit(*reinterpret_cast<T*>(shared + swizzled(address + 128 * row + sizeof(T) * col)),
+              data && at[0] + col < map.sizes[0] ? data + at[0] + col : nullptr);
+      }
+    }
+  });
+}
+
 // Lands at once, which exposes a stage that was released too early.
 inline void deliver_box(char* shared, uint32_t address, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
-  if (address % 1024) emulator::fail("a TMA box is not aligned for its swizzle");
-  for (int row = 0; row < rows_in_box(map); ++row) {
-    const uint16_t* data = box_row(map, at, row);
-    for (int col = 0; col < 64; ++col) {
-      *reinterpret_cast<uint16_t*>(shared + swizzled(address + 128 * row + 2 * col)) =
-          data && at[0] + col < map.sizes[0] ? data[at[0] + col] : 0;
+  each_in_box(shared, address, map, at, [&]<typename T>(T& place, T* element) {
+    place = element ? *element : T{};
+    if constexpr (std::is_same_v<T, float>) {
+      if (map.rounds_to_tf32) place = __uint_as_float(round_to_tf32(__builtin_bit_cast(uint32_t, place)));
     }
-  }
+  });
   barrier.update(0, -128 * rows_in_box(map));
 }
 
@@ -90,6 +105,23 @@ inline void tma_load_to_pair(void* destination, const TensorMap& map, Coordinate
     deliver_box(emulator::block_of_cluster(rank).shared, shared_address(destination), map, at,
                 *twin_in_block(&barrier, rank));
   }
+}
+
+// The four dimensions at one place of the fifth. They are empty if that is out of bounds.
+inline TensorMap slice_of(TensorMap map, int outermost) {
+  if (!map.outermost_size) emulator::fail("five coordinates for a tensor of four dimensions");
+  if (outermost < 0 || outermost >= map.outermost_size) map.sizes[1] = 0;
+  map.data = static_cast<const char*>(map.data) + outermost * map.outermost_stride * size_of(map.dtype);
+  map.outermost_size = 0;
+  return map;
+}
+
+inline void tma_load_5d(void* destination, const TensorMap& map, Coordinates5 at, Mbarrier& barrier) {
+  tma_load(destination, slice_of(map, at.outermost), at.inner, barrier);
+}
+
+inline void tma_load_5d_to_pair(void* destination, const TensorMap& map, Coordinates5 at, Mbarrier& barrier) {
+  tma_load_to_pair(destination, slice_of(map, at.outermost), at.inner, barrier);
 }
 
 inline void check_range(const void* a, const void* b, int bytes) {
@@ -132,22 +164,25 @@ inline void store_matrices_transposed(uint32_t column_address, const uint32_t (&
 inline void publish_shared_writes() {}
 
 // Reads shared memory only at the wait, and never if the thread exits first.
-inline void tma_store(const TensorMap& map, Coordinates at, const void* source) {
+inline void tma_store(const TensorMap& map, Coordinates at, const void* source, bool adds = false) {
   const uint32_t address = shared_address(source);
-  if (address % 1024) emulator::fail("a TMA box is not aligned for its swizzle");
   emulator::current->queues->stores.add([=] {
-    for (int row = 0; row < rows_in_box(map); ++row) {
-      uint16_t* data = box_row(map, at, row);
-      for (int col = 0; data && col < 64 && at[0] + col < map.sizes[0]; ++col) {
-        data[at[0] + col] =
-            *reinterpret_cast<uint16_t*>(emulator::current->block->shared + swizzled(address + 128 * row + 2 * col));
-      }
-    }
+    each_in_box(emulator::current->block->shared, address, map, at, [=]<typename T>(T& value, T* element) {
+      if (element) *element = adds ? fastops::narrow<T>(fastops::widen(*element) + fastops::widen(value)) : value;
+    });
   });
+}
+
+inline void tma_store_5d(const TensorMap& map, Coordinates5 at, const void* source) {
+  tma_store(slice_of(map, at.outermost), at.inner, source);
 }
 
 inline void tma_store_once(const TensorMap& map, Coordinates at, const void* source) {
   if (elect_one()) tma_store(map, at, source);
+}
+
+inline void tma_add_once(const TensorMap& map, Coordinates at, const void* source) {
+  if (elect_one()) tma_store(map, at, source, true);
 }
 
 inline void bulk_store(void* destination, const void* source, int bytes) {

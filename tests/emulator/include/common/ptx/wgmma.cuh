@@ -32,8 +32,10 @@ float described_element(uint64_t descriptor, int outer, int k) {
   const auto field = [&](int bit) -> uint32_t { return (descriptor >> bit & 0x3fff) << 4; };
   const uint32_t start = field(0), leading = field(16), stride = field(32);
   const uint32_t offset = kTransposed ? outer / 64 * leading + outer % 64 * 2 + k / 8 * stride + k % 8 * 128
-                                      : outer / 8 * stride + outer % 8 * 128 + k * 2;
-  return widen(*reinterpret_cast<const T*>(emulator::current->block->shared + swizzled(start + offset)));
+                                      : outer / 8 * stride + outer % 8 * 128 + k * sizeof(T);
+  const char* place = emulator::current->block->shared + swizzled(start + offset);
+  if constexpr (is_half<T>) return widen(*reinterpret_cast<const T*>(place));
+  return __uint_as_float(*reinterpret_cast<const uint32_t*>(place) & ~0x1fffu);  // TF32 is truncated.
 }
 
 struct LaneRegisters {
@@ -50,7 +52,7 @@ void queue_product(LaneRegisters mine, uint64_t b, bool accumulate, Left left) {
     for (int lane = 0; lane < 32; ++lane) lanes[lane] = *of_lane[lane];
     emulator::current->warp->wgmmas.add([=] {
       float product[16][N] = {}, right[N];
-      for (int k = 0; k < 16; ++k) {
+      for (int k = 0; k < int(32 / sizeof(T)); ++k) {
         for (int n = 0; n < N; ++n) right[n] = described_element<T, kTransposeB>(b, n, k);
         for (int m = 0; m < 16; ++m) {
           const float factor = left(lanes, m, k);

@@ -15,8 +15,10 @@ inline TensorMap make_tensor_map(const Gpu&, const TensorBox& tensor) {
     legal &= tensor.steps[dim] <= 8 && side * tensor.steps[dim] <= 256;
   }
   for (int dim = 0; dim < 4; ++dim) {
-    legal &= tensor.sizes[dim] > 0 && (dim == 0 || tensor.sizes[dim] == 1 || tensor.strides[dim - 1] % 8 == 0);
+    legal &= tensor.sizes[dim] > 0 &&
+             (dim == 0 || tensor.sizes[dim] == 1 || tensor.strides[dim - 1] * size_of(tensor.dtype) % 16 == 0);
   }
+  legal &= tensor.outermost_size <= 1 || tensor.outermost_stride * size_of(tensor.dtype) % 16 == 0;
   if (!legal) throw std::runtime_error("emulator: illegal TMA descriptor");
   return tensor;
 }

@@ -1,0 +1,6 @@
+#include "gemm/sm90.cuh"
+
+namespace fastops::gemm {
+template void launch_sm90<bf16, TileName::wide>(const Gpu&, const Job&);
+template void launch_sm90<bf16, TileName::square>(const Gpu&, const Job&);
+}  // namespace fastops::gemm

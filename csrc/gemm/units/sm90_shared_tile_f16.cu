@@ -1,8 +1,0 @@
-#include "gemm/sm90.cuh"
-
-namespace fastops::gemm {
-template void launch_sm90<f16, TileName::wide>(const Gpu&, const Job&);
-template void launch_sm90<f16, TileName::square>(const Gpu&, const Job&);
-template void launch_sm90<f16, TileName::medium>(const Gpu&, const Job&);
-template void launch_sm90<f16, TileName::thin>(const Gpu&, const Job&);
-}  // namespace fastops::gemm

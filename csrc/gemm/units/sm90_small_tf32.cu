@@ -1,0 +1,6 @@
+#include "gemm/sm90.cuh"
+
+namespace fastops::gemm {
+template void launch_sm90<float, TileName::medium>(const Gpu&, const Job&);
+template void launch_sm90<float, TileName::thin>(const Gpu&, const Job&);
+}  // namespace fastops::gemm

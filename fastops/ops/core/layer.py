@@ -1,0 +1,199 @@
+"""Makes an autograd node and a library op of a fused layer, which is one pair of plain functions:
+
+forward(input, addend, weights, options, wanted) -> (outputs, Saved)
+backward(Saved, *grads) -> Gradients
+
+`addend` is a second tensor with a gradient, such as a residual, or None. `weights` is `Parameters`, or a named tuple of
+them. `options` is a named tuple of all that has no gradient. `Gradients` starts with those of the first three.
+A block is such a pair too, which calls those of its layers. A backward that is given no gradient gives none, so a chain
+needs no branches for its frozen end.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, get_type_hints
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
+
+from fastops.ops.core.dtypes import MaybeDType, MaybeTensor
+from fastops.ops.core.gradients import trained_dtype
+from fastops.ops.core.registry import Operator, autograd_node, library
+from fastops.ops.core.saved import Unsaved, restore_tensors, take_tensors
+from fastops.ops.core.signature import Argument, flattened
+from fastops.ops.core.torch_internals import (
+    any_requires_grad,
+    below_autograd,
+    has_saved_tensors_hooks,
+    is_exporting_to_onnx,
+    is_jit_tracing,
+    is_transformed,
+    retains_graph,
+)
+
+Function = Callable[..., Any]
+
+
+class Parameters(NamedTuple):
+    """As a module holds them; or their gradients."""
+
+    weight: MaybeTensor
+    bias: MaybeTensor = None
+
+
+FROZEN = Parameters(None, None)
+
+
+class NoParameters(NamedTuple):
+    pass
+
+
+class Wanted(NamedTuple):
+    """The dtypes of the gradients that backward is to give. A parameter says for itself whether it is frozen.
+
+    A forward that is given None in place of this has no backward, and saves nothing.
+    """
+
+    input: MaybeDType
+    addend: MaybeDType = None
+
+
+def wanted_after(wanted: Wanted | None, layer: Parameters | None, dtype: torch.dtype) -> Any:
+    """For what follows `layer` in a chain: the gradient of its input, unless all before it is frozen."""
+    if wanted is None or (wanted.input is dtype and wanted.addend is None):
+        return wanted
+    flows = wanted.input or wanted.addend or any(map(trained_dtype, layer or ()))
+    return Wanted(dtype if flows else None)
+
+
+def _leaves(weights: Any) -> Sequence[MaybeTensor]:
+    if type(weights) is Parameters:
+        return weights
+    return [tensor for pair in weights for tensor in ((None, None) if pair is None else pair)]
+
+
+def flat_arguments(x: Tensor, addend: MaybeTensor, weights: Any, options: Any) -> tuple[Any, ...]:
+    """As a layer's op takes them."""
+    return x, addend, *_leaves(weights), *flattened(options)
+
+
+class Node:
+    """A pair, for eager mode.
+
+    What forward saved has no history, which a second derivative needs. So under `create_graph=True`, backward gets what
+    `retrace(saved, weights, options, wanted)` gives. By default that runs forward again, from `saved.input`, on the
+    kernels' plain implementations. It is None for a pair whose backward needs only its arguments and outputs.
+    Outputs after the first `differentiable` have no gradient.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        forward: Function,
+        backward: Function,
+        *,
+        retrace: Function | None = NotImplemented,
+        differentiable: int | None = None,
+    ) -> None:
+        self.name, self.forward, self.backward, self.differentiable = name, forward, backward, differentiable
+        self.retrace = self._forward_again if retrace is NotImplemented else retrace
+        # Compiled autograd takes no bound method.
+        self._apply = autograd_node(name, self._forward, lambda ctx, *grads: self._backward(ctx, *grads))
+
+    def __call__(self, x: Tensor, addend: MaybeTensor, weights: Any, options: Any) -> Any:
+        if is_grad_enabled() and not is_transformed():
+            parameters = _leaves(weights)
+            if any_requires_grad(x, addend, *parameters):
+                return self._apply(x, addend, weights, options, *parameters)
+        return self.forward(x, addend, weights, options, None)[0]
+
+    def _forward(self, ctx: Any, x: Tensor, addend: Any, weights: Any, options: Any, *parameters: MaybeTensor) -> Any:
+        needs = ctx.needs_input_grad
+        wanted = Wanted(x.dtype if needs[0] else None, addend.dtype if needs[1] else None)
+        with below_autograd():
+            outputs, saved = self.forward(x, addend, weights, options, wanted)
+        tensors: list[Tensor] = []
+        skeleton = take_tensors(saved, tensors)
+        replay: Any = None
+        if self.retrace:
+            if has_saved_tensors_hooks() and not all([_is_stored(tensor) for tensor in parameters]):
+                replay = take_tensors((weights, options, wanted), tensors), None
+            else:
+                replay = (weights, options, wanted), Unsaved(parameters)
+        if self.differentiable and len(outputs) > self.differentiable:
+            ctx.mark_non_differentiable(*outputs[self.differentiable :])
+        ctx.state = skeleton, replay
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    def _backward(self, ctx: Any, *grads: MaybeTensor) -> tuple[MaybeTensor, ...]:
+        needs = ctx.needs_input_grad
+        if grads[0] is None and all([grad is None for grad in grads]):
+            return (None,) * len(needs)
+        tensors, (skeleton, replay) = iter(ctx.saved_tensors), ctx.state
+        saved = restore_tensors(skeleton, tensors)
+        if is_grad_enabled():
+            gradients = self.backward(self._retraced(saved, tensors, *replay) if replay else saved, *grads)
+        else:
+            with below_autograd():
+                gradients = self.backward(saved, *grads)
+        if not retains_graph():
+            ctx.state = None
+        return gradients[0], gradients[1] if needs[1] else None, None, None, *_leaves(gradients[2])
+
+    def _retraced(self, saved: Any, tensors: Any, arguments: Any, unsaved: Unsaved | None) -> Any:
+        assert self.retrace
+        if unsaved is None:
+            return self.retrace(saved, *restore_tensors(arguments, tensors))
+        unsaved.unchanged(self.name)
+        return self.retrace(saved, *arguments)
+
+    def _forward_again(self, saved: Any, weights: Any, options: Any, wanted: Wanted) -> Any:
+        """A pair leaves out its input only if nothing that it saved depends on a tensor with a gradient."""
+        return saved if saved.input is None else self.forward(saved.input, None, weights, options, wanted)[1]
+
+
+def _is_stored(tensor: MaybeTensor) -> bool:
+    """Otherwise it was computed, and checkpointing or offloading means to free it."""
+    return tensor is None or type(tensor) is torch.nn.Parameter
+
+
+class Layer(Node):
+    """A pair that is also the op `fastops::<name>`, whose schema comes from the annotations of its forward.
+
+    torch.export and torch.jit.trace keep the op. For training, torch.compile traces through it to the kernels of both
+    passes.
+    """
+
+    def __init__(self, name: str, forward: Function, backward: Function, **options: Any) -> None:
+        super().__init__(name, forward, backward, **options)
+        *hints, _, (_, result) = get_type_hints(forward).items()
+        self._arguments = [Argument(hint, name if place < 2 else "") for place, (name, hint) in enumerate(hints)]
+        self._has_one_output = result.__args__[0] is Tensor
+        schema = ", ".join([entry for argument in self._arguments for entry in argument.schema()])
+        signature = f"({schema}) -> {'Tensor' if self._has_one_output else 'Tensor[]'}"
+        self.operator = Operator(name, self._infer, signature, None)
+        self.operator.outputs(self._infer)
+        library.impl(name, self._autograd_kernel, "Autograd")
+
+    def __call__(self, x: Tensor, addend: MaybeTensor, weights: Any, options: Any) -> Any:
+        if is_compiling() or is_jit_tracing():
+            if is_exporting_to_onnx():
+                return self.forward(x, addend, weights, options, None)[0]
+            return self.operator.op(*flat_arguments(x, addend, weights, options))
+        return Node.__call__(self, x, addend, weights, options)
+
+    def _nested(self, flat: tuple[Any, ...]) -> list[Any]:
+        values = iter(flat)
+        return [argument.read(values) for argument in self._arguments]
+
+    def _infer(self, *flat: Any) -> Any:
+        with torch.no_grad():
+            return self.forward(*self._nested(flat), None)[0]
+
+    def _autograd_kernel(self, *flat: Any) -> Any:
+        if is_transformed() or (is_grad_enabled() and any_requires_grad(*flat)):
+            return Node.__call__(self, *self._nested(flat))
+        with below_autograd():
+            return self.operator.op(*flat)

@@ -1,0 +1,71 @@
+"""Spares a call the checks that an earlier one like it has passed. They can take longer than a small kernel."""
+
+import functools
+from collections.abc import Callable
+from types import NoneType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from fastops.ops.core.dtypes import autocast_dtype
+from fastops.ops.core.torch_internals import dispatch_mode_count, is_any_autocast_enabled
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_MOST_REMEMBERED = 4096
+_PLAIN = frozenset((Tensor, torch.nn.Parameter))
+_SEQUENCES = frozenset((tuple, list))
+_CONSTANTS = frozenset((NoneType, bool, int, float, str, torch.dtype, torch.Size))
+
+
+@functools.cache
+def _places(kinds: tuple[type, ...]) -> tuple[list[int], list[int]]:
+    """Of the tensors and of the sequences, among arguments of these types."""
+    if not _PLAIN.union(_SEQUENCES, _CONSTANTS).issuperset(kinds):
+        raise TypeError("an argument may have more to it than its value")
+    tensors, sequences = ([i for i, kind in enumerate(kinds) if kind in wanted] for wanted in (_PLAIN, _SEQUENCES))
+    return tensors, sequences
+
+
+def _signature(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """With each constant's type, since 1 equals both 1.0 and True."""
+    kinds = tuple(map(type, args))
+    key, (tensors, sequences) = [*args, kinds], _places(kinds)
+    for place in tensors:
+        x = args[place]
+        key[place] = (*x.shape, *x.stride(), x.dtype, x.device, x.layout)
+    for place in sequences:
+        key[place] = (*args[place], *map(type, args[place]))
+    if tensors and is_any_autocast_enabled():
+        key.append(autocast_dtype(args[tensors[0]]))
+    return tuple(key)
+
+
+def by_signature(check: _F) -> _F:
+    """For a function of constants, of tensors' shapes, strides, dtypes and devices, and of autocast's state.
+
+    It takes positional arguments, and its result holds no tensor. Autocast counts on the first tensor's device.
+    """
+    results: dict[tuple[Any, ...], Any] = {}
+
+    @functools.wraps(check)
+    def remembering(*args: Any) -> Any:
+        if is_compiling() or dispatch_mode_count():  # Selective checkpointing must see the same views each time.
+            return check(*args)
+        try:
+            key = _signature(args)
+            return results[key]
+        except KeyError:
+            pass
+        except (TypeError, RuntimeError):  # An unusual argument, or a tensor without strides.
+            key = ()
+        result = check(*args)
+        if key:
+            if len(results) >= _MOST_REMEMBERED:
+                results.clear()
+            results[key] = result
+        return result
+
+    return remembering  # type: ignore[return-value]

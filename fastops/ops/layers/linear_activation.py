@@ -1,0 +1,38 @@
+"""A linear layer with its activation in the epilogue."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fastops.ops.core.dtypes import MaybeTensor
+from fastops.ops.core.layer import Layer, Parameters, Wanted
+from fastops.ops.core.torch_internals import allows_tf32
+from fastops.ops.elementwise.arithmetic import mul_op
+from fastops.ops.layers import linear
+from fastops.ops.layers.weight import prepare
+from fastops.ops.matrix.linear_kernels import linear_activation_forward
+
+
+class Options(NamedTuple):
+    activation: str
+
+
+class Saved(NamedTuple):
+    input: MaybeTensor
+    linear: linear.Saved
+    derivative: Tensor
+
+
+def forward(
+    x: Tensor, unused: MaybeTensor, parameters: Parameters, options: Options, wanted: Wanted | None
+) -> tuple[Tensor, Saved]:
+    weight, save = prepare(parameters, x.dtype), wanted is not None
+    y, derivative = linear_activation_forward(x, weight.matrix, weight.bias, options.activation, save, allows_tf32())
+    return y, Saved(x, linear.save(None, weight, wanted), derivative)
+
+
+def backward(saved: Saved, grad: Tensor) -> linear.Gradients:
+    return linear.backward(linear.with_input(saved.linear, saved.input), mul_op(grad, saved.derivative))
+
+
+linear_activation = Layer("linear_activation", forward, backward)

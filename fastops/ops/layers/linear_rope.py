@@ -1,0 +1,58 @@
+"""A linear layer on [batch, length, width] with RoPE in its epilogue, for queries and keys, or for stacked QKV."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fastops.ops.core.dtypes import MaybeTensor
+from fastops.ops.core.layer import Layer, Parameters, Wanted
+from fastops.ops.core.torch_internals import allows_tf32
+from fastops.ops.layers import linear
+from fastops.ops.layers.weight import Weight, prepare
+from fastops.ops.matrix.linear_kernels import linear_rope_forward
+from fastops.ops.rows.rope import rope_op
+
+
+class Rope(NamedTuple):
+    """The tables are [1 or batch, length, pairs]. Without them, the layer is plain."""
+
+    cos: MaybeTensor = None
+    sin: MaybeTensor = None
+    heads: int = 0  # that are rotated, from the first
+    head_size: int = 0
+    interleaved: bool = False
+
+
+class Saved(NamedTuple):
+    linear: linear.Saved
+    rope: Rope | None
+
+    @property
+    def input(self) -> MaybeTensor:
+        return self.linear.input
+
+
+def forward(
+    x: Tensor, weight: Weight, rope: Rope, wanted: Wanted | None, *, keeps_input: bool = True
+) -> tuple[Tensor, Saved]:
+    saved = linear.save(x if keeps_input else None, weight, wanted)
+    if rope.cos is None:
+        return linear.forward(x, None, weight, x.dtype, None)[0], Saved(saved, None)
+    return linear_rope_forward(x, weight.matrix, weight.bias, *rope, allows_tf32()), Saved(saved, rope)
+
+
+def backward(saved: Saved, grad: MaybeTensor, *, defer: bool = False) -> linear.Gradients:
+    if saved.rope is not None and grad is not None:
+        cos, sin, heads, head_size, interleaved = saved.rope
+        by_head = grad.unflatten(2, (grad.shape[2] // head_size, head_size))
+        grad = rope_op(by_head, cos, sin, heads, interleaved, True).flatten(2)
+    return linear.backward(saved.linear, grad, defer=defer)
+
+
+def _forward(
+    x: Tensor, unused: MaybeTensor, parameters: Parameters, rope: Rope, wanted: Wanted | None
+) -> tuple[Tensor, Saved]:
+    return forward(x, prepare(parameters, x.dtype), rope, wanted)
+
+
+linear_rope = Layer("linear_rope", _forward, backward)

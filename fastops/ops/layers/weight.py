@@ -1,0 +1,92 @@
+"""A linear layer's parameters, as a product takes them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastops.ops.core.copy import cast_each, cat, to_dtype
+from fastops.ops.core.dtypes import MaybeDType, MaybeTensor, accumulator
+from fastops.ops.core.gradients import trained_dtype
+from fastops.ops.core.layer import Parameters
+from fastops.ops.core.torch_internals import has_gradient_hooks, raw_stream, reaches_every_leaf
+
+
+class Training:
+    """Which gradients a layer's parameters need, by their dtypes, and where the weight's accumulates."""
+
+    __slots__ = ("bias", "is_trained", "leaf", "stored", "weight")
+
+    def __init__(self, weight: MaybeDType, bias: MaybeDType, dtype: torch.dtype, leaf: MaybeTensor = None) -> None:
+        self.stored, self.bias, self.leaf = weight, bias, leaf
+        self.is_trained = weight is not None or bias is not None
+        # A product gives its operands' dtype or float32, so one half type under autocast to the other is cast after.
+        self.weight = weight if weight is None or weight is dtype else accumulator(weight)
+
+    def gradients(self, weight: MaybeTensor, bias: MaybeTensor) -> Parameters:
+        """From the kernel's."""
+        is_done = weight is None or self.stored is None or self.stored is self.weight
+        return Parameters(weight if is_done else to_dtype(weight, self.stored), bias)  # type: ignore[arg-type]
+
+    def existing_gradient(self) -> MaybeTensor:
+        """The weight's `.grad`, if a kernel may add to it in place of autograd, with nothing to tell the difference.
+
+        DDP and FSDP hook autograd's accumulation where Python cannot see it, and streams are ordered by autograd.
+        """
+        leaf = self.leaf
+        total = None if leaf is None else leaf.grad
+        if leaf is None or total is None or torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return None
+        if not reaches_every_leaf() or has_gradient_hooks(leaf):
+            return None
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return None
+        if not leaf.requires_grad or (leaf.is_cuda and raw_stream(leaf.get_device()) != 0):
+            return None
+        is_plain = type(total) is Tensor and total.layout == torch.strided and not total.requires_grad
+        return total if is_plain and total.dtype is self.weight and total.is_contiguous() else None
+
+
+class Weight(NamedTuple):
+    matrix: Tensor  # in the dtype of the product: under autocast, a copy
+    bias: MaybeTensor
+    training: Training
+
+
+def prepare(parameters: Parameters, dtype: torch.dtype, matrix: MaybeTensor = None) -> Weight:
+    """`matrix` is the weight, if it has been cast already."""
+    weight, bias = parameters
+    assert weight is not None
+    leaf = weight if type(weight) is torch.nn.Parameter else None
+    training = Training(trained_dtype(weight), trained_dtype(bias), dtype, leaf)
+    return Weight(to_dtype(weight, dtype) if matrix is None else matrix, bias, training)
+
+
+def prepare_all(layers: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+    """Casts in one launch. A layer that is None stays so."""
+    weights = [layer[0] for layer in layers if layer is not None]
+    is_one_launch = all([weight.dtype is not dtype and weight.is_contiguous() for weight in weights])
+    matrices = iter(cast_each(weights, dtype) if is_one_launch else ())
+    return [layer and prepare(layer, dtype, next(matrices, None)) for layer in layers]
+
+
+def any_trained(layers: Sequence[Weight | None]) -> bool:
+    return any([layer is not None and layer.training.is_trained for layer in layers])
+
+
+def stacked_matrix(weights: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    return cat(list(weights), dtype)
+
+
+def stack(layers: Sequence[Parameters], dtype: torch.dtype) -> Weight:
+    """Layers that share an input, as one. They agree in their dtypes, and in having a bias."""
+    weights, biases = zip(*layers, strict=True)
+    bias = None if biases[0] is None else cat(list(biases), biases[0].dtype)
+    dtypes = [next(filter(None, map(trained_dtype, tensors)), None) for tensors in (weights, biases)]
+    return Weight(stacked_matrix(weights, dtype), bias, Training(dtypes[0], dtypes[1], dtype))
+
+
+def unstack(gradients: Parameters, sizes: list[int]) -> list[Parameters]:
+    parts = [[None] * len(sizes) if total is None else total.split_with_sizes(sizes) for total in gradients]
+    return [Parameters(*pair) for pair in zip(*parts, strict=True)]
