@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ GPU_RUN = {"steps": 1000, "batch": 64, "context_length": 256, "layers": 6, "widt
 CPU_RUN = {"steps": 300, "batch": 16, "context_length": 64, "layers": 2, "width": 96, "heads": 3}
 PEAK_LEARNING_RATE = 1.5e-3
 SHORTEST_TEXT = 200
+OPTIMIZERS = ("adamw", "muon")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -85,6 +87,14 @@ def learning_rate(step: int, steps: int) -> float:
     return PEAK_LEARNING_RATE * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
+def make_optimizer(name: str, model: torch.nn.Module, **options: Any) -> torch.optim.Optimizer:
+    """Muon takes the hidden matrices, and leaves the rest to AdamW. Its updates are scaled to AdamW's size."""
+    options |= {"betas": (0.9, 0.99), "weight_decay": 0.1}
+    if name == "muon":
+        return fastops.optim.MuonAdamW(model, **options)
+    return fastops.optim.AdamW(model.parameters(), **options)
+
+
 def train(
     model: torch.nn.Module,
     tokens: Tensor,
@@ -94,9 +104,10 @@ def train(
     run_dir: Path | None,
     resume: bool,
     alphabet: str = "",
+    optimizer_name: str = "adamw",
 ) -> float:
     """Returns tokens per second, not counting the first of several steps, which may build kernels."""
-    optimizer = fastops.optim.AdamW(model.parameters(), betas=(0.9, 0.99), weight_decay=0.1)
+    optimizer = make_optimizer(optimizer_name, model)
     tokens_per_step = ranks.count() * batch * length
     run = TrainingRun(run_dir, resume=resume, unit="tokens", model=model, optimizer=optimizer)
     resuming.hold_to_data(optimizer, tokens, alphabet)
@@ -104,7 +115,8 @@ def train(
         remaining, timed_steps, start = range(run.step, steps), 0, time.perf_counter()
         progress = tqdm(remaining, "training", steps, unit="step", initial=run.step, disable=not ranks.is_first())
         for step in progress:
-            optimizer.param_groups[0]["lr"] = learning_rate(step, steps)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(step, steps)
             with mixed_precision(tokens.device):
                 loss = model(*random_batch(tokens, batch, length))
             loss.backward()
@@ -145,6 +157,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, metavar="FILE", help="default: Python's own help topics")
     parser.add_argument("--encoding", metavar="NAME", help="of FILE, such as utf-8; default: detected")
     parser.add_argument("--device", metavar="D", help="default: cuda if there is a GPU, otherwise cpu")
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw", help="default: adamw")
     parser.add_argument("--fsdp", action="store_true", help="under torchrun: shard the model; the default is DDP")
     TrainingRun.add_arguments(parser)
     arguments = parser.parse_args()
@@ -163,7 +176,8 @@ def main() -> None:
 
     with ranks.spread(model, shard=arguments.fsdp) as trainee:
         sizes = (arguments.steps or run["steps"], run["batch"], length)
-        speed = train(trainee, corpus.training, *sizes, arguments.run_dir, arguments.resume, "".join(corpus.alphabet))
+        saving = (arguments.run_dir, arguments.resume, "".join(corpus.alphabet))
+        speed = train(trainee, corpus.training, *sizes, *saving, arguments.optimizer)
     print(f"validation loss: {evaluate(model, corpus.validation, length):.3f}")
     print(f"tokens per second: {speed:,.0f}")
     with mixed_precision(device):

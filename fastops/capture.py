@@ -12,7 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fastops.ops.core.checks import complaint
 from fastops.ops.core.torch_internals import pytree
-from fastops.optim.base import MASTER
+from fastops.optim.base import MultiTensorOptimizer
+from fastops.optim.state import MASTER
 
 Stateful = nn.Module | Optimizer | GradScaler | Tensor
 
@@ -20,7 +21,7 @@ _OP = "capture"
 # The first step builds kernels and the optimizer's state. The second is like every later one.
 _WARM_UP_STEPS = 2
 # The state of these starts at zero, so a new one can be made to look unused.
-_REWINDABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
+_REWINDABLE = (MultiTensorOptimizer, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
 
 
 class _State:
@@ -54,6 +55,9 @@ class _State:
 
     def save(self) -> None:
         """The copies wait on the CPU, so that a step which only just fits still does."""
+        for optimizer in self.optimizers:
+            if isinstance(optimizer, MultiTensorOptimizer):  # State that warm-up converted would look new.
+                optimizer._convert_moments()
         held = [*self.tensors, *self.gradients().values(), *[value for _, _, value in self._optimizer_state()]]
         self._values = {x: x.detach().to("cpu", copy=True) for x in held if isinstance(x, Tensor)}
         self._options = [(group, dict(group)) for optimizer in self.optimizers for group in optimizer.param_groups]

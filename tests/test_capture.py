@@ -14,6 +14,8 @@ OPTIMIZERS = {
     "AdamW": lambda p: fastops.optim.AdamW(p, lr=0.01, eps=1e-3, amsgrad=True, max_grad_norm=1.0),
     "SGD": lambda p: fastops.optim.SGD(p, lr=0.01, momentum=0.9, dampening=0.5),
     "RMSprop": lambda p: fastops.optim.RMSprop(p, lr=0.01, eps=1e-3, momentum=0.5),
+    "8-bit AdamW": lambda p: fastops.optim.AdamW(p, lr=0.01, eps=1e-3, state_bits=8),
+    "MuonAdamW": lambda p: fastops.optim.MuonAdamW([{"params": p[:1], "use_muon": True}, {"params": p[1:]}], eps=1e-3),
     "torch's SGD": lambda p: torch.optim.SGD(p, lr=0.01, momentum=0.9),
     "torch's AdamW": lambda p: torch.optim.AdamW(p, lr=0.01, eps=1e-3, fused=True, capturable=p[0].is_cuda),
 }
@@ -61,6 +63,17 @@ def test_replays_equal_eager_steps(name, earlier_steps, zero_first, device):
     assert_same(first.state_dict(), before, 0)
     batches = [batch_for(device) for _ in range(3)]
     assert_same(*[torch.stack([run(*batch) for batch in batches]) for run in (captured, eager)])
+    assert_same(*[model.state_dict() for model in models])
+
+
+def test_state_that_awaits_its_conversion_to_8_bits_is_kept(device):
+    models = [first := small_cnn(device), copy.deepcopy(first)]
+    optimizers = [OPTIMIZERS["AdamW"](model.parameters()) for model in models]
+    step, eager = (step_for(*pair) for pair in zip(models, optimizers, strict=True))
+    step(*(batch := batch_for(device))), eager(*batch)
+    for optimizer in optimizers:
+        optimizer.param_groups[0]["state_bits"] = 8
+    fastops.capture(step, *batch, state=[first, optimizers[0]])(*(batch := batch_for(device))), eager(*batch)
     assert_same(*[model.state_dict() for model in models])
 
 

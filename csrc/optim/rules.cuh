@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/math.cuh"
+#include "common/ptx/quantize.cuh"
 #include "optim/optim.h"
 
 namespace fastops {
@@ -19,8 +20,8 @@ struct Sgd {
   FASTOPS_DEVICE Sgd(const double (&constants)[3], A step, const bool (&has)[kStates])
       : momentum(constants[0]), rate(step == 1 ? 1 : 1 - constants[1]), has_buffer(has[0]), nesterov(constants[2]) {}
 
-  FASTOPS_DEVICE A operator()(A g, A (&state)[kUsedStates]) const {
-    auto& [buffer] = state;
+  FASTOPS_DEVICE A operator()(A g, A (&state)[kStates]) const {
+    A& buffer = state[0];
     if (!has_buffer) return g;
     buffer = momentum * buffer + rate * g;
     return nesterov ? g + momentum * buffer : buffer;
@@ -29,7 +30,8 @@ struct Sgd {
 
 // m = beta1 m + (1 - beta1) g;  v = beta2 v + (1 - beta2) g^2
 // direction = m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
-template <typename A>
+// With coarse state an exact root would be wasted, and memory would not hide its cost.
+template <typename A, bool kIsCoarse = false>
 struct Adam {
   static constexpr int kUsedStates = 3;
   A rate1, beta2, rate2, eps, mean_scale, root_scale;
@@ -47,12 +49,13 @@ struct Adam {
   // 1 - beta^t, without cancelling while beta^t is near 1.
   static FASTOPS_DEVICE A bias_correction(A rate, A step) { return -expm1(step * log1p(-rate)); }
 
-  FASTOPS_DEVICE A operator()(A g, A (&state)[kUsedStates]) const {
+  FASTOPS_DEVICE A operator()(A g, A (&state)[kStates]) const {
     auto& [mean, square, largest] = state;
     mean += (g - mean) * rate1;
     square = beta2 * square + rate2 * g * g;
     largest = amsgrad && square < largest ? largest : square;
-    return mean * mean_scale * fast_reciprocal(sqrt(largest) * root_scale + eps);
+    const A root = kIsCoarse && sizeof(A) == 4 ? ptx::sqrt_approx(largest) : sqrt(largest);
+    return mean * mean_scale * fast_reciprocal(root * root_scale + eps);
   }
 };
 
@@ -67,12 +70,23 @@ struct RmsProp {
   FASTOPS_DEVICE RmsProp(const double (&constants)[3], A, const bool (&has)[kStates])
       : alpha(constants[0]), rate(1 - constants[0]), eps(constants[1]), momentum(constants[2]), centered(has[2]) {}
 
-  FASTOPS_DEVICE A operator()(A g, A (&state)[kUsedStates]) const {
+  FASTOPS_DEVICE A operator()(A g, A (&state)[kStates]) const {
     auto& [square, buffer, mean] = state;
     square = alpha * square + rate * g * g;
     if (centered) mean += (g - mean) * rate;
     return buffer = momentum * buffer + g * fast_reciprocal(sqrt(square - mean * mean) + eps);
   }
+};
+
+// direction = scale g, where g has been through muon.cu and the Newton-Schulz iteration
+template <typename A>
+struct Muon {
+  static constexpr int kUsedStates = 0;
+  A scale;
+
+  FASTOPS_DEVICE Muon(const double (&constants)[3], A, const bool (&)[kStates]) : scale(constants[0]) {}
+
+  FASTOPS_DEVICE A operator()(A g, A (&)[kStates]) const { return scale * g; }
 };
 
 }  // namespace fastops

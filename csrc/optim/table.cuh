@@ -39,10 +39,11 @@ struct Chunk {
     size = smaller(bundle->size - start, kChunkElements);
   }
 
-  // Calls visit(offset) for each of this thread's vectors.
-  template <typename Visit>
+  // Calls visit(offset) for each of this thread's vectors. With kWholeWarps, some may lie past the end.
+  template <bool kWholeWarps = false, typename Visit>
   FASTOPS_DEVICE void each(Visit&& visit) const {
-    for (int at = threadIdx.x * kWidth; at < size; at += kTableThreads * kWidth) visit(at);
+    const int end = kWholeWarps ? round_up(size, kWarpSize * kWidth) : size;
+    for (int at = threadIdx.x * kWidth; at < end; at += kTableThreads * kWidth) visit(at);
   }
 
   template <typename T>
@@ -52,7 +53,12 @@ struct Chunk {
 
   template <typename T>
   FASTOPS_DEVICE void store(int array, int at, const Vec<Accumulator<T>, kWidth>& values) const {
-    fastops::store(static_cast<T*>(bundle->arrays[array]) + start + at, values, size - at);
+    store_packed(array, at, pack<T>(values));
+  }
+
+  template <typename T>
+  FASTOPS_DEVICE void store_packed(int array, int at, const Packed<T, kWidth>& values) const {
+    fastops::store_packed(static_cast<T*>(bundle->arrays[array]) + start + at, values, size - at);
   }
 };
 
@@ -85,6 +91,14 @@ template <typename A>
 FASTOPS_DEVICE A clipping_factor(Buffer norm, double max_norm) {
   const A factor = A(max_norm) / A(read_scalar(norm) + 1e-6);
   return factor >= 1 ? 1 : factor;
+}
+
+FASTOPS_DEVICE bool is_skipped(const GradientScaling& s) { return s.found_inf && *s.found_inf != 0; }
+
+template <typename A>
+FASTOPS_DEVICE A gradient_factor(const GradientScaling& s) {
+  const A factor = s.grad_scale ? A(1) / *s.grad_scale : 1;
+  return s.grad_norm ? factor * clipping_factor<A>(s.grad_norm, s.max_grad_norm) : factor;
 }
 
 }  // namespace fastops

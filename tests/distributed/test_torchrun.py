@@ -35,6 +35,16 @@ def test_two_ranks_agree_with_one_whole_model(device):
     assert "ranks: 2, over gloo" in output and output.endswith("all checks passed\n")  # Gloo may print too.
 
 
+def test_muon_and_compact_state_on_shards_and_replicas(device, tmp_path):
+    output = torchrun(4 if device == "cpu" else 2, "-m", "tests.distributed.optimizers", device, tmp_path)
+    assert output.endswith("all checks passed\n")
+
+
+def test_muon_s_exchange_on_one_nccl_rank(gpu, tmp_path):
+    output = torchrun(1, "-m", "tests.distributed.optimizers", "cuda", tmp_path)
+    assert "ranks: 1, over nccl" in output and output.endswith("all checks passed\n")
+
+
 def validation_loss(output):
     (loss,) = re.findall(r"validation loss: (\S+)", output)
     return float(loss)
@@ -49,6 +59,10 @@ def example(tmp_path):
 def test_the_example_learns_the_same_under_ddp_and_fsdp(device, example):
     ddp, fsdp = (validation_loss(torchrun(2, *example, "--device", device, *more)) for more in ([], ["--fsdp"]))
     assert ddp < 2.9 and fsdp == pytest.approx(ddp, abs=0.03)  # Untrained, it is above 3.1.
+
+
+def test_the_example_learns_with_muon_under_fsdp(device, example):
+    assert validation_loss(torchrun(2, *example, "--device", device, "--fsdp", "--optimizer", "muon")) < 2.9
 
 
 def test_the_example_on_one_nccl_rank(gpu, example):

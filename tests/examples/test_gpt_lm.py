@@ -25,11 +25,21 @@ def detector():
         skip_except_in_ci("chardet is not installed")
 
 
-def test_trains_on_the_built_in_text(device, monkeypatch, capsys):
-    run_example(monkeypatch, gpt_lm, "--steps", 40, "--device", device)
+@pytest.mark.parametrize("more", [[], ["--optimizer", "muon"]], ids=["adamw", "muon"])
+def test_trains_on_the_built_in_text(device, monkeypatch, capsys, more):
+    run_example(monkeypatch, gpt_lm, "--steps", 40, "--device", device, *more)
     output = capsys.readouterr().out
     assert float(re.search(r"validation loss: (\S+)", output)[1]) < math.log(100) - 1.3
     assert re.search(r"tokens per second: [\d,]+\nsample:\n.{300}", output, re.DOTALL)
+
+
+def test_a_run_with_muon_resumes_only_with_muon(monkeypatch, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    common = ("--device", "cpu", "--data", tmp_path / "text", "--encoding", "utf-8", "--run-dir", tmp_path / "run")
+    run_example(monkeypatch, gpt_lm, *common, "--steps", 1, "--optimizer", "muon")
+    with pytest.raises(gpt_lm.CheckpointError, match="its class is MuonAdamW in the file, and AdamW here"):
+        run_example(monkeypatch, gpt_lm, *common, "--steps", 2, "--resume")
+    run_example(monkeypatch, gpt_lm, *common, "--steps", 2, "--resume", "--optimizer", "muon")
 
 
 def test_runs_as_a_program_on_a_short_file_in_any_script(detector, tmp_path, monkeypatch):

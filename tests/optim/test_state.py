@@ -47,7 +47,9 @@ def test_the_stored_state_is_torch_s(device, name, options):
     run(ours, range(2)), run(theirs, range(2))
     ours, theirs = ours.state_dict(), theirs.state_dict()
     torch.testing.assert_close(ours["state"], theirs["state"], check_device=False)
-    assert ours["param_groups"] == [{**theirs["param_groups"][0], "master_weights": False, "max_grad_norm": None}]
+    extras = {"master_weights": False, "max_grad_norm": None, "stochastic_rounding": False}
+    extras |= {"state_bits": None} if "Adam" in name else {}
+    assert ours["param_groups"] == [{**theirs["param_groups"][0], **extras}]
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=dtype_name)
@@ -113,6 +115,18 @@ def test_a_checkpoint_of_torch_s_keeps_our_own_options(device):
     assert ours.param_groups[0]["lr"] == 0.25 and ours.param_groups[0]["lr"].device == lr.device and ours.grad_norm > 0
     assert {value.dtype for state in ours.state.values() for value in state.values()} == {torch.float32}
     torch.testing.assert_close(masters(ours), flattened(run(theirs, [2])).float(), rtol=0.02, atol=0.01)
+
+
+@every_rule
+def test_groups_from_before_the_newer_options_still_work(device, name):
+    old, whole = (make_optimizer(optim, name, make_parameters(device, torch.bfloat16)) for _ in range(2))
+    for option in ("stochastic_rounding", "state_bits"):
+        old.defaults.pop(option, None), old.param_groups[0].pop(option, None)
+    run(old, range(2))
+    assert resume(old, optim, name, stochastic_rounding=True).param_groups[0]["stochastic_rounding"]
+    expected = flattened(run(whole, range(4)))
+    for optimizer in (resume(old, optim, name), copy.deepcopy(old)):
+        assert torch.equal(flattened(run(optimizer, range(2, 4))), expected)
 
 
 def test_master_weights_can_be_switched_on_in_training(device):

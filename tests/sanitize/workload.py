@@ -115,6 +115,18 @@ def image_model(optimizer_class, device):
     train(model, lambda model: fastops.functional.cross_entropy(model(x), labels), optimizer_class, momentum=0.9)
 
 
+def compact_optimizers(device):
+    """Muon in both forms and on padded matrices, with stochastic rounding and 8-bit state."""
+    shapes = [(264, 400), (400, 264), (21, 3, 3, 3), (21, 3, 3, 3), (8203,), (5,)]
+    parameters = [torch.randn(shape).to(device, torch.bfloat16) for shape in shapes]
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    groups = [{"params": parameters[:4], "use_muon": True}, {"params": parameters[4:]}]
+    optimizer = fastops.optim.MuonAdamW(groups, stochastic_rounding=True, state_bits=8)
+    optimizer.step()
+    read([*parameters, *(value for state in optimizer.state.values() for value in state.values())])
+
+
 def rarer_kernels(device):
     """A cumulative average, decoding over split keys, and a loss that computes its logits again."""
     read([fastops.nn.BatchNorm1d(8, momentum=None).to(device)(torch.randn(5, 8).to(device))])
@@ -154,6 +166,7 @@ def calls():
     whole = {
         "one row": partial(differentiate, fastops.functional.linear, matrix.layer((1,), 75, 1096), torch.bfloat16),
         "rarer kernels": rarer_kernels,
+        "Muon": compact_optimizers,
         "attention variants": attention_variants,
         "GPT-2": partial(language_model, "gpt2", 0.0),
         "Llama with dropout": partial(language_model, "llama", 0.1),
@@ -162,4 +175,7 @@ def calls():
     }
     for name, function in whole.items():
         yield from (Call(name, function, path, may_store_by_tma=path == "sm90") for path in ("sm90", "sm80"))
+    yield Call("Muon", compact_optimizers, "simt")
+    for plan in ("wide,1,2", "ping_pong,1,2"):
+        yield Call("Muon", compact_optimizers, plan=plan, may_store_by_tma=True)
     yield Call("fuse", fused_function)
