@@ -143,10 +143,13 @@ def race(name: str) -> Race:
     return Race(name, runners, group="any model", whole_step=True)
 
 
+def installed_workloads() -> list[str]:
+    if importlib.util.find_spec("diffusers"):
+        return list(WORKLOADS)
+    print("The U-Net is left out, since diffusers is not installed")
+    return [name for name, build in WORKLOADS.items() if build is not unet]
+
+
 def races() -> Iterator[Deferred]:
     torch.backends.cudnn.benchmark = True
-    for name, build in WORKLOADS.items():
-        if build is unet and not importlib.util.find_spec("diffusers"):
-            print(f"{name}: left out, since diffusers is not installed")
-        else:
-            yield Deferred(name, race)
+    return (Deferred(name, race) for name in installed_workloads())

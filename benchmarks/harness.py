@@ -1,5 +1,6 @@
 """Checks a result, then times it beside its peers, in turns, so that they share the card's temperature."""
 
+import argparse
 import gc
 import json
 import math
@@ -7,7 +8,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,20 @@ def require_gpu() -> None:
 def save_report(path: Path, report: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(report, indent=1) + "\n")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--only", default="", metavar="PATTERN", help="run only the races whose name matches")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder for SUITE.json")
+    parser.add_argument("--profile", action="store_true", help="also list each contestant's kernels, in SUITE.txt")
+
+
+def report(path: Path, results: Sequence[Result], profiles: Sequence[str] | None = None) -> None:
+    print(*group_rows(results), sep="\n")
+    setting = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
+    save_report(path, {**setting, "results": [asdict(result) for result in results]})
+    if profiles:
+        path.with_suffix(".txt").write_text("\n\n".join(profiles) + "\n")
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0) -> Tensor:
@@ -147,17 +162,30 @@ def time_on_gpu(
     return {who: statistics.median(start.elapsed_time(stop) for start, stop in pairs) for who, pairs in events.items()}
 
 
+def wall_clock(run: Runner, steps: int = 10) -> float:
+    """The milliseconds of one call among several."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(steps):
+        run()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3 / steps
+
+
 def time_by_wall_clock(runners: dict[str, Runner], rounds: int = 3, steps: int = 10) -> dict[str, float]:
-    times: dict[str, list[float]] = {who: [] for who in runners}
-    for _ in range(rounds):
-        for who, run in runners.items():
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(steps):
-                run()
-            torch.cuda.synchronize()
-            times[who].append((time.perf_counter() - start) * 1e3 / steps)
-    return {who: statistics.median(values) for who, values in times.items()}
+    times = [{who: wall_clock(run, steps) for who, run in runners.items()} for _ in range(rounds)]
+    return {who: statistics.median(each[who] for each in times) for who in runners}
+
+
+def kernel_table(run: Runner) -> str:
+    """The GPU's time in one call, by kernel."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    kernels = [(each.device_time_total / 1e3, each.count, each.key) for each in profile.key_averages()]
+    kernels = sorted((each for each in kernels if each[0]), reverse=True)
+    total = (sum(each[0] for each in kernels), sum(each[1] for each in kernels), "in all")
+    return "\n".join(f"{ms:9.3f} ms {calls:5}x  {name[:200]}" for ms, calls, name in [total, *kernels])
 
 
 def peak_mib(run: Runner) -> float:
@@ -168,16 +196,18 @@ def peak_mib(run: Runner) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def run_race(race: Race | Deferred) -> Result:
+def run_race(race: Race | Deferred, profiles: list[str] | None = None) -> Result:
     if isinstance(race, Deferred):
         gc.collect()  # A model of the race before may be in a cycle.
         built = race.build(race.name)
-        return built if isinstance(built, Result) else run_race(built)
+        return built if isinstance(built, Result) else run_race(built, profiles)
     check(race)
     for run in race.runners.values():
         run(), run()
     memory = {who: round(peak_mib(run), 1) for who, run in race.runners.items()}
     times = (time_by_wall_clock if race.whole_step else time_on_gpu)(race.runners)
+    if profiles is not None:
+        profiles += [f"{race.name}, {who}\n{kernel_table(run)}" for who, run in race.runners.items()]
     return Result(
         race.name, race.group, race.flops, race.bytes, {who: round(ms, 5) for who, ms in times.items()}, memory
     )

@@ -56,8 +56,11 @@ def _flags(name, parser):
 
 def surface():
     found = dict([*_describe("fastops", fastops), *_flags("fastops", cli._parser())])
-    for path in [*ROOT.glob("examples/*.py"), ROOT / "benchmarks" / "__main__.py"]:
-        flags = re.findall(r'add_argument\(\s*"([\w-]+)"', path.read_text(encoding="utf-8"))
+    programs = {path: [] for path in ROOT.glob("examples/*.py")}
+    programs[ROOT / "benchmarks/__main__.py"] = [ROOT / "benchmarks/harness.py"]
+    for path, helpers in programs.items():
+        text = "".join(each.read_text(encoding="utf-8") for each in (path, *helpers))
+        flags = re.findall(r'add_argument\(\s*"([\w-]+)"', text)
         found |= {f"{path.relative_to(ROOT)} {flag}": None for flag in flags}
     for path in [*ROOT.glob("fastops/**/*.py"), *ROOT.glob("csrc/**/*.*")]:
         found |= {f"${name}": None for name in re.findall(r'"(FASTOPS_\w+)"', path.read_text(encoding="utf-8"))}
