@@ -12,11 +12,6 @@ Launchers launchers_of(Method method) {
   }
 }
 
-// wgrad's depth runs along the pixels, and wgmma transposes only 16-bit types.
-Launchers wgrad_launchers(const Problem& p) {
-  return launchers_of(p.method == Method::sm90 && p.dtype == DType::f32 ? Method::sm80 : p.method);
-}
-
 // Where each pixel reads only itself, all the images are one long row, which patches cover without waste.
 Problem flattened(Problem p) {
   const auto is_pointwise = [](const Axis& axis) {
@@ -55,8 +50,8 @@ void fprop(const Gpu& gpu, const Problem& p) {
   if (p.merged > 1) recompute_nans(gpu, flattened(p));
 }
 
-int wgrad_splits(const Gpu& gpu, const Problem& p) { return wgrad_launchers(p).wgrad_splits(gpu, flattened(p)); }
+int wgrad_splits(const Gpu& gpu, const Problem& p) { return launchers_of(p.method).wgrad_splits(gpu, flattened(p)); }
 
-void wgrad(const Gpu& gpu, const Problem& p, int splits) { wgrad_launchers(p).wgrad(gpu, flattened(p), splits); }
+void wgrad(const Gpu& gpu, const Problem& p, int splits) { launchers_of(p.method).wgrad(gpu, flattened(p), splits); }
 
 }  // namespace fastops::conv

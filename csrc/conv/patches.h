@@ -28,6 +28,14 @@ struct Patches {
             int(slab - stack * end.plane)};
   }
 
+  // The next patch's corner, without a division.
+  constexpr Pixel after(Pixel at) const {
+    if ((at.col += cols()) >= end.col) at.col = 0, at.row += rows();
+    if (at.row >= end.row) at.row = 0, ++at.plane;
+    if (at.plane >= end.plane) at.plane = 0, at.image += images();
+    return at;
+  }
+
   constexpr Pixel within(int index) const {
     return {index >> col_bits & (images() - 1), index >> (col_bits + image_bits), index & (cols() - 1)};
   }

@@ -43,13 +43,14 @@ inline TensorMap x_map(const Gpu& gpu, const Problem& p, const Patches& patches,
 }
 
 // Moves as many consecutive pixels of a patch as a panel has channels. They are a box too.
-inline TensorMap y_map(const Gpu& gpu, const Problem& p, const Patches& patches) {
+inline TensorMap y_map(const Gpu& gpu, const Problem& p, const Patches& patches, bool is_operand = false) {
   const Pixel last = patches.within(panel_channels(p.dtype) - 1);
   return map_of(gpu, p, p.y, p.planes.outputs,
                 {.sizes = {p.out_channels, p.cols.outputs, p.images, p.rows.outputs},
                  .strides = {p.y.col_stride, p.y.image_stride, p.y.row_stride},
                  .box_rows = last.col + 1,
-                 .box_depths = {last.image + 1, last.row + 1}});
+                 .box_depths = {last.image + 1, last.row + 1},
+                 .rounds_to_tf32 = is_operand});
 }
 
 inline bool fits_box(const Problem& p, const Patches& patches) {

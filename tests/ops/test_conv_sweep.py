@@ -24,6 +24,7 @@ TILES = {
     "wide, transposed": layer((4, 128, 15, 15), 8, (1, 15), padding=(0, 7)),
     "plain gradient, sharing x": layer((2, 72, 15, 15), 256, (2, 2), padding=1),
     "sliding gradient, sharing x": layer((21, 8, 8, 8), 128, (3, 3), padding=1),
+    "gradient, two consumers and a ragged tile": layer((3, 100, 6, 7), 136, (1, 3)),
     "narrow, sharing w": layer((12, 8, 16, 16), 16, (1, 2)),
     "narrow, several patches each": layer((9, 8, 16, 16), 16, (3, 1), padding=(1, 0)),
     "three taps in a stage": layer((3, 72, 8, 8), 72, (3, 3), padding=1),

@@ -79,10 +79,10 @@ FASTOPS_DEVICE void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumu
 #undef FASTOPS_INPUTS
 }
 
-// d[64xN] += a[64x16] * b[16xN], with `a` in four registers as for mma.sync. They must not change until the await.
+// d += a * b, with `a` in four registers as for mma.sync. They must not change until the await.
 template <typename T, int N, bool kTransposeB>
 FASTOPS_DEVICE void wgmma_from_registers(float (&d)[N / 2], const uint32_t* a, uint64_t b) {
-  static_assert(is_half<T> && (N == 64 || N == 128 || N == 256));
+  static_assert((is_half<T> || !kTransposeB) && (N == 64 || N == 128 || N == 256));
 #define FASTOPS_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposeB})
   FASTOPS_WGMMA(64, "{%32, %33, %34, %35}, %36", "1", "%37", FASTOPS_INPUTS);
   FASTOPS_WGMMA(128, "{%64, %65, %66, %67}, %68", "1", "%69", FASTOPS_INPUTS);

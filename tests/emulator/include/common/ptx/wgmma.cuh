@@ -80,7 +80,11 @@ void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
 template <typename T, int N, bool kTransposeB>
 void wgmma_from_registers(float (&d)[N / 2], const uint32_t* a, uint64_t b) {
   queue_product<T, N, kTransposeB>({d, {a[0], a[1], a[2], a[3]}}, b, true, [](const auto& lanes, int m, int k) {
-    return widen(T{static_cast<uint16_t>(lanes[m % 8 * 4 + k % 8 / 2].a[k / 8 * 2 + m / 8] >> k % 2 * 16)});
+    if constexpr (is_half<T>) {
+      return widen(T{static_cast<uint16_t>(lanes[m % 8 * 4 + k % 8 / 2].a[k / 8 * 2 + m / 8] >> k % 2 * 16)});
+    } else {
+      return __uint_as_float(lanes[m % 8 * 4 + k % 4].a[k / 4 * 2 + m / 8] & ~0x1fffu);
+    }
   });
 }
 
