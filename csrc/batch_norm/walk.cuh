@@ -18,11 +18,9 @@ namespace fastops {
 
 constexpr int kWalkThreads = 256, kResidentBlocks = 2;
 
-enum class Order {
-  planes,       // inner > 1
-  pixels,       // channels last
-  whole_pixels  // the same, in whole aligned vectors and with one known activation: the tuned case
-};
+// With its channels last a tensor has pixels, and otherwise planes. The tuned cases are in whole aligned vectors, and
+// have one known activation.
+enum class Order { planes, pixels, whole_planes, whole_pixels };
 
 // A pass that starts where the previous kernel ended finds its first rows in L2.
 enum class From { start, end };
@@ -84,7 +82,8 @@ class Walk {
   using Element = T;
   using TunedActivation = Function;
   using A = Accumulator<T>;
-  static constexpr bool kPlanar = kOrder == Order::planes, kTuned = kOrder == Order::whole_pixels;
+  static constexpr bool kPlanar = kOrder == Order::planes || kOrder == Order::whole_planes;
+  static constexpr bool kTuned = kOrder == Order::whole_planes || kOrder == Order::whole_pixels;
   static constexpr int kWidth = kVectorWidth<T>, kChannels = kPlanar ? 1 : kWidth;
   using Values = Vec<A, kWidth>;
   using PerChannel = Vec<A, kChannels>;
@@ -173,7 +172,7 @@ class Walk {
 
   static FASTOPS_DEVICE PerChannel sum_by_channel(const Values& values, Place place) {
     if constexpr (kPlanar) {
-      return {values.first(place.count, 0).sum()};
+      return {(kTuned ? values : values.first(place.count, 0)).sum()};
     } else {
       return values;
     }
@@ -202,7 +201,10 @@ class Walk {
 
   // The cursor counts the vectors of a channel's planes, or else it is the offset of a pixel.
   FASTOPS_DEVICE Place locate(int64_t cursor) const {
-    if constexpr (kPlanar) {
+    if constexpr (kOrder == Order::whole_planes) {
+      const uint32_t outer = shape_.outer == 1 ? 0 : uint32_t(cursor) / uint32_t(shape_.inner / kWidth);
+      return {origin_ + outer * (shape_.channels - 1) * shape_.inner + cursor * kWidth, kWidth};
+    } else if constexpr (kPlanar) {
       const uint64_t per_plane = ceil_div(uint64_t(shape_.inner), kWidth);
       const int64_t outer = shape_.outer == 1 ? 0 : larger(cursor, 0) / per_plane;
       const int64_t start = (cursor - outer * per_plane) * kWidth;
@@ -261,23 +263,33 @@ class Walk {
   const int owned_;
 };
 
+template <typename T, Order kOrder, typename Function = Relu>
+constexpr Walk<T, kOrder, Function>* kWalk = nullptr;
+
 // Calls visit(Walk*, grid) with the walk that suits these tensors, of which the first is present.
 template <bool kActivates = true, typename Visit>
 void with_walk(const Gpu& gpu, const ChannelShape& shape, std::optional<Activation> activation,
                std::initializer_list<Buffer> tensors, Visit&& visit) {
   const DType dtype = tensors.begin()->dtype;
   const WalkGrid grid(gpu, shape, dtype);
-  bool is_tuned = shape.channels * size_of(dtype) % 16 == 0;
+  const bool is_planar = shape.inner > 1;
+  bool is_tuned = (is_planar ? shape.inner : shape.channels) * size_of(dtype) % 16 == 0;
+  if (is_planar) is_tuned &= grid.length <= INT32_MAX;
   for (const Buffer& tensor : tensors) is_tuned &= reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
   with_float_type(dtype, [&]<typename T>(T) {
-    if (shape.inner > 1) return visit(static_cast<Walk<T, Order::planes>*>(nullptr), grid);
-    if (is_tuned && activation.value_or(Activation::relu) == Activation::relu)
-      return visit(static_cast<Walk<T, Order::whole_pixels>*>(nullptr), grid);
-    if constexpr (kActivates && !std::is_same_v<T, double>) {
-      if (is_tuned && activation == Activation::silu)
-        return visit(static_cast<Walk<T, Order::whole_pixels, Silu>*>(nullptr), grid);
+    const auto run = [&]<typename Planes, typename Pixels>(Planes* planes, Pixels* pixels) {
+      is_planar ? visit(planes, grid) : visit(pixels, grid);
+    };
+    constexpr bool kIsDouble = std::is_same_v<T, double>;
+    constexpr Order kPlanes = kIsDouble ? Order::planes : Order::whole_planes;
+    const auto run_tuned = [&]<typename Function>(Function) {
+      run(kWalk<T, kPlanes, Function>, kWalk<T, Order::whole_pixels, Function>);
+    };
+    if (is_tuned && activation.value_or(Activation::relu) == Activation::relu) return run_tuned(Relu{});
+    if constexpr (kActivates && !kIsDouble) {
+      if (is_tuned && activation == Activation::silu) return run_tuned(Silu{});
     }
-    visit(static_cast<Walk<T, Order::pixels>*>(nullptr), grid);
+    run(kWalk<T, Order::planes>, kWalk<T, Order::pixels>);
   });
 }
 

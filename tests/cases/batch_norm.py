@@ -73,6 +73,8 @@ CASES = [
             sample(5, 64, 9, 15, wide=True, activation="relu"),  # several blocks, and several loads in each thread
             sample(2, 3, 40, 56, order=Random, adds=True, activation="gelu"),
             sample(7, 5, 7, order=Random, activation="relu"),
+            sample(5, 3, 24, 23, order=Random, adds=True, activation="relu"),  # planes of whole vectors
+            sample(3, 2, 8, order=Random, activation="silu"),
             sample(3, 24, 2, 3, 4, affine=False, adds=True),
             sample(90, 19, activation="gelu_tanh"),
             sample(20, 536, 1, 1, order=Random, activation="silu"),  # tiles of unequal width

@@ -55,6 +55,8 @@ CASES = [
             sample(3, 16, 5, 6, groups=4, activation="silu"),
             sample(2, 64, 19, 15, groups=32, wide=True, activation="relu"),  # several blocks for a sample
             sample(2, 6, 40, 56, groups=2, order=Random, activation="gelu"),
+            sample(2, 6, 40, 56, groups=3, order=Random, wide=True, activation="silu"),  # whole vectors
+            sample(3, 4, 8, 3, groups=2, order=Random),
             sample(3, 12, 30, 31, groups=3, order=Random),  # many planes, off alignment
             sample(7, 5, 7, groups=1, order=Random, activation="relu2"),
             sample(3, 20, 2, 3, 4, groups=20, affine=False),
@@ -88,9 +90,10 @@ CASES = [
             sample(3, 16, 5, 6, groups=4, wide=True),
             sample(2, 24, 9, 7, groups=3, wide=True, activation="silu"),
             sample(2, 6, 9, 7, groups=3, wide=True),
+            sample(2, 6, 9, 8, groups=3, order=Random, wide=True, activation="silu"),
             sample(2, 6, 9, 7, groups=3, order=Random, wide=True, activation="gelu"),
         ],
-        empty=[],
+        empty=[sample(0, 8, 4, 4, groups=2, wide=True)],
         bad=[],
         draw=draw_sample,
     ),
