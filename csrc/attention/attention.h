@@ -105,7 +105,7 @@ void with_operand_type(const Params& p, Visit&& visit) {
 struct BackwardParams : Params {
   Heads grad_out, grad_q, grad_k, grad_v;
   const void* grad_lse;
-  Dense grad_bias;  // in the accumulator's dtype, and zero at first
+  Dense grad_bias;  // in the accumulator's dtype or in float64, and zero at first
 
   // Workspaces, by padded query.
   void *row_lse, *row_delta;

@@ -54,13 +54,18 @@ struct OnlineSoftmax {
     return Vec<float, 2>::from([&](int half) {
       RowSum<float> sum = row_sum(p, half);
       const float decay = p.sinks ? sum.add_sink(sink_of<float>(p, tile.head)) : 1;
-      if (const int row = accumulator_row(2 * half); threadIdx.x % 4 == 0 && row < rows)
-        lse[row] = sum.peak + __log2f(sum.total) * kLn2;
+      if (const int row = accumulator_row(2 * half); threadIdx.x % 4 == 0 && row < rows) lse[row] = lse_of(sum);
       return decay * factor_for(p, sum);
     });
   }
 
  private:
+  // Its error scales a whole row of every gradient, which float32 shows. There it is rounded only once.
+  static FASTOPS_DEVICE float lse_of(RowSum<float> sum) {
+    if constexpr (std::is_same_v<T, float>) return sum.peak + log(double{sum.total});
+    return sum.peak + __log2f(sum.total) * kLn2;
+  }
+
   template <int N>
   static FASTOPS_DEVICE Vec<float, 2> peaks_in_lane(const float (&scores)[N]) {
     float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};

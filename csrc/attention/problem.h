@@ -66,6 +66,7 @@ class Attention {
 
  private:
   static constexpr int64_t kSmallSums = 1 << 22;  // floats, which nobody misses
+  static constexpr int64_t kMostFloatTerms = 32;
 
   void launch_backward(bool needs_bias, bool deterministic);
 
@@ -184,17 +185,23 @@ inline MaybeTensor Attention::backward(const HeadsView& grad_out, const MaybeTen
   p.out = input(out, out_shape), p.grad_out = input(grad_out, out_shape);
   p.lse = call.contiguous(lse, query_rows(), wide).data;
   p.grad_lse = call.contiguous(grad_lse, query_rows(), wide).data;
-  MaybeTensor grad_bias;
+  MaybeTensor grad_bias, double_sums;
   if (needs_bias) {
     call.require(options.bias.has_value(), "a bias, for its gradient");
     // The kernels sum over a broadcast atomically, in no fixed order.
     const HeadsShape whole{p.sequences.batch, p.heads, p.sequences.queries, p.sequences.keys};
     grad_bias = call.empty(options.deterministic ? Sizes(whole) : options.bias->sizes(), wide);
     p.grad_bias = dense(*grad_bias);
-    clear(call.gpu(), p.grad_bias.data, grad_bias->numel() * size_of(wide));
+    // One after another, many terms would lose more than float32 inputs allow.
+    if (p.dtype == DType::f32 && query_rows() * p.sequences.keys > kMostFloatTerms * grad_bias->numel()) {
+      double_sums = call.empty(grad_bias->sizes(), DType::f64);
+      p.grad_bias.data = call.buffer(*double_sums).data, p.grad_bias.element_bytes = sizeof(double);
+    }
+    clear(call.gpu(), p.grad_bias.data, grad_bias->numel() * p.grad_bias.element_bytes);
   }
   prepare(call.gpu(), p, inputs);
   launch_backward(needs_bias, options.deterministic);
+  if (double_sums) call.copy_into(*grad_bias, *double_sums);
   return grad_bias;
 }
 

@@ -137,10 +137,10 @@ struct Strip {
     return __any_sync(kAllLanes, any);
   }
 
-  template <int N>
+  template <typename Sum = float, int N>
   FASTOPS_DEVICE void add_to(const Dense& sums, const float (&values)[N]) const {
     each_index<N>([&](int i) {
-      if (exists(i)) atomicAdd(static_cast<float*>(sums.data) + offset_in(sums, i), values[i]);
+      if (exists(i)) atomicAdd(static_cast<Sum*>(sums.data) + offset_in(sums, i), Sum(values[i]));
     });
   }
 

@@ -252,9 +252,13 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 2)
   each_key_block(tile, [&](int start) FASTOPS_INLINE {
     const int key = start + threadIdx.x;
     const Values weights = differentiate(key, [&](int r, const Score<T>& score, A grad_logit) FASTOPS_INLINE {
-      if (p.grad_bias.data && col == 0 && score.logit != -kInfinity<A>)
-        atomicAdd(static_cast<A*>(p.grad_bias.data) + p.grad_bias.offset(tile.batch, tile.head, tile.first + r, key),
-                  grad_logit);
+      if (const Dense& sums = p.grad_bias; sums.data && col == 0 && score.logit != -kInfinity<A>) {
+        const int64_t place = sums.offset(tile.batch, tile.head, tile.first + r, key);
+        if (!is_half<T> && sums.element_bytes == sizeof(double))
+          atomicAdd(static_cast<double*>(sums.data) + place, double{grad_logit});
+        else
+          atomicAdd(static_cast<A*>(sums.data) + place, grad_logit);
+      }
       return grad_logit * score.derivative;
     });
     if (p.grad_q.data) grad_q.add(weights, k.from_column(col), start);

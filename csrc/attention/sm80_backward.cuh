@@ -151,7 +151,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     Strips<Shared::kStrips, Warps::kKeyCols> grad_q;
     stream_score_gradients<T, kModified>(
         shared, p, [&](const auto& strip, const auto& grads, const auto& grad_logits, const auto& k) FASTOPS_INLINE {
-          if (kModified && p.grad_bias.data && Warps::leads()) strip.add_to(p.grad_bias, grad_logits);
+          if (kModified && p.grad_bias.data && Warps::leads()) {
+            if (!is_half<T> && p.grad_bias.element_bytes == sizeof(double))
+              strip.template add_to<double>(p.grad_bias, grad_logits);
+            else
+              strip.add_to(p.grad_bias, grad_logits);
+          }
           if (!kModified || p.grad_q.data) grad_q.add_weighted_rows(grads, k);
         });
     if (!p.grad_q.data) return;

@@ -155,3 +155,15 @@ def test_short_sequences_take_little_memory(kernels, is_packed):
 @pytest.mark.parametrize("is_packed", [True, False])
 def test_70000_short_sequences_take_little_memory(gpu, path, is_packed):
     check_short_sequences(70000, 16, is_packed, "cuda")
+
+
+def test_a_float32_bias_that_many_sequences_share(kernels, path):
+    """Added one after another in float32, the terms of its gradient would lose several digits."""
+    tensors = [*torch.randn(3, 2048, 2, 1, 4), torch.randn(1, 2, 2)]
+    inputs = with_gradients(tensors, torch.float32, kernels.device)
+    out = F.flash_attention(*inputs[:3], attn_mask=inputs[3])
+    upstream = torch.randn_like(out)
+    whole = inputs[3].detach().expand(2048, 1, 2, 2).clone().requires_grad_()
+    (terms,) = torch.autograd.grad(F.flash_attention(*inputs[:3], attn_mask=whole), whole, upstream)
+    (total,) = torch.autograd.grad(out, inputs[3], upstream)
+    torch.testing.assert_close(total, terms.double().sum(0).float(), rtol=2**-23, atol=0)
