@@ -8,7 +8,7 @@ import traceback
 
 import torch
 
-from benchmarks.harness import add_arguments, report, require_gpu, run_race, table_row
+from benchmarks.harness import add_arguments, group_rows, require_gpu, run_race, save_results, table_row
 
 SUITES = ("gemm", "mlp", "attention", "varlen", "memory_bound", "loss", "optimizers", "steps", "conv", "cnn")
 SUITES += ("patched", "captured", "scaling", "fusion", "specialised", "host", "stock_ops", "any_model")
@@ -37,11 +37,11 @@ def main() -> None:
             try:
                 results.append(run_race(race, profiles))
                 print(table_row(results[-1]), flush=True)
+                save_results(arguments.out / f"{suite}.json", results, profiles)
             except Exception:
                 traceback.print_exc()
                 failed.append(race.name)
-        if results:  # Otherwise the suite's last report stands.
-            report(arguments.out / f"{suite}.json", results, profiles)
+        print(*group_rows(results), sep="\n")
     if failed:
         sys.exit(f"benchmarks: these races failed: {'; '.join(failed)}")
 

@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -150,6 +151,16 @@ def installed_workloads() -> list[str]:
     return [name for name, build in WORKLOADS.items() if build is not unet]
 
 
-def races() -> Iterator[Deferred]:
+@contextmanager
+def fastest_settings() -> Iterator[None]:
     torch.backends.cudnn.benchmark = True
-    return (Deferred(name, race) for name in installed_workloads())
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def races() -> Iterator[Deferred]:
+    with fastest_settings():
+        yield from (Deferred(name, race) for name in installed_workloads())

@@ -77,8 +77,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--profile", action="store_true", help="also list each contestant's kernels, in SUITE.txt")
 
 
-def report(path: Path, results: Sequence[Result], profiles: Sequence[str] | None = None) -> None:
-    print(*group_rows(results), sep="\n")
+def save_results(path: Path, results: Sequence[Result], profiles: Sequence[str] | None = None) -> None:
+    """Called after each race, so that a suite which is cut short keeps what it has."""
     setting = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
     save_report(path, {**setting, "results": [asdict(result) for result in results]})
     if profiles:
