@@ -109,9 +109,10 @@ struct BackwardParams : Params {
 
   // Workspaces, by padded query.
   void *row_lse, *row_delta;
-  void* split_lse;     // pairs, for the queries whose lse is too large to be one number
-  float* grad_q_sums;  // null if dQ has a kernel of its own: chunks of 64 queries by 64 columns
-  uint32_t* flags;     // for each chunk, zero until something is stored in it; without them, the sums are zeroed
+  void* split_lse;       // pairs, for the queries whose lse is too large to be one number
+  float* row_shortfall;  // float32 only: the share that each probability lacks, because lse was rounded
+  float* grad_q_sums;    // null if dQ has a kernel of its own: chunks of 64 queries by 64 columns
+  uint32_t* flags;       // for each chunk, zero until something is stored in it; without them, the sums are zeroed
   bool deterministic;
 
   constexpr int64_t padded_offset(const Sequence& s, int head) const {

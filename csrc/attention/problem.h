@@ -231,7 +231,9 @@ inline void Attention::launch_backward(bool needs_bias, bool deterministic) {
   const bool sums_grad_q = path == Path::sm90 || (may_sum && needs_all && !needs_bias && !deterministic);
   const int64_t rows = sums_grad_q ? whole_rows : pad_queries(kTightPadding);
   const int64_t sums = sums_grad_q ? rows * sm90_head_size(p) : 0;
-  float* floats = workspace<float>(sums + 4 * rows);
+  const bool renormalizes = p.dtype == DType::f32 && !p.allow_tf32 && (p.grad_q.size || needs_bias);
+  float* floats = workspace<float>(sums + (4 + renormalizes) * rows);
+  if (renormalizes) p.row_shortfall = floats + sums + 4 * rows;
   p.row_lse = floats + sums, p.row_delta = floats + sums + rows, p.split_lse = floats + sums + 2 * rows;
   if (sums_grad_q) p.grad_q_sums = floats;
   if (path == Path::sm80) return backward_sm80(call.gpu(), p);

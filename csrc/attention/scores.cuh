@@ -68,10 +68,13 @@ FASTOPS_DEVICE void to_logits(float (&scores)[N], const Params& p, const float* 
   to_logits<T>(scores, p, [&](int i) { return bias ? bias[i] : 0; }, [](int, float) {});
 }
 
+struct Unchanged {
+  FASTOPS_DEVICE float operator()(int, float probability) const { return probability; }
+};
+
 // A logit becomes its probability if dropout keeps it, and its entry of dO V^T becomes its gradient.
-FASTOPS_DEVICE void differentiate_logit(float& logit, float& grad, bool is_kept, float lse, float delta,
+FASTOPS_DEVICE void differentiate_logit(float& logit, float& grad, bool is_kept, float probability, float delta,
                                         const Params& p) {
-  const float probability = fast_exp(logit - lse);
   grad = probability * ((is_kept ? grad * p.factors.keep : 0) - delta);
   logit = is_kept ? probability : 0;
 }
@@ -198,10 +201,12 @@ struct Strip {
   }
 
   // Backward with every modifier. Q K^T becomes the probabilities that dropout keeps, and dO V^T becomes dS. With
-  // `bias`, its gradient is left there. lse(i) and delta(i) are those of the query at index i.
-  template <typename T, int N, typename Lse, typename Delta>
+  // `bias`, its gradient is left there. lse(i) and delta(i) are those of the query at index i, and each
+  // probability passes through adjust(i, probability).
+  template <typename T, int N, typename Lse, typename Delta, typename Adjust = Unchanged>
   FASTOPS_DEVICE void differentiate(float (&scores)[N], float (&grads)[N], float* bias, const BackwardParams& p,
-                                    const SplitLse<float>* split, Lse&& lse, Delta&& delta) const {
+                                    const SplitLse<float>* split, Lse&& lse, Delta&& delta,
+                                    Adjust&& adjust = {}) const {
     each_index<N / 8>([&](int block) FASTOPS_INLINE {
       const int first = 8 * block;
       const uint32_t kept = p.seed ? survivors(Dropout(p, sequence, head), first) : 0xff;
@@ -213,7 +218,7 @@ struct Strip {
       if (split) subtract_split_lse(logits, split, first);
       each_index<8>([&](int j) {
         const int i = first + j;
-        differentiate_logit(scores[i], grads[i], kept >> j & 1, lse(i), delta(i), p);
+        differentiate_logit(scores[i], grads[i], kept >> j & 1, adjust(i, fast_exp(scores[i] - lse(i))), delta(i), p);
         if (bias) bias[i] = grads[i];
         grads[i] *= derivatives[j];
       });

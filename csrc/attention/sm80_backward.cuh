@@ -7,6 +7,9 @@
 // The query kernel owns queries and streams keys. It takes over dQ where that must repeat exactly, or where the bias
 // has a gradient, at the cost of forming the scores twice. Floats and wide heads always use it. Both are bound by
 // ldmatrix on Hopper.
+//
+// The rounding of lse scales a whole row of P, by more than float32 allows. There the query kernel adds up each row,
+// and both kernels divide by that sum.
 #pragma once
 
 #include "attention/sm80_query_sums.cuh"
@@ -37,7 +40,8 @@ struct BackwardShared {
   TilePair<T, kOwned, kHead> owned;
   TilePair<T, kStreamed, kHead> streamed[2];
   static constexpr int kTerms = kSide == Side::queries ? kOwned : 2 * kStreamed;
-  alignas(16) float lse[kTerms], delta[kTerms];
+  static constexpr bool kRenormalizes = std::is_same_v<T, float>, kHasShortfall = kRenormalizes && kSide == Side::keys;
+  alignas(16) float lse[kTerms], delta[kTerms], shortfall[kHasShortfall ? kTerms : 4];
   std::conditional_t<kSumsGradQ, ScoreGradients<T, kOwned, kStreamed>, char> grad_scores;
   Tile tile;
 
@@ -84,6 +88,10 @@ struct BackwardShared {
         static_cast<const float*>(threadIdx.x % 2 ? p.row_delta : p.row_lse) + p.padded_offset(tile, head);
     ptx::copy_async(ptx::shared_address((threadIdx.x % 2 ? delta : lse) + place + part), source + query + part,
                     query + part < tile.mask.queries ? 16 : 0);
+    if (!kHasShortfall || threadIdx.x % 2) return;
+    if (p.row_shortfall) source = p.row_shortfall + p.padded_offset(tile, head);
+    ptx::copy_async(ptx::shared_address(shortfall + place + part), source + query + part,
+                    p.row_shortfall && query + part < tile.mask.queries ? 16 : 0);
   }
 };
 
@@ -93,11 +101,12 @@ template <typename T, int kHead, bool kModified>
 using KeyShared = BackwardShared<Side::keys, T, kHead, kModified>;
 
 // Turns Q K^T into P, and dO V^T into dS. With a bias, that becomes its gradient.
-template <typename T, bool kModified, bool kTransposed, int N, typename Lse, typename Delta>
+template <typename T, bool kModified, bool kTransposed, int N, typename Lse, typename Delta, typename Adjust>
 FASTOPS_DEVICE void differentiate(const Strip<kTransposed>& strip, float (&scores)[N], float (&grads)[N], float* bias,
-                                  const BackwardParams& p, const SplitLse<float>* split, Lse&& lse, Delta&& delta) {
+                                  const BackwardParams& p, const SplitLse<float>* split, Lse&& lse, Delta&& delta,
+                                  Adjust&& adjust) {
   if constexpr (kModified) {
-    strip.template differentiate<T>(scores, grads, bias, p, split, lse, delta);
+    strip.template differentiate<T>(scores, grads, bias, p, split, lse, delta, adjust);
   } else {
     if (split) strip.subtract_split_lse(scores, split);
     each_index<N>([&](int i) {
@@ -108,9 +117,9 @@ FASTOPS_DEVICE void differentiate(const Strip<kTransposed>& strip, float (&score
 }
 
 // For a block that owns queries. Calls visit(strip, dS, the gradient of the logits, K) for each block of keys that the
-// warp sees. The third is there only if kModified.
+// warp sees. The third is there only if kModified. In float32, it returns the sums of the thread's probabilities.
 template <typename T, bool kModified, typename Shared, typename Visit>
-FASTOPS_DEVICE void stream_score_gradients(Shared& shared, const BackwardParams& p, Visit&& visit) {
+FASTOPS_DEVICE Vec<double, 2> stream_score_gradients(Shared& shared, const BackwardParams& p, Visit&& visit) {
   constexpr int kStrips = Shared::kStrips, kKeys = Shared::kStreamed;
   const Tile& tile = shared.tile;
   const int warp_row = Shared::first_row(), first = tile.first + warp_row;
@@ -120,6 +129,7 @@ FASTOPS_DEVICE void stream_score_gradients(Shared& shared, const BackwardParams&
   shared.template fetch_terms<Shared::kOwned>(0, p, tile.head, tile.first);
   typename Shared::Held held;
   if constexpr (Shared::kHolds) ptx::commit_copies(), shared.hold(held, warp_row);
+  Vec<double, 2> totals = {};
   stream_keys<Shared::kOwned>(shared.streamed, p, tile, first, [&](int key, const auto& keys) FASTOPS_INLINE {
     const auto strip = [&](int s) { return Strip<false>{tile, tile.head, first + 16 * s, key}; };
     float bias[kKeys / 2] = {};
@@ -130,13 +140,32 @@ FASTOPS_DEVICE void stream_score_gradients(Shared& shared, const BackwardParams&
       if (!tile.mask.allows_all(first, Shared::kWarpRows, key, kKeys))
         each_index<kStrips>([&](int s) FASTOPS_INLINE { strip(s).hide(scores.values[s]); });
     });
+    Vec<float, 2> block = {};
     each_index<kStrips>([&](int s) FASTOPS_INLINE {
       const auto row = [&](int i) { return warp_row + 16 * s + accumulator_row(i); };
       differentiate<T, kModified>(
           strip(s), scores.values[s], grads.values[s], bias, p, split_lse_if(shared.lse[0], p, tile, tile.head),
-          [&](int i) { return shared.lse[row(i)]; }, [&](int i) { return shared.delta[row(i)]; });
+          [&](int i) { return shared.lse[row(i)]; }, [&](int i) { return shared.delta[row(i)]; },
+          [&](int i, float probability) { return block[half_of(i)] += probability, probability; });
     });
+    if constexpr (Shared::kRenormalizes) totals += Vec<double, 2>{block[0], block[1]};
     visit(strip(0), grads, bias, Shared::Warps::slice_of(keys.qk));
+  });
+  return totals;
+}
+
+// Saves the shortfalls of a thread's two rows, and returns them. A row that lacks more than rounding sees no key, or
+// has a split lse.
+FASTOPS_DEVICE Vec<float, 2> save_shortfalls(const BackwardParams& p, const Tile& tile, int first,
+                                             Vec<double, 2> totals, bool writes) {
+  return Vec<float, 2>::from([&](int half) {
+    const int query = first + accumulator_row(2 * half), last = tile.mask.queries - 1;
+    const float lse = static_cast<const float*>(p.lse)[p.lse_offset(tile, tile.head) + smaller(query, last)];
+    const float lack = 1 - reduce_lanes<Sum>(totals[half], 4) - fast_exp(sink_of<float>(p, tile.head) - lse);
+    const float shortfall = fabsf(lack) < 1e-5f && !is_distant<float>(lse) ? lack : 0;
+    if (writes && threadIdx.x % 4 == 0 && (query & -kTightPadding) <= last)
+      p.row_shortfall[p.padded_offset(tile, tile.head) + query] = shortfall;
+    return shortfall;
   });
 }
 
@@ -149,7 +178,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     if (!find_tile<Side::queries, Shared::kOwned>(p, tiling, blockIdx.x, shared.tile)) return;
     using Warps = typename Shared::Warps;
     Strips<Shared::kStrips, Warps::kKeyCols> grad_q;
-    stream_score_gradients<T, kModified>(
+    const Vec<double, 2> totals = stream_score_gradients<T, kModified>(
         shared, p, [&](const auto& strip, const auto& grads, const auto& grad_logits, const auto& k) FASTOPS_INLINE {
           if (kModified && p.grad_bias.data && Warps::leads()) {
             if (!is_half<T> && p.grad_bias.element_bytes == sizeof(double))
@@ -159,11 +188,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
           }
           if (!kModified || p.grad_q.data) grad_q.add_weighted_rows(grads, k);
         });
-    if (!p.grad_q.data) return;
     const Tile& tile = shared.tile;
     const int first = tile.first + Shared::first_row();
+    auto factors = Vec<float, 2>::filled(p.factors.scale);
+    if constexpr (Shared::kRenormalizes) factors += factors * save_shortfalls(p, tile, first, totals, Warps::leads());
+    if (!p.grad_q.data) return;
     grad_q.template write<T>(p.grad_q, tile, tile.first_query + first, Warps::first_col(), tile.mask.queries - first,
-                             [&](int) { return Vec<float, 2>::filled(p.factors.scale); });
+                             [&](int) { return factors; });
   }
 }
 
@@ -243,7 +274,11 @@ FASTOPS_DEVICE void sum_key_gradients(Shared& shared, const BackwardParams& p) {
             strip(s), scores.values[s], grads.values[s], bias, p,
             split_lse_if(shared.lse[kQueries * buffer], p, tile, head),
             [&](int i) { return of_column(shared.lse + kQueries * buffer, i); },
-            [&](int i) { return of_column(shared.delta + kQueries * buffer, i); });
+            [&](int i) { return of_column(shared.delta + kQueries * buffer, i); },
+            [&](int i, float probability) {
+              if constexpr (!Shared::kHasShortfall) return probability;
+              return fmaf(probability, of_column(shared.shortfall + kQueries * buffer, i), probability);
+            });
       });
       if constexpr (kForK && Shared::kSumsGradQ) shared.grad_scores.put(grads, warp_row);
       if constexpr (kForV) grad_v.add_weighted_rows(scores, Warps::slice_of(queries.vo));

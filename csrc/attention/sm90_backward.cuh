@@ -265,8 +265,8 @@ struct Sm90Backward {
         if constexpr (kBiased) {
           each_index<kPart>([&](int i) {
             i += kFirst;
-            differentiate_logit(scores[i], grad_scores[i], kept[i / 32] >> i % 32 & 1, of_column(lse, i),
-                                of_column(delta, i), p);
+            differentiate_logit(scores[i], grad_scores[i], kept[i / 32] >> i % 32 & 1,
+                                fast_exp(scores[i] - of_column(lse, i)), of_column(delta, i), p);
           });
           if (p.tiled_bias.grads) {
             each_index<kPart / 4>([&](int run) {
