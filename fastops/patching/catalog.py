@@ -8,13 +8,17 @@ import torch
 from torch import nn
 
 from fastops.ops.core.checks import complaint
-from fastops.patching import cnn, layers, norm_act, timm_layers, transformer
+from fastops.patching import cnn, diffusers_layers, layers, norm_act, timm_cnns, timm_layers, transformer
 from fastops.patching.gate import gate_for
 from fastops.patching.rule import CHECKPOINTING, Forward, Obstacle, Rule, qualified_name
 
 _F = TypeVar("_F", bound=Forward)
 
-BUILT_IN = {**layers.RULES, **cnn.RULES, **norm_act.RULES, **transformer.RULES, **timm_layers.RULES}
+BUILT_IN = {
+    name: rule
+    for home in (layers, cnn, norm_act, transformer, timm_layers, timm_cnns, diffusers_layers)
+    for name, rule in home.RULES.items()
+}
 _registered: dict[type, Rule] = {}
 
 # They hold or reshape, and launch nothing.
@@ -31,15 +35,14 @@ _IDLE = (
 
 
 def register(module_class: type[nn.Module], *, obstacle: Obstacle | None = None) -> Callable[[_F], _F]:
-    """Decorates `forward(self, ...)`, which `patch` then gives to modules of exactly this class.
+    """Decorates `forward(self, ...)`, which `patch` then gives to modules of exactly this class, in place of any
+    built-in rule.
 
     `obstacle(module)` may return the reason why an instance must be left.
     """
     op = "patching.register"
     if not (isinstance(module_class, type) and issubclass(module_class, nn.Module)):
         raise TypeError(complaint(op, "module_class", repr(module_class), "a subclass of torch.nn.Module"))
-    if qualified_name(module_class) in BUILT_IN or _library_rule(module_class):
-        raise ValueError(complaint(op, "module_class", module_class.__name__, "a class without a built-in rule"))
 
     def decorate(forward: _F) -> _F:
         _registered[module_class] = rule = custom_rule(forward, obstacle)

@@ -16,6 +16,7 @@ from fastops.ops.image.group_norm import in_order_of_torch
 from fastops.patching import layout
 from fastops.patching.gate import stock_of
 from fastops.patching.layers import activation_name, activation_part, kind_of
+from fastops.patching.linear_runs import is_activated_linear, run_linears
 from fastops.patching.rule import Rule, qualified_name
 
 _FAMILIES = ("block", "norm")
@@ -111,7 +112,7 @@ def _step(owner: nn.Module, layers: list[Any], x: Any) -> tuple[Any, int]:
     is_group_norm = isinstance(first, nn.GroupNorm) and is_plain(x) and x.dim() > 2 and is_bare(first, GroupNorm)
     if is_group_norm and (activation := _fused_activation(owner, second)):
         return GroupNorm.forward(first, in_order_of_torch(x), activation=activation), 2
-    return first(x), 1
+    return run_linears(owner, layers, x) or (first(x), 1)
 
 
 def _run(owner: nn.Module, modules: Iterable[Any], x: Any) -> Any:
@@ -143,7 +144,8 @@ def _has_run_to_fuse(sequence: nn.Sequential) -> bool:
     has_block = any(qualified_name(type(layer)) in _BLOCKS for layer in sequence)
     convolutions = sum(isinstance(layer, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d) for layer in sequence)
     has_group_norm = any(isinstance(layer, nn.GroupNorm) for layer in list(sequence)[:-1])
-    return has_block or convolutions > 1 or has_group_norm or any(_is_conv_norm(*pair) for pair in pairwise(sequence))
+    has_pair = any(_is_conv_norm(*pair) or is_activated_linear(*pair) for pair in pairwise(sequence))
+    return has_block or convolutions > 1 or has_group_norm or has_pair
 
 
 def _torchvision_resnet(self: Any, x: Tensor) -> Tensor:

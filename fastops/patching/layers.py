@@ -25,6 +25,7 @@ _FAMILIES = {
 }
 # The activations that a fused op has, by its name for them.
 ACTIVATIONS: dict[Kind, str] = {nn.ReLU: "relu", nn.SiLU: "silu", nn.GELU: "gelu"}
+STOCK_ACTIVATIONS = (torch.nn.ReLU, torch.nn.SiLU, torch.nn.GELU)
 
 
 def requiring(**options: Any) -> Obstacle:

@@ -12,6 +12,8 @@ from fastops.ops.image.group_norm import in_order_of_torch
 from fastops.patching.layers import activation_name, activation_part, requiring
 from fastops.patching.rule import Rule
 
+BATCH_NORM_ACT = "timm.layers.norm_act.BatchNormAct2d"
+
 
 def _norm_act(module: Any, norm: Callable[..., Tensor], x: Tensor) -> Tensor:
     drop, act = module._modules["drop"], module._modules["act"]
@@ -21,7 +23,7 @@ def _norm_act(module: Any, norm: Callable[..., Tensor], x: Tensor) -> Tensor:
     return act(drop(norm(module, x)))
 
 
-def _batch_norm_act(self: Any, x: Tensor) -> Tensor:
+def batch_norm_act(self: Any, x: Tensor) -> Tensor:
     return _norm_act(self, nn.BatchNorm2d.forward, x)
 
 
@@ -34,9 +36,9 @@ def _missing_layer(module: Any) -> str | None:
 
 
 RULES = {
-    "timm.layers.norm_act.BatchNormAct2d": Rule(
+    BATCH_NORM_ACT: Rule(
         ("norm",),
-        _batch_norm_act,
+        batch_norm_act,
         is_pure=True,
         obstacle=_missing_layer,
         inputs=lambda _, x: None if x.dim() == 4 else "its input is not a batch of images",

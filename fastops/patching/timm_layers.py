@@ -14,11 +14,11 @@ from fastops.ops.attention.options import MAX_HEAD_SIZE
 from fastops.ops.core.copy import merge_dims
 from fastops.ops.core.dtypes import matmul_dtype
 from fastops.patching.gate import FALLS_BACK, stock_of
-from fastops.patching.layers import ACTIVATIONS, activation_name, activation_part, kind_of, requiring
+from fastops.patching.layers import ACTIVATIONS, STOCK_ACTIVATIONS, activation_name, activation_part, kind_of, requiring
 from fastops.patching.rule import Rule, qualified_name
 
 _Identity = torch.nn.Identity
-_ATTENTION, _MLP = "timm.layers.attention.Attention", "timm.layers.mlp.Mlp"
+_ATTENTION, MLP = "timm.layers.attention.Attention", "timm.layers.mlp.Mlp"
 # Optional layers that the fused block has no place for.
 _BLOCK_EXTRAS = ("ls1", "drop_path1", "ls2", "drop_path2")
 _ATTENTION_EXTRAS = ("q_norm", "k_norm", "norm")
@@ -101,15 +101,13 @@ def _feed_forward_of(mlp: Any) -> FeedForward:
     )
 
 
-def _mlp(self: Any, x: Tensor) -> Tensor:
+def mlp_forward(self: Any, x: Tensor) -> Tensor:
     return F.dropout(feed_forward(x, _feed_forward_of(self)), self.drop2.p, self.drop2.training)
 
 
-def _is_plain_mlp(mlp: Any) -> bool:
+def is_plain_mlp(mlp: Any) -> bool:
     """Any other only calls its layers, each of which has its own rule."""
-    is_known = (
-        isinstance(mlp.act, torch.nn.ReLU | torch.nn.GELU | torch.nn.SiLU) or qualified_name(type(mlp.act)) in _GELUS
-    )
+    is_known = isinstance(mlp.act, STOCK_ACTIVATIONS) or qualified_name(type(mlp.act)) in _GELUS
     return is_known and type(mlp.norm) is _Identity and not isinstance(mlp.fc1, torch.nn.Conv2d)
 
 
@@ -146,18 +144,18 @@ def _block(self: Any, x: Tensor, attn_mask: Tensor | None = None, is_causal: boo
 def _is_plain_block(block: Any) -> bool:
     """Any other keeps its forward, which adds the branches and leaves the rest to its layers' rules."""
     attention, mlp = block.attn, block.mlp
-    if qualified_name(type(attention)) != _ATTENTION or qualified_name(type(mlp)) != _MLP:
+    if qualified_name(type(attention)) != _ATTENTION or qualified_name(type(mlp)) != MLP:
         return False
     extras = _parts(block, _BLOCK_EXTRAS, _Identity) + _parts(attention, _ATTENTION_EXTRAS, _Identity)
     if any(type(layer) is not _Identity for layer, _ in extras) or getattr(attention, "gate", None) is not None:
         return False
-    return _is_plain_mlp(mlp) and not getattr(mlp.drop1, "p", 0)
+    return is_plain_mlp(mlp) and not getattr(mlp.drop1, "p", 0)
 
 
 def _block_parts(block: Any) -> str | None:
     attention, mlp = block.attn, block.mlp
     norms = [(norm, nn.LayerNorm if _is_centered(norm) else nn.RMSNorm) for norm in (block.norm1, block.norm2)]
-    outer = [*norms, (attention, _attention), (mlp, _mlp), *_parts(block, _BLOCK_EXTRAS, _Identity)]
+    outer = [*norms, (attention, _attention), (mlp, mlp_forward), *_parts(block, _BLOCK_EXTRAS, _Identity)]
     if reason := why_not_fused(block, outer):
         return reason
     if attention.gate is not None or rate_of(mlp.drop1):
@@ -172,7 +170,7 @@ def _norm(forward: Any, kind: Any = None, inputs: Any = Rule.inputs) -> Rule:
 
 
 _GELUS = {"timm.layers.activations.GELU": _gelu, "timm.layers.activations.GELUTanh": _gelu_tanh}
-_MLP_FAMILIES = ("mlp", "linear", "activation", "dropout")
+MLP_FAMILIES = ("mlp", "linear", "activation", "dropout")
 RULES = {
     "timm.layers.norm.LayerNorm": _norm(_layer_norm, nn.LayerNorm),
     "timm.layers.norm.LayerNorm2d": _norm(_layer_norm_2d),
@@ -180,9 +178,9 @@ RULES = {
     "timm.layers.norm.RmsNorm2d": _norm(_rms_norm_2d, inputs=_unusual_image),
     **{name: Rule(("activation",), forward, is_pure=True) for name, forward in _GELUS.items()},
     _ATTENTION: Rule(("attention",), _attention, obstacle=_unusual_attention, inputs=_unusual_tokens),
-    _MLP: Rule(_MLP_FAMILIES, _mlp, is_pure=True, concerns=_is_plain_mlp, parts=_mlp_parts),
+    MLP: Rule(MLP_FAMILIES, mlp_forward, is_pure=True, concerns=is_plain_mlp, parts=_mlp_parts),
     "timm.models.vision_transformer.Block": Rule(
-        ("block", "attention", "norm", *_MLP_FAMILIES),
+        ("block", "attention", "norm", *MLP_FAMILIES),
         _block,
         is_pure=True,
         concerns=_is_plain_block,

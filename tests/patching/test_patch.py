@@ -203,7 +203,6 @@ def test_a_rule_of_the_user_s(monkeypatch):
         (lambda: fastops.unpatch(None), TypeError, "unpatch: model is of type NoneType"),
         (lambda: fastops.patch(network(), skip=["norms"]), ValueError, "'norms'; expected one of 'linear'"),
         (lambda: fastops.patching.register(Norm(1)), TypeError, "a subclass of torch.nn.Module"),
-        (lambda: fastops.patching.register(nn.Linear), ValueError, "without a built-in rule"),
     ],
 )
 def test_bad_arguments(call, error, message):
