@@ -59,6 +59,9 @@ void multiply(const Gpu& gpu, const Task& task, bool is_independent = false) {
   if (!plan.is_split_k || !p.epilogue.chain.is_gated) return;
 
   job.p.b = p.b_up;
+  Extension of_up = p.extension ? *p.extension : Extension{};
+  of_up.b = of_up.b_up;
+  if (p.extension) job.p.extension = &of_up;
   job.p.epilogue.outputs[0] = part_of(workspace, p, partial_products(p, plan) / 2).data;
   job.has_aligned_rows = job.p.epilogue.has_aligned_rows();
   launch_tiles(gpu, job, plan);

@@ -16,6 +16,12 @@ struct Operand {
   bool transposed;           // m or n is contiguous, rather than k
 };
 
+// A second pair of operands that extends k, as LoRA's does. It lies as the first pair, and starts on a new stage.
+struct Extension {
+  int64_t first_k, k;  // of the two pairs
+  Operand a, b, b_up;
+};
+
 struct Problem {
   DType dtype;
   int64_t m, n, k;
@@ -23,7 +29,8 @@ struct Problem {
   Operand a, b;
   Operand b_up;  // For a gated chain. On tensor cores, it and b have k contiguous, and the same stride.
   Epilogue epilogue;
-  Buffer row_sums;  // Optional: the sums of a transposed A over k, which are a bias gradient.
+  Buffer row_sums;                       // Optional: the sums of a transposed A over k, which are a bias gradient.
+  const Extension* extension = nullptr;  // Only the host reads it, for Hopper's half types. k then spans both pairs.
 
   constexpr int64_t matrices() const { return batch[0] * batch[1]; }
 };
@@ -33,7 +40,7 @@ struct ProblemShape {
   int64_t m, n, k, matrices;
   DType dtype, output_dtype;
   ChainTraits chain;
-  bool has_transposed_operand, has_row_sums;
+  bool has_transposed_operand, has_row_sums, is_extended;
   bool has_dense_aligned_rows;  // in the epilogue's inputs and outputs
   bool is_plain;                // The epilogue only stores, or leaves its addition to the stores.
 
@@ -47,6 +54,7 @@ struct ProblemShape {
         chain(p.epilogue.chain),
         has_transposed_operand(p.a.transposed || p.b.transposed),
         has_row_sums(p.row_sums),
+        is_extended(p.extension),
         has_dense_aligned_rows(p.epilogue.stride == p.n && p.epilogue.has_aligned_rows()),
         is_plain(p.epilogue.has<Chain<>>() || p.epilogue.accumulates) {}
 

@@ -14,9 +14,19 @@ MaybeTensor new_output_if(bool wanted, Product& product, int index, const Tensor
   return wanted ? MaybeTensor(product.new_output(index, like)) : std::nullopt;
 }
 
-Tensor linear_forward(Tensor x, Tensor matrix, MaybeTensor bias, MaybeTensor residual, ScalarType dtype, bool tf32) {
+// A second input and its weight, whose product is added before the epilogue.
+void extend(Call& call, Product& product, const MaybeTensor& x, const MaybeTensor& matrix, const MaybeTensor& up = {}) {
+  call.require(x.has_value() == matrix.has_value(), "a second input together with its weight");
+  if (!x) return;
+  product.extend(Matrix::flattened(call, *x), weight_matrix(call, *matrix).t(),
+                 weight_matrix(call, up.value_or(*matrix)).t());
+}
+
+Tensor linear_forward(Tensor x, Tensor matrix, MaybeTensor bias, MaybeTensor residual, ScalarType dtype, bool tf32,
+                      MaybeTensor x2, MaybeTensor matrix2) {
   Call call("linear_forward", x);
   Product product(call, Matrix::flattened(call, x), weight_matrix(call, matrix).t(), tf32);
+  extend(call, product, x2, matrix2);
   product.set_output_dtype(dtype_of(dtype));
   product.set_bias(bias);
   if (residual) product.set_steps(AddResidual{}), product.set_input(0, residual);
@@ -26,9 +36,11 @@ Tensor linear_forward(Tensor x, Tensor matrix, MaybeTensor bias, MaybeTensor res
 }
 
 std::tuple<Tensor, MaybeTensor> linear_activation_forward(Tensor x, Tensor matrix, MaybeTensor bias,
-                                                          std::string activation, bool save, bool tf32) {
+                                                          std::string activation, bool save, bool tf32, MaybeTensor x2,
+                                                          MaybeTensor matrix2) {
   Call call("linear_activation_forward", x);
   Product product(call, Matrix::flattened(call, x), weight_matrix(call, matrix).t(), tf32);
+  extend(call, product, x2, matrix2);
   product.set_bias(bias);
   product.set_steps(Activate{.function = activation_named(activation)});
   std::tuple results{product.new_output(0, x), new_output_if(save, product, 1, x)};
@@ -38,10 +50,13 @@ std::tuple<Tensor, MaybeTensor> linear_activation_forward(Tensor x, Tensor matri
 
 std::tuple<Tensor, MaybeTensor, MaybeTensor> linear_gate_forward(Tensor x, Tensor gate, MaybeTensor gate_bias,
                                                                  Tensor up, MaybeTensor up_bias, std::string activation,
-                                                                 bool save, bool tf32) {
+                                                                 bool save, bool tf32, MaybeTensor x2,
+                                                                 MaybeTensor gate2, MaybeTensor up2) {
   Call call("linear_gate_forward", x);
+  call.require(gate2.has_value() == up2.has_value(), "second weights for both layers or neither");
   call.require(gate.sizes().equals(up.sizes()), "two weights of one shape");
   Product product(call, Matrix::flattened(call, x), weight_matrix(call, gate).t(), tf32);
+  extend(call, product, x2, gate2, up2);
   product.set_bias(gate_bias, up_bias);
   product.set_steps(Activate{.function = activation_named(activation)}, Gate{});
   std::tuple results{product.new_output(0, x), new_output_if(save, product, 1, x), new_output_if(save, product, 2, x)};
@@ -77,9 +92,10 @@ Rope rope_step(Call& call, const Tensor& x, int64_t cols, Tensor cos, Tensor sin
 }
 
 Tensor linear_rope_forward(Tensor x, Tensor matrix, MaybeTensor bias, Tensor cos, Tensor sin, int64_t heads,
-                           int64_t head_size, bool interleaved, bool tf32) {
+                           int64_t head_size, bool interleaved, bool tf32, MaybeTensor x2, MaybeTensor matrix2) {
   Call call("linear_rope_forward", x);
   Product product(call, Matrix::flattened(call, x), weight_matrix(call, matrix).t(), tf32);
+  extend(call, product, x2, matrix2);
   product.set_bias(bias);
   product.set_steps(rope_step(call, x, product.p.n, cos, sin, heads, head_size, interleaved));
   Tensor y = product.new_output(0, x);
@@ -130,11 +146,14 @@ struct Dgrad {
   Matrix grad_rows;                // If the product had to copy them, this is the copy.
 
   Dgrad(Call& call, const Tensor& grad, const MaybeTensor& matrix, const MaybeTensor& derivative,
-        const MaybeTensor& second_derivative, const MaybeTensor& addend, bool tf32)
+        const MaybeTensor& second_derivative, const MaybeTensor& addend, bool tf32, const MaybeTensor& grad2,
+        const MaybeTensor& matrix2)
       : grad_rows(Matrix::flattened(call, grad)) {
     call.require(derivative ? !addend : !second_derivative, "derivatives or an addend, not both");
     if (!matrix) return;
     product.emplace(call, grad_rows, weight_matrix(call, *matrix), tf32);
+    call.require(grad2.has_value() == matrix2.has_value(), "a second gradient together with its weight");
+    if (grad2) product->extend(Matrix::flattened(call, *grad2), weight_matrix(call, *matrix2));
     if (addend) product->set_steps(AddResidual{});
     if (derivative)
       second_derivative ? product->set_steps(MulDerivatives<2>{}) : product->set_steps(MulDerivatives<1>{});
@@ -146,7 +165,7 @@ struct Dgrad {
       product.reset();
     } else {
       product->set_operands();
-      grad_rows = product->a();
+      if (!grad2) grad_rows = product->a();
     }
   }
 };
@@ -171,17 +190,18 @@ FourGradients run_backward(const Gpu& gpu, Dgrad& dgrad, Wgrad&& wgrad) {
 
 FourGradients linear_backward(Tensor grad, MaybeTensor x, MaybeDType weight_dtype, MaybeDType bias_dtype,
                               MaybeTensor matrix, MaybeTensor derivative, MaybeTensor second_derivative,
-                              MaybeTensor addend, bool tf32) {
+                              MaybeTensor addend, bool tf32, MaybeTensor grad2, MaybeTensor matrix2) {
   Call call("linear_backward", grad);
-  Dgrad dgrad(call, grad, matrix, derivative, second_derivative, addend, tf32);
+  Dgrad dgrad(call, grad, matrix, derivative, second_derivative, addend, tf32, grad2, matrix2);
   return run_backward(call.gpu(), dgrad, Wgrad(call, dgrad.grad_rows, x, weight_dtype, bias_dtype, tf32));
 }
 
 FourGradients linear_backward_accumulate(Tensor total, Tensor grad, MaybeTensor x, MaybeDType weight_dtype,
                                          MaybeDType bias_dtype, MaybeTensor matrix, MaybeTensor derivative,
-                                         MaybeTensor second_derivative, MaybeTensor addend, bool tf32) {
+                                         MaybeTensor second_derivative, MaybeTensor addend, bool tf32,
+                                         MaybeTensor grad2, MaybeTensor matrix2) {
   Call call("linear_backward_accumulate", grad);
-  Dgrad dgrad(call, grad, matrix, derivative, second_derivative, addend, tf32);
+  Dgrad dgrad(call, grad, matrix, derivative, second_derivative, addend, tf32, grad2, matrix2);
   return run_backward(call.gpu(), dgrad, Wgrad(call, dgrad.grad_rows, x, weight_dtype, bias_dtype, tf32, &total));
 }
 

@@ -67,7 +67,7 @@ bool can_fuse(const ProblemShape& p, TileName tile) {
 
 bool suits_skinny(const ProblemShape& p) {
   const bool has_whole_vectors = size_of(p.dtype) == 2 && !p.has_transposed_operand && p.k % 8 == 0;
-  return has_whole_vectors && p.m <= tile_shape(TileName::skinny).m && p.k >= 512;
+  return has_whole_vectors && !p.is_extended && p.m <= tile_shape(TileName::skinny).m && p.k >= 512;
 }
 
 Plan candidate(const ProblemShape& p, TileName name, int splits, int cluster) {

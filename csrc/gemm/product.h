@@ -88,6 +88,19 @@ inline Tensor widened(Call& call, const Tensor& tensor, DType accumulator) {
   return copy;
 }
 
+// A copy of two matrices side by side, in the layout of the first.
+inline Matrix joined(Call& call, const Matrix& left, const Matrix& right) {
+  const int64_t rows = left.rows(), cols = left.cols() + right.cols();
+  const Shape strides = left.is_column_major() ? Shape{1, round_up(rows, 8)} : Shape{round_up(cols, 8), 1};
+  const Tensor both = call.keep_alive(call.empty({rows, cols}, strides, left.buffer.dtype));
+  for (const Matrix* part : {&left, &right}) {
+    const Shape shape{rows, part->cols()};
+    call.copy_into(view_of(both, shape, strides, part == &left ? 0 : left.cols() * strides[1]),
+                   view_of(part->tensor, shape, Shape(part->strides + 2, part->strides + 4)));
+  }
+  return Matrix::batched(call, both);
+}
+
 // One product: set its epilogue, then run it.
 class Product {
  public:
@@ -119,6 +132,16 @@ class Product {
     p.epilogue.set_chain(p.dtype, steps...);
   }
 
+  // Adds a * b to the product, or for a gated one also a * b_up, as further steps of k.
+  void extend(const Matrix& a, const Matrix& b, const std::optional<Matrix>& b_up = {}) {
+    second_ = {a, b.t(), b_up.value_or(b).t()};
+    for (const Matrix* matrix : {&second_->a, &second_->b, &second_->b_up}) {
+      call_.require(matrix->rows() == (matrix == &second_->a ? p.m : p.n) && matrix->cols() == a.cols() &&
+                        a.cols() > 0 && matrix->buffer.dtype == p.dtype && p.matrices() == 1,
+                    "a second pair of operands that fits the first");
+    }
+  }
+
   // For the steps to read. It has the product's elements, and the output's dtype.
   void set_input(int index, const MaybeTensor& input) {
     p.epilogue.inputs[index] = call_.contiguous(input, p.matrices() * p.m * p.n, p.epilogue.dtype).data;
@@ -138,7 +161,13 @@ class Product {
   }
 
   // Completes the problem. An operand that the path cannot address is copied.
-  void set_operands(const std::optional<Matrix>& b_up = {}) {
+  void set_operands(std::optional<Matrix> b_up = {}) {
+    const bool folds = second_ && path_ == Path::sm90 && size_of(p.dtype) == 2;
+    if (second_ && !folds) {  // The other kernels take one pair.
+      a_ = joined(call_, a_, second_->a), b_ = joined(call_, b_, second_->b);
+      if (b_up) b_up = joined(call_, b_up->t(), second_->b_up).t();
+      p.k = a_.cols();
+    }
     p.a = as_it_lies(a_, p.row_sums || a_.is_column_major());
     p.b = as_it_lies(b_, !b_up && b_.is_column_major());
     if (p.dtype == DType::f32 && path_ == Path::sm90) {
@@ -154,6 +183,11 @@ class Product {
       p.b = operand(b_.with_padded_rows(call_), false);
       p.b_up = operand(b_up->t().with_padded_rows(call_), false);
     }
+    if (!folds) return;
+    extension_ = {p.k, second_->a.cols(), operand(second_->a, p.a.transposed), operand(second_->b, p.b.transposed)};
+    if (b_up) extension_.b_up = operand(second_->b_up, false);
+    p.extension = &extension_;
+    p.k = round_up(p.k, 64) + extension_.k;
   }
 
   bool is_empty() const { return p.matrices() * p.m * p.n == 0; }
@@ -195,8 +229,14 @@ class Product {
     return {matrix.buffer.data, strides[Matrix::kRows], strides[Matrix::kCols], {strides[0], strides[1]}, transposed};
   }
 
+  struct SecondPair {
+    Matrix a, b, b_up;
+  };
+
   Call& call_;
   Matrix a_, b_;
+  std::optional<SecondPair> second_;
+  Extension extension_;
   Path path_;
 };
 

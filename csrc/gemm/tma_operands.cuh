@@ -30,14 +30,21 @@ class TmaOperands {
     // stale values, which reach only outputs that are never stored.
     const int a_rows = p.a.transposed ? kM : smaller(p.m, kM);
     const int b_rows = p.b.transposed ? kN / 2 : smaller(p.n, kN / 2);
-    a_ = map_of(gpu, p, p.a, p.m, a_rows);
-    b_[0] = map_of(gpu, p, p.b, p.n, b_rows);
-    b_[1] = gated ? map_of(gpu, p, p.b_up, p.n, b_rows) : b_[0];
+    const auto maps_of = [&](const auto& pair, int64_t k) {
+      const TensorMap b = map_of(gpu, p, pair.b, p.n, k, b_rows);
+      return Maps{map_of(gpu, p, pair.a, p.m, k, a_rows), {b, gated ? map_of(gpu, p, pair.b_up, p.n, k, b_rows) : b}};
+    };
+    const int64_t first_k = p.extension ? p.extension->first_k : p.k;
+    maps_[0] = maps_of(p, first_k);
+    if (p.extension) maps_[1] = maps_of(*p.extension, p.extension->k);
+    first_stages_ = ceil_div(first_k, kDepth);
     b_boxes_ = p.b.transposed || gated || p.n > b_rows ? 2 : 1;
     stage_bytes_ = (a_rows + b_boxes_ * b_rows) * kPanelRowBytes;
   }
 
-  FASTOPS_DEVICE void prefetch() const { ptx::prefetch(a_), ptx::prefetch(b_[0]), ptx::prefetch(b_[1]); }
+  FASTOPS_DEVICE void prefetch() const {
+    ptx::prefetch(maps_[0].a), ptx::prefetch(maps_[0].b[0]), ptx::prefetch(maps_[0].b[1]);
+  }
 
   // How many of the producer's warps read every stage, beside the consumers.
   static FASTOPS_DEVICE int reading_warps(const Problem& p) { return kCanTranspose && p.row_sums ? kM / 64 : 0; }
@@ -77,11 +84,17 @@ class TmaOperands {
   }
 
  private:
-  static TensorMap map_of(const Gpu& gpu, const Problem& p, const Operand& operand, int64_t outer, int box_rows) {
+  struct Maps {
+    TensorMap a;
+    TensorMap b[2];  // for the two halves of a tile's width: different weights if gated
+  };
+
+  static TensorMap map_of(const Gpu& gpu, const Problem& p, const Operand& operand, int64_t outer, int64_t k,
+                          int box_rows) {
     const auto batch = [&](int dim) { return operand.batch_strides[dim] ? p.batch[dim] : 1; };
     const bool transposed = operand.transposed;
     return make_tensor_map(gpu, {.data = operand.data,
-                                 .sizes = {transposed ? outer : p.k, transposed ? p.k : outer, batch(1), batch(0)},
+                                 .sizes = {transposed ? outer : k, transposed ? k : outer, batch(1), batch(0)},
                                  .strides = {transposed ? operand.k_stride : operand.outer_stride,
                                              operand.batch_strides[1], operand.batch_strides[0]},
                                  .box_rows = transposed ? kDepth : box_rows,
@@ -108,18 +121,22 @@ class TmaOperands {
       const auto in_a = batch_of(p.a), in_b = batch_of(p.b);
       const int m = work.m, n = work.n;
       _Pragma("unroll 1") for (int step = work.k_begin; step < work.k_end; ++step) {
+        // Before the wait for a free stage, which hides it.
+        const bool extends = step >= first_stages_;
+        const Maps& maps = maps_[extends];
+        const int k = (extends ? step - first_stages_ : step) * kDepth;
         producer.fill(stage_bytes_, [&](Stage& stage, ptx::Mbarrier& full) FASTOPS_INLINE {
-          const int k = step * kDepth;
           FASTOPS_UNROLL
           for (int i = 0; i < (kTransposeA ? kM / 64 : 1); ++i)
-            ptx::tma_load(stage.a + i * kSquarePanelBytes, a_, kTransposeA ? in_a(m + 64 * i, k) : in_a(k, m), full);
+            ptx::tma_load(stage.a + i * kSquarePanelBytes, maps.a, kTransposeA ? in_a(m + 64 * i, k) : in_a(k, m),
+                          full);
           constexpr int kBoxes = kTransposeB ? kN / 64 : 2;
           const int boxes = kTransposeB ? kBoxes : b_boxes_, first = kPaired && kBoxes % 2 ? rank ^ step % 2 : rank;
           FASTOPS_UNROLL
           for (int slot = 0; slot < kBoxes; slot += 1 + kPaired) {
             const int i = first + slot;
             if (i >= boxes) break;
-            load_b(stage.b + i * int(sizeof(stage.b) / kBoxes), b_[kTransposeB ? 0 : i],
+            load_b(stage.b + i * int(sizeof(stage.b) / kBoxes), maps.b[kTransposeB ? 0 : i],
                    kTransposeB ? in_b(n + 64 * i, k) : in_b(k, n + i * box_step), full);
           }
         });
@@ -154,8 +171,8 @@ class TmaOperands {
     });
   }
 
-  TensorMap a_;
-  TensorMap b_[2];             // for the two halves of a tile's width: different weights if gated
+  Maps maps_[2] = {};  // The second is the extension's.
+  int first_stages_;
   int b_boxes_, stage_bytes_;  // Both are smaller for a thin operand.
 };
 

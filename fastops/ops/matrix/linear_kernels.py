@@ -1,6 +1,7 @@
 """The kernels of the linear layer: x @ matrix.T with each epilogue, and one backward for them all.
 
 `matrix` has the dtype of x. A parameter's gradient is asked for by its dtype, in which it leaves the GEMM.
+Each product may end its arguments with a second input and matrix, whose product is added before the epilogue.
 """
 
 import math
@@ -15,60 +16,65 @@ from fastops.ops.elementwise.activation import ACTIVATIONS
 from fastops.ops.rows.rope import rope_op
 
 _LAYER = "Tensor x, Tensor matrix, Tensor? bias"
+_SECOND = "Tensor? x2=None, Tensor? matrix2=None"
 
 
-def _affine(x: Tensor, matrix: Tensor, bias: MaybeTensor) -> Tensor:
-    return widen(x) @ widen(matrix).T + (0 if bias is None else bias)
+def _affine(x: Tensor, matrix: Tensor, bias: MaybeTensor, x2: MaybeTensor = None, matrix2: Any = None) -> Tensor:
+    y = widen(x) @ widen(matrix).T + (0 if bias is None else bias)
+    return y if x2 is None else y + (widen(x2) @ widen(matrix2).T).reshape(y.shape)
 
 
 def _output(x: Tensor, matrix: Tensor, dtype: MaybeDType = None) -> Tensor:
     return x.new_empty((*x.shape[:-1], matrix.shape[0]), dtype=dtype)
 
 
-@kernel("gemm", f"({_LAYER}, Tensor? residual, ScalarType dtype, bool tf32) -> Tensor")
-def linear_forward(x: Tensor, matrix: Tensor, bias: MaybeTensor, residual: MaybeTensor, *_: Any) -> Tensor:
-    return _affine(x, matrix, bias) + (0 if residual is None else residual)
+@kernel("gemm", f"({_LAYER}, Tensor? residual, ScalarType dtype, bool tf32, {_SECOND}) -> Tensor")
+def linear_forward(x: Tensor, matrix: Tensor, bias: MaybeTensor, residual: MaybeTensor, *rest: Any) -> Tensor:
+    return _affine(x, matrix, bias, *rest[2:]) + (0 if residual is None else residual)
 
 
-linear_forward.outputs(lambda x, matrix, bias, residual, dtype, tf32: _output(x, matrix, dtype))
+linear_forward.outputs(lambda x, matrix, bias, residual, dtype, *_: _output(x, matrix, dtype))
 
 
-@kernel("gemm", f"({_LAYER}, str activation, bool save, bool tf32) -> (Tensor y, Tensor? derivative)")
-def linear_activation_forward(x: Tensor, matrix: Tensor, bias: MaybeTensor, activation: str, *_: Any) -> Any:
-    return ACTIVATIONS[activation](_affine(x, matrix, bias))
+@kernel("gemm", f"({_LAYER}, str activation, bool save, bool tf32, {_SECOND}) -> (Tensor y, Tensor? derivative)")
+def linear_activation_forward(x: Tensor, matrix: Tensor, bias: MaybeTensor, activation: str, *rest: Any) -> Any:
+    return ACTIVATIONS[activation](_affine(x, matrix, bias, *rest[2:]))
 
 
 @linear_activation_forward.outputs
-def _(x: Tensor, matrix: Tensor, bias: MaybeTensor, activation: str, save: bool, tf32: bool) -> Any:
+def _(x: Tensor, matrix: Tensor, bias: MaybeTensor, activation: str, save: bool, *_: Any) -> Any:
     return _output(x, matrix), _output(x, matrix) if save else None
 
 
 @kernel(
     "gemm",
-    "(Tensor x, Tensor gate, Tensor? gate_bias, Tensor up, Tensor? up_bias, str activation, bool save, bool tf32)"
-    " -> (Tensor y, Tensor? by_gate, Tensor? by_up)",
+    "(Tensor x, Tensor gate, Tensor? gate_bias, Tensor up, Tensor? up_bias, str activation, bool save, bool tf32,"
+    " Tensor? x2=None, Tensor? gate2=None, Tensor? up2=None) -> (Tensor y, Tensor? by_gate, Tensor? by_up)",
 )
 def linear_gate_forward(
-    x: Tensor, gate: Tensor, gate_bias: MaybeTensor, up: Tensor, up_bias: MaybeTensor, activation: str, *_: Any
+    x: Tensor, gate: Tensor, gate_bias: MaybeTensor, up: Tensor, up_bias: MaybeTensor, activation: str, *rest: Any
 ) -> tuple[Tensor, ...]:
     """Also the derivatives of y by the results of the two layers."""
-    (value, derivative), factor = ACTIVATIONS[activation](_affine(x, gate, gate_bias)), _affine(x, up, up_bias)
+    value, derivative = ACTIVATIONS[activation](_affine(x, gate, gate_bias, *rest[2:4]))
+    factor = _affine(x, up, up_bias, *rest[2::2])
     return value * factor, derivative * factor, value
 
 
 @linear_gate_forward.outputs
 def _(x: Tensor, gate: Tensor, *rest: Any) -> tuple[MaybeTensor, ...]:
-    save = rest[-2]
+    save = rest[4]
     return _output(x, gate), _output(x, gate) if save else None, _output(x, gate) if save else None
 
 
 @kernel(
-    "gemm", f"({_LAYER}, Tensor cos, Tensor sin, SymInt heads, SymInt head_size, bool interleaved, bool tf32) -> Tensor"
+    "gemm",
+    f"({_LAYER}, Tensor cos, Tensor sin, SymInt heads, SymInt head_size, bool interleaved, bool tf32,"
+    f" {_SECOND}) -> Tensor",
 )
 def linear_rope_forward(x: Tensor, matrix: Tensor, bias: MaybeTensor, cos: Tensor, sin: Tensor, *rest: Any) -> Tensor:
     """On [batch, length, width]. The first `heads` heads of the result are rotated."""
-    heads, head_size, interleaved, _ = rest
-    by_head = _affine(x, matrix, bias).unflatten(2, (len(matrix) // head_size, head_size))
+    heads, head_size, interleaved, _, *second = rest
+    by_head = _affine(x, matrix, bias, *second).unflatten(2, (len(matrix) // head_size, head_size))
     return rope_op.body(by_head, cos, sin, heads, interleaved, False).flatten(2)
 
 
@@ -91,7 +97,8 @@ def _empty_parameter_gradients(grad: Tensor, x: Any, weight: MaybeDType, bias: M
 # x is given for the weight's gradient, and the matrix for that of x.
 _WGRAD = "Tensor grad, Tensor? x, ScalarType? weight_dtype, ScalarType? bias_dtype"
 _BACKWARD = (
-    f"{_WGRAD}, Tensor? matrix, Tensor? derivative, Tensor? second_derivative, Tensor? addend, bool tf32)"
+    f"{_WGRAD}, Tensor? matrix, Tensor? derivative, Tensor? second_derivative, Tensor? addend, bool tf32,"
+    " Tensor? grad2=None, Tensor? matrix2=None)"
     " -> (Tensor? grad_x, Tensor? second_grad_x, Tensor? grad_weight, Tensor? grad_bias"
 )
 
@@ -99,10 +106,12 @@ _BACKWARD = (
 @kernel("gemm", f"({_BACKWARD})")
 def linear_backward(grad: Tensor, x: MaybeTensor, *rest: Any) -> tuple[MaybeTensor, ...]:
     """The gradient of x is added to the addend, or else multiplied by each derivative of the layer before."""
-    _, _, matrix, *derivatives, addend, _ = rest
+    (_, _, matrix, *derivatives, addend, _), second = rest[:7], rest[7:]
     grads_x: list[MaybeTensor] = [None, None]
     if matrix is not None:
         grad_x = widen(grad) @ widen(matrix) + (0 if addend is None else addend)
+        if second and second[0] is not None:
+            grad_x = grad_x + (widen(second[0]) @ widen(second[1])).reshape(grad_x.shape)
         grads_x = [grad_x if derivative is None else grad_x * derivative for derivative in derivatives]
     return *grads_x, *_parameter_gradients(grad, x)
 
