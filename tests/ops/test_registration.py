@@ -9,8 +9,9 @@ from torch.utils._pytree import tree_map_only
 
 import fastops
 from fastops.models import GPT, GPTConfig
-from fastops.ops.core.layer import Layer, flat_arguments
+from fastops.ops.core.layer import Adapted, Layer, flat_arguments
 from fastops.ops.core.registry import OPERATORS, Operator
+from fastops.ops.layers.linear import Options, linear
 from fastops.ops.matrix.linear_kernels import linear_wgrad_pair
 from tests.cases import CASES
 from tests.ops.comparison import gradients, upstream_for
@@ -71,6 +72,10 @@ def first_calls(backend_name, device):
         llama = patched_copy(tiny_model("llama", device))
         llama(tokens)
         torch.no_grad()(llama)(tokens)
+        x, *layer = [
+            torch.randn(shape, device=device, requires_grad=True) for shape in ((3, 8), (5, 8), (2, 8), (5, 2))
+        ]
+        linear.adapted(x, None, Adapted(layer[0], None, *layer[1:], 2.0), Options(x.dtype)).sum().backward()
         with torch.no_grad():
             fastops.nn.KVCache(8).append(*torch.randn(2, 1, 3, 2, 8, device=device))
         grad = torch.randn(6, 8, device=device)

@@ -9,6 +9,7 @@ A block is such a pair too, which calls those of its layers. A backward that is 
 needs no branches for its frozen end.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, get_type_hints
 
@@ -44,6 +45,18 @@ class Parameters(NamedTuple):
 FROZEN = Parameters(None, None)
 
 
+class Adapted(NamedTuple):
+    """A linear layer's parameters with LoRA's, or their gradients. Only `Node.adapted` takes these."""
+
+    weight: MaybeTensor
+    bias: MaybeTensor
+    a: Any
+    b: Any
+    scale: float = 1.0
+    seed: MaybeTensor = None  # of the adapter's dropout, if it has any
+    p: float = 0.0
+
+
 class NoParameters(NamedTuple):
     pass
 
@@ -72,6 +85,12 @@ def _leaves(weights: Any) -> Sequence[MaybeTensor]:
     return [tensor for pair in weights for tensor in ((None, None) if pair is None else pair)]
 
 
+def _adapted_leaves(weights: Any) -> Sequence[MaybeTensor]:
+    """Four for each layer, since the gradients of one with an adapter may be FROZEN."""
+    layers = [weights] if type(weights) in (Parameters, Adapted) else weights
+    return [tensor for layer in layers for tensor in (*(layer or ()), None, None, None, None)[:4]]
+
+
 def flat_arguments(x: Tensor, addend: MaybeTensor, weights: Any, options: Any) -> tuple[Any, ...]:
     """As a layer's op takes them."""
     return x, addend, *_leaves(weights), *flattened(options)
@@ -94,15 +113,22 @@ class Node:
         *,
         retrace: Function | None = NotImplemented,
         differentiable: int | None = None,
+        leaves: Function = _leaves,
     ) -> None:
+        self._leaves = leaves
         self.name, self.forward, self.backward, self.differentiable = name, forward, backward, differentiable
         self.retrace = self._forward_again if retrace is NotImplemented else retrace
         # Compiled autograd takes no bound method.
         self._apply = autograd_node(name, self._forward, lambda ctx, *grads: self._backward(ctx, *grads))
 
+    @functools.cached_property
+    def adapted(self) -> "Node":
+        """The same pair, for weights of which some are `Adapted`."""
+        return Node(f"{self.name}_with_lora", self.forward, self.backward, leaves=_adapted_leaves)
+
     def __call__(self, x: Tensor, addend: MaybeTensor, weights: Any, options: Any) -> Any:
         if is_grad_enabled() and not is_transformed():
-            parameters = _leaves(weights)
+            parameters = self._leaves(weights)
             if any_requires_grad(x, addend, *parameters):
                 return self._apply(x, addend, weights, options, *parameters)
         return self.forward(x, addend, weights, options, None)[0]
@@ -140,7 +166,7 @@ class Node:
                 gradients = self.backward(saved, *grads)
         if not retains_graph():
             ctx.state = None
-        return gradients[0], gradients[1] if needs[1] else None, None, None, *_leaves(gradients[2])
+        return gradients[0], gradients[1] if needs[1] else None, None, None, *self._leaves(gradients[2])
 
     def _retraced(self, saved: Any, tensors: Any, arguments: Any, unsaved: Unsaved | None) -> Any:
         assert self.retrace
@@ -152,6 +178,10 @@ class Node:
     def _forward_again(self, saved: Any, weights: Any, options: Any, wanted: Wanted) -> Any:
         """A pair leaves out its input only if nothing that it saved depends on a tensor with a gradient."""
         return saved if saved.input is None else self.forward(saved.input, None, weights, options, wanted)[1]
+
+
+def node_for(node: Node, *layers: Any) -> Node:
+    return node.adapted if any([type(layer) is Adapted for layer in layers]) else node
 
 
 def _is_stored(tensor: MaybeTensor) -> bool:

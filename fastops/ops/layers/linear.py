@@ -7,9 +7,11 @@ from torch import Tensor
 
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import MaybeTensor
-from fastops.ops.core.layer import FROZEN, Layer, Parameters, Wanted
+from fastops.ops.core.layer import FROZEN, Adapted, Layer, Parameters, Wanted
 from fastops.ops.core.torch_internals import allows_tf32
-from fastops.ops.layers.weight import Training, Weight, prepare
+from fastops.ops.elementwise.arithmetic import mul_op
+from fastops.ops.layers import lora
+from fastops.ops.layers.weight import Training, Weight, fold, prepare
 from fastops.ops.matrix.linear_kernels import (
     linear_backward,
     linear_backward_accumulate,
@@ -25,13 +27,15 @@ class Saved(NamedTuple):
     matrix: MaybeTensor  # for the input's
     training: Training
     dtype: torch.dtype  # of the product
+    folded: lora.Folded | None = None
 
 
 class Pending(NamedTuple):
     """The parameters' gradients, put off until `resolve` or `resolve_pair`."""
 
     saved: Saved
-    grad: Tensor
+    grad: MaybeTensor  # for the weight and the bias
+    adapters: lora.Gradients | None = None
 
 
 class Gradients(NamedTuple):
@@ -45,20 +49,22 @@ def save(x: MaybeTensor, weight: Weight, wanted: Wanted | None) -> Any:
     """For the forward of any epilogue. A caller that keeps `x` itself, or will compute it again, gives None."""
     if wanted is None:
         return None
-    matrix, _, training = weight
-    return Saved(x if training.weight else None, matrix if wanted.input else None, training, matrix.dtype)
+    matrix, _, training, _, folded = weight
+    folded = folded if folded and folded.adapters and (wanted.input or training.is_trained) else None
+    return Saved(x if training.reads_input else None, matrix if wanted.input else None, training, matrix.dtype, folded)
 
 
 def with_input(saved: Saved, x: MaybeTensor) -> Saved:
-    _, matrix, training, dtype = saved
-    return Saved(x if training.weight else None, matrix, training, dtype)
+    return Saved(x if saved.training.reads_input else None, *saved[1:])
 
 
 def forward(
     x: Tensor, residual: MaybeTensor, weight: Weight, dtype: torch.dtype, wanted: Wanted | None
 ) -> tuple[Tensor, Saved]:
     """The residual has `dtype`, as the result will."""
-    return linear_forward(x, weight.matrix, weight.bias, residual, dtype, allows_tf32()), save(x, weight, wanted)
+    (weight,) = fold(x, weight)
+    y = linear_forward(x, weight.matrix, weight.bias, residual, dtype, allows_tf32(), *weight.second_pair)
+    return y, save(x, weight, wanted)
 
 
 def backward(
@@ -73,7 +79,10 @@ def backward(
     if grad is None:
         return Gradients(None, None, FROZEN, None)
     grad_z = to_dtype(grad, saved.dtype)
-    (x, matrix, training, _), epilogue = saved, (*derivatives, addend, allows_tf32())
+    (x, matrix, training, _, folded), epilogue = saved, (*derivatives, addend, allows_tf32())
+    if folded is not None:
+        grad_x, second, pending = _adapted_backward(saved, folded, grad_z, derivatives, addend)
+        return Gradients(grad_x, grad, pending if defer else resolve(pending), second)
     if defer:
         grad_x = second = None
         if matrix is not None:
@@ -89,29 +98,47 @@ def backward(
     return Gradients(grad_x, grad, training.gradients(*grads), second)
 
 
+def _adapted_backward(
+    saved: Saved, folded: lora.Folded, grad: Tensor, derivatives: tuple[MaybeTensor, MaybeTensor], addend: MaybeTensor
+) -> tuple[MaybeTensor, MaybeTensor, Pending]:
+    adapters, training, grads_x = lora.backward(folded, grad, saved.matrix is not None), saved.training, _NO_DERIVATIVES
+    if saved.matrix is not None:
+        second_pair, addend = lora.for_dgrad(folded, adapters, addend)
+        is_apart = addend is not None and derivatives[0] is not None  # The epilogue takes the one or the other.
+        epilogue = (*(_NO_DERIVATIVES if is_apart else derivatives), addend, allows_tf32())
+        grads_x = linear_backward(grad, None, None, None, saved.matrix, *epilogue, *second_pair)
+        if is_apart:
+            grads_x = [None if each is None else mul_op(grads_x[0], each) for each in derivatives]  # type: ignore[assignment]
+    return grads_x[0], grads_x[1], Pending(saved, grad if training.weight or training.bias else None, adapters)
+
+
 def lack_input(*gradients: Parameters | Pending | None) -> bool:
     """Whether any waits for an input that forward did not keep."""
     return any(
-        [type(each) is Pending and each.saved.training.weight and each.saved.input is None for each in gradients]
+        [type(each) is Pending and each.saved.training.reads_input and each.saved.input is None for each in gradients]
     )
 
 
 def _input_of(pending: Pending, x: MaybeTensor) -> MaybeTensor:
-    kept, _, training, _ = pending.saved
-    return x if kept is None and training.weight else kept
+    kept, _, training, _, _ = pending.saved
+    return x if kept is None and training.reads_input else kept
 
 
-def resolve(pending: Any, x: MaybeTensor = None) -> Parameters:
+def resolve(pending: Any, x: MaybeTensor = None) -> Any:
     """`x` is the input, computed again. Gradients that are not pending stay as they are."""
     if type(pending) is not Pending:
         return pending
-    _, _, training, dtype = pending.saved
-    return backward(Saved(_input_of(pending, x), None, training, dtype), pending.grad).weights
+    (_, _, training, dtype, folded), x = pending.saved, _input_of(pending, x)
+    own = backward(Saved(x if training.weight else None, None, training, dtype), pending.grad).weights
+    if folded is None:
+        return own
+    pairs = lora.resolve(folded, pending.adapters, x, training.layers or 1)
+    return Adapted(*own, *(zip(*pairs, strict=True) if training.layers else pairs[0]))
 
 
 def resolve_pair(first: Any, x: MaybeTensor, second: Any) -> tuple[Parameters, Parameters]:
     """A small weight has too few tiles for the GPU, and two fill it better. `x` is the input of the first."""
-    if type(first) is not Pending or type(second) is not Pending:
+    if type(first) is not Pending or type(second) is not Pending or first.adapters or second.adapters:
         return resolve(first, x), resolve(second)
     one, other = first.saved.training, second.saved.training
     grads = linear_wgrad_pair(

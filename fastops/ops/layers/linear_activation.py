@@ -9,7 +9,7 @@ from fastops.ops.core.layer import Layer, Parameters, Wanted
 from fastops.ops.core.torch_internals import allows_tf32
 from fastops.ops.elementwise.arithmetic import mul_op
 from fastops.ops.layers import linear
-from fastops.ops.layers.weight import prepare
+from fastops.ops.layers.weight import fold, prepare
 from fastops.ops.matrix.linear_kernels import linear_activation_forward
 
 
@@ -26,8 +26,8 @@ class Saved(NamedTuple):
 def forward(
     x: Tensor, unused: MaybeTensor, parameters: Parameters, options: Options, wanted: Wanted | None
 ) -> tuple[Tensor, Saved]:
-    weight, save = prepare(parameters, x.dtype), wanted is not None
-    y, derivative = linear_activation_forward(x, weight.matrix, weight.bias, options.activation, save, allows_tf32())
+    (weight,), settings = fold(x, prepare(parameters, x.dtype)), (options.activation, wanted is not None, allows_tf32())
+    y, derivative = linear_activation_forward(x, weight.matrix, weight.bias, *settings, *weight.second_pair)
     return y, Saved(x, linear.save(None, weight, wanted), derivative)
 
 

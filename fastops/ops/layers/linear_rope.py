@@ -8,8 +8,8 @@ from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.layer import Layer, Parameters, Wanted
 from fastops.ops.core.torch_internals import allows_tf32
 from fastops.ops.layers import linear
-from fastops.ops.layers.weight import Weight, prepare
-from fastops.ops.matrix.linear_kernels import linear_rope_forward
+from fastops.ops.layers.weight import Weight, fold, prepare
+from fastops.ops.matrix.linear_kernels import linear_forward, linear_rope_forward
 from fastops.ops.rows.rope import rope_op
 
 
@@ -35,10 +35,11 @@ class Saved(NamedTuple):
 def forward(
     x: Tensor, weight: Weight, rope: Rope, wanted: Wanted | None, *, keeps_input: bool = True
 ) -> tuple[Tensor, Saved]:
-    saved = linear.save(x if keeps_input else None, weight, wanted)
+    (weight,) = fold(x, weight)
+    saved, rest = linear.save(x if keeps_input else None, weight, wanted), (allows_tf32(), *weight.second_pair)
     if rope.cos is None:
-        return linear.forward(x, None, weight, x.dtype, None)[0], Saved(saved, None)
-    return linear_rope_forward(x, weight.matrix, weight.bias, *rope, allows_tf32()), Saved(saved, rope)
+        return linear_forward(x, weight.matrix, weight.bias, None, x.dtype, *rest), Saved(saved, None)
+    return linear_rope_forward(x, weight.matrix, weight.bias, *rope, *rest), Saved(saved, rope)
 
 
 def backward(saved: Saved, grad: MaybeTensor, *, defer: bool = False) -> linear.Gradients:

@@ -12,7 +12,7 @@ from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.layer import Layer, Parameters, Wanted
 from fastops.ops.core.torch_internals import allows_tf32
 from fastops.ops.layers import linear
-from fastops.ops.layers.weight import Weight, any_trained, prepare_all
+from fastops.ops.layers.weight import Weight, any_trained, fold, prepare_all
 from fastops.ops.matrix.linear_kernels import linear_activation_forward, linear_gate_forward
 
 
@@ -55,9 +55,12 @@ def forward(
     flows = wanted is not None and (wanted.input is not None or any_trained((gate, up)))
     settings, by_gate = (options.activation, flows, allows_tf32()), None
     if gate is None:
-        hidden, by_up = linear_activation_forward(x, up.matrix, up.bias, *settings)
+        (up,) = fold(x, up)
+        hidden, by_up = linear_activation_forward(x, up.matrix, up.bias, *settings, *up.second_pair)
     else:
-        hidden, by_gate, by_up = linear_gate_forward(x, gate.matrix, gate.bias, up.matrix, up.bias, *settings)
+        gate, up = fold(x, gate, up)
+        second = (*gate.second_pair, *up.second_pair[1:])
+        hidden, by_gate, by_up = linear_gate_forward(x, gate.matrix, gate.bias, up.matrix, up.bias, *settings, *second)
     y, saved_down = linear.forward(hidden, residual, down, options.dtype, wanted and Wanted(x.dtype if flows else None))
     if wanted is None:
         return y, None

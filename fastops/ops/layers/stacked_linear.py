@@ -27,7 +27,9 @@ class Saved(NamedTuple):
 def forward(
     x: Tensor, layers: Sequence[Parameters], rope: linear_rope.Rope, wanted: Wanted | None, *, keeps_input: bool = True
 ) -> tuple[Tensor, Saved]:
-    y, product = linear_rope.forward(x, stack(layers, x.dtype), rope, wanted and Wanted(None), keeps_input=keeps_input)
+    y, product = linear_rope.forward(x, stack(layers, x.dtype), rope, wanted, keeps_input=keeps_input)
+    if wanted:
+        product = linear_rope.Saved(linear.Saved(product.input, None, *product.linear[2:]), product.rope)
     matrices = tuple([layer.weight for layer in layers])
     sizes = [matrix.shape[0] for matrix in matrices if matrix is not None]
     return y, Saved(product, matrices if wanted and wanted.input else None, sizes)

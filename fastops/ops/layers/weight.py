@@ -9,20 +9,27 @@ from torch import Tensor
 from fastops.ops.core.copy import cast_each, cat, to_dtype
 from fastops.ops.core.dtypes import MaybeDType, MaybeTensor, accumulator
 from fastops.ops.core.gradients import trained_dtype
-from fastops.ops.core.layer import Parameters
+from fastops.ops.core.layer import Adapted, Parameters
 from fastops.ops.core.torch_internals import has_gradient_hooks, raw_stream, reaches_every_leaf
+from fastops.ops.layers import lora
 
 
 class Training:
     """Which gradients a layer's parameters need, by their dtypes, and where the weight's accumulates."""
 
-    __slots__ = ("bias", "is_trained", "leaf", "stored", "weight")
+    __slots__ = ("bias", "is_trained", "layers", "leaf", "reads_input", "stored", "weight")
 
     def __init__(self, weight: MaybeDType, bias: MaybeDType, dtype: torch.dtype, leaf: MaybeTensor = None) -> None:
         self.stored, self.bias, self.leaf = weight, bias, leaf
         self.is_trained = weight is not None or bias is not None
         # A product gives its operands' dtype or float32, so one half type under autocast to the other is cast after.
         self.weight = weight if weight is None or weight is dtype else accumulator(weight)
+        self.reads_input, self.layers = weight is not None, 0  # The second counts those of a stack with adapters.
+
+    def add(self, adapters: Sequence[lora.Adapter], layers: int = 0) -> None:
+        self.reads_input |= any([adapter.a.requires_grad for adapter in adapters])
+        self.is_trained |= self.reads_input or any([adapter.b.requires_grad for adapter in adapters])
+        self.layers = layers
 
     def gradients(self, weight: MaybeTensor, bias: MaybeTensor) -> Parameters:
         """From the kernel's."""
@@ -52,15 +59,35 @@ class Weight(NamedTuple):
     matrix: Tensor  # in the dtype of the product: under autocast, a copy
     bias: MaybeTensor
     training: Training
+    adapters: tuple[lora.Adapter, ...] = ()
+    folded: lora.Folded | None = None  # once `fold` has seen the input
+
+    @property
+    def second_pair(self) -> tuple[Tensor, ...]:
+        """The last arguments of its product."""
+        return () if self.folded is None else (self.folded.low, self.folded.b)
 
 
-def prepare(parameters: Parameters, dtype: torch.dtype, matrix: MaybeTensor = None) -> Weight:
+def fold(x: Tensor, *weights: Weight) -> Sequence[Weight]:
+    """Runs the first half of their adapters. The weights have one shape."""
+    if not weights[0].adapters and not weights[-1].adapters:
+        return weights
+    folded = lora.forward(x, [weight.adapters for weight in weights], weights[0].matrix.shape[0])
+    return [Weight(*weight[:4], each) for weight, each in zip(weights, folded, strict=True)]
+
+
+def prepare(parameters: Parameters | Adapted, dtype: torch.dtype, matrix: MaybeTensor = None) -> Weight:
     """`matrix` is the weight, if it has been cast already."""
-    weight, bias = parameters
+    weight, bias = parameters[:2]
     assert weight is not None
     leaf = weight if type(weight) is torch.nn.Parameter else None
     training = Training(trained_dtype(weight), trained_dtype(bias), dtype, leaf)
-    return Weight(to_dtype(weight, dtype) if matrix is None else matrix, bias, training)
+    matrix = to_dtype(weight, dtype) if matrix is None else matrix
+    if type(parameters) is not Adapted:
+        return Weight(matrix, bias, training)
+    adapters = (lora.Adapter(*parameters[2:]),)
+    training.add(adapters)
+    return Weight(matrix, bias, training, adapters)
 
 
 def prepare_all(layers: Sequence[Any], dtype: torch.dtype) -> list[Any]:
@@ -79,14 +106,24 @@ def stacked_matrix(weights: Sequence[Any], dtype: torch.dtype) -> Tensor:
     return cat(list(weights), dtype)
 
 
-def stack(layers: Sequence[Parameters], dtype: torch.dtype) -> Weight:
+def stack(layers: Sequence[Any], dtype: torch.dtype) -> Weight:
     """Layers that share an input, as one. They agree in their dtypes, and in having a bias."""
-    weights, biases = zip(*layers, strict=True)
-    bias = None if biases[0] is None else cat(list(biases), biases[0].dtype)
+    weights, biases = [layer[0] for layer in layers], [layer[1] for layer in layers]
+    bias = None if biases[0] is None else cat(biases, biases[0].dtype)
     dtypes = [next(filter(None, map(trained_dtype, tensors)), None) for tensors in (weights, biases)]
-    return Weight(stacked_matrix(weights, dtype), bias, Training(dtypes[0], dtypes[1], dtype))
+    training, adapters, first_row = Training(dtypes[0], dtypes[1], dtype), [], 0
+    for place, layer in enumerate(layers):
+        if type(layer) is Adapted:
+            adapters.append(lora.Adapter(*layer[2:], place, first_row))
+        first_row += weights[place].shape[0]
+    if adapters:
+        training.add(adapters, len(layers))
+    return Weight(stacked_matrix(weights, dtype), bias, training, tuple(adapters))
 
 
-def unstack(gradients: Parameters, sizes: list[int]) -> list[Parameters]:
-    parts = [[None] * len(sizes) if total is None else total.split_with_sizes(sizes) for total in gradients]
+def unstack(gradients: Parameters | Adapted, sizes: list[int]) -> list[Any]:
+    """Those of a stack's adapters are apart already."""
+    parts = [[None] * len(sizes) if total is None else total.split_with_sizes(sizes) for total in gradients[:2]]
+    if type(gradients) is Adapted:
+        return [Adapted(*layer) for layer in zip(*parts, gradients.a, gradients.b, strict=True)]
     return [Parameters(*pair) for pair in zip(*parts, strict=True)]

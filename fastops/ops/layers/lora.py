@@ -1,0 +1,143 @@
+"""LoRA inside a product: `x @ weight.T + scale * dropout(x) @ a.T @ b.T`.
+
+With `low = dropout(x) @ a.T`, that is one product of `[x, low]` and `[weight, scale * b]`. So the adapter is a few more
+steps of the GEMM's mainloop, under any epilogue, and its result never reaches memory. The input's gradient folds in the
+same way. The adapters of layers that share an input lie side by side in `low`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastops.ops.core.copy import as_rows
+from fastops.ops.core.dtypes import MaybeDType, MaybeTensor, accumulator
+from fastops.ops.core.torch_internals import allows_tf32
+from fastops.ops.elementwise.dropout import dropout_op
+from fastops.ops.elementwise.fork import add_gradients
+from fastops.ops.matrix.gemm import gemm_into
+from fastops.ops.matrix.linear_kernels import linear_backward, linear_forward
+from fastops.ops.matrix.lora_kernels import lora_pack, lora_unpack
+
+# Each adapter's columns start on 16 bytes, and all fill whole stages of the GEMM, since TMA is slow at padding them.
+_ALIGNMENT, _STAGE = 8, 64
+
+
+class Adapter(NamedTuple):
+    a: Tensor  # [rank, in_features]
+    b: Tensor  # [out_features, rank]
+    scale: float
+    seed: MaybeTensor  # of its dropout, if it has any
+    p: float
+    layer: int = 0  # among those of a stack
+    first_row: int = 0  # in the product's weight
+    first_rank: int = 0
+
+
+class Folded(NamedTuple):
+    """The second pair of a product's operands, and what backward needs of it."""
+
+    low: Tensor
+    a: Tensor
+    b: Tensor
+    adapters: tuple[Adapter, ...]
+    grad_dtypes: list[MaybeDType]  # of the packed a and b, if they are trained
+
+
+class Gradients(NamedTuple):
+    low: MaybeTensor
+    b: MaybeTensor
+
+
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+def _lists(adapters: Any) -> list[list[Any]]:
+    a, b, scales, _, _, _, first_rows, first_ranks = map(list, zip(*adapters, strict=True))
+    return [a, b, scales, first_rows, first_ranks]
+
+
+def _has_dropout(adapters: Any) -> bool:
+    return any([adapter.seed is not None for adapter in adapters])
+
+
+def _dropped(x: Tensor, adapter: Adapter) -> Tensor:
+    return x if adapter.seed is None else dropout_op(x, adapter.seed, adapter.p)
+
+
+def _ranks(adapter: Adapter) -> slice:
+    return slice(adapter.first_rank, adapter.first_rank + _round_up(adapter.a.shape[0], _ALIGNMENT))
+
+
+def _grad_dtype(tensors: list[Tensor], dtype: torch.dtype) -> MaybeDType:
+    return accumulator(dtype) if any([tensor.requires_grad for tensor in tensors]) else None
+
+
+def forward(x: Tensor, products: list[tuple[Adapter, ...]], rows: int) -> list[Folded]:
+    """For products that share `x`, and whose weights have so many rows each."""
+    placed, rank = [], 0
+    for place, adapters in enumerate(products):
+        for adapter in adapters:
+            placed.append(Adapter(*adapter[:6], place * rows + adapter.first_row, rank))
+            rank = _ranks(placed[-1]).stop
+    rank, tf32 = _round_up(rank, _STAGE), allows_tf32()
+    a, b = lora_pack(*_lists(placed), len(products) * rows, rank, x.dtype)
+    if _has_dropout(placed):
+        flat = as_rows(x)
+        low = x.new_empty((flat.shape[0], rank))
+        for adapter in placed:  # The last also writes the padding, from a's zeros.
+            ranks = slice(adapter.first_rank, None) if adapter is placed[-1] else _ranks(adapter)
+            gemm_into(low[:, ranks], _dropped(flat, adapter), a[ranks].t(), None, False, tf32)
+    else:
+        low = linear_forward(x, a, None, None, x.dtype, tf32)
+
+    folded, ranks_of = [], iter([adapter.first_rank for adapter in placed])
+    for place, adapters in enumerate(products):
+        own = tuple([Adapter(*adapter[:7], next(ranks_of)) for adapter in adapters])
+        dtypes = [_grad_dtype([adapter[side] for adapter in own], x.dtype) for side in (0, 1)]  # type: ignore[misc]
+        folded.append(Folded(low, a, b if len(products) == 1 else b[place * rows : (place + 1) * rows], own, dtypes))
+    return folded
+
+
+def backward(saved: Folded, grad: Tensor, needs_input: bool) -> Gradients:
+    """Both products read `grad`, so they run side by side."""
+    of_a, of_b = saved.grad_dtypes
+    matrix, low = saved.b if needs_input or of_a else None, saved.low if of_b else None
+    if matrix is None and low is None:
+        return Gradients(None, None)
+    grad_low, _, grad_b, _ = linear_backward(grad, low, of_b, None, matrix, None, None, None, allows_tf32())
+    return Gradients(grad_low, grad_b)
+
+
+def for_dgrad(saved: Folded, gradients: Any, addend: MaybeTensor) -> tuple[tuple[Tensor, ...], MaybeTensor]:
+    """The second pair of the product for the input's gradient, and its addend.
+
+    Dropout's mask covers the adapter's share alone, which therefore becomes part of the addend.
+    """
+    if not _has_dropout(saved.adapters):
+        return (gradients.low, saved.a), addend
+    for adapter in saved.adapters:
+        ranks = _ranks(adapter)
+        share = linear_forward(gradients.low[..., ranks], saved.a[ranks].t(), None, None, saved.a.dtype, allows_tf32())
+        addend = add_gradients(addend, _dropped(share, adapter))
+    return (), addend
+
+
+def resolve(saved: Folded, gradients: Any, x: Any, layers: int) -> list[tuple[MaybeTensor, MaybeTensor]]:
+    """The gradients of each layer's a and b. `x` is the input, which only a trained a needs."""
+    adapters, dtype, tf32, grad_a = saved.adapters, saved.grad_dtypes[0], allows_tf32(), None
+    if dtype and _has_dropout(adapters):
+        grad_a, grad_low, flat = x.new_empty(saved.a.shape, dtype=dtype), as_rows(gradients.low), as_rows(x)
+        for adapter in adapters:
+            ranks = _ranks(adapter)
+            gemm_into(grad_a[ranks], grad_low[:, ranks].t(), _dropped(flat, adapter), None, False, tf32)
+    elif dtype:
+        grad_a = linear_backward(gradients.low, x, dtype, None, None, None, None, None, tf32)[2]
+    results: list[tuple[MaybeTensor, MaybeTensor]] = [(None, None)] * layers
+    if grad_a is not None or gradients.b is not None:
+        grads = lora_unpack(*_lists(adapters), grad_a, gradients.b)
+        for place, adapter in enumerate(adapters):
+            of_b = None if gradients.b is None else grads[place - len(adapters)]
+            results[adapter.layer] = None if grad_a is None else grads[place], of_b
+    return results

@@ -1,0 +1,121 @@
+"""Layers and blocks with adapters, on the real kernels, against LoRA written out."""
+
+import pytest
+import torch
+from torch.nn import functional as T
+
+from fastops import functional as F
+from fastops.ops.blocks import normed_mlp, normed_qkv
+from fastops.ops.core.layer import Adapted, Parameters
+from fastops.ops.layers import linear, norm
+from fastops.ops.layers.linear_rope import Rope
+from fastops.ops.layers.projections import projections
+from tests import emulator
+from tests.cases.spec import Random
+from tests.ops.comparison import DTYPES, assert_matches_reference, dtype_name, reversed_strides, saved_in
+
+WIDTH, SCALES, RANKS = 64, (2.0, 0.5, 1.0), (4, 16, 9)
+
+
+def make(shapes, dtype, device, has_wide_adapters=False):
+    """The input, and each layer's frozen weight, a and b."""
+    recipes = [Random(2, 20, WIDTH)]
+    for (rows, cols), rank in zip(shapes, RANKS, strict=False):
+        adapter = [
+            Random(*shape, scale=shape[1] ** -0.5, wide=has_wide_adapters) for shape in ((rank, cols), (rows, rank))
+        ]
+        recipes += [Random(rows, cols, scale=cols**-0.5, constant=True), *adapter]
+    return [recipe.make(dtype, device) for recipe in recipes]
+
+
+def seed_for(x, place, p):
+    return torch.tensor([7 + place], device=x.device) if p else None
+
+
+def ours(tensors, p):
+    return [
+        Adapted(tensors[3 * i], None, *tensors[3 * i + 1 : 3 * i + 3], SCALES[i], seed_for(tensors[0], i, p), p)
+        for i in range(len(tensors) // 3)
+    ]
+
+
+def written_out(x, tensors, place, p):
+    weight, a, b = tensors[3 * place : 3 * place + 3]
+    kept = F.dropout(torch.ones_like(x), p, seed=seed_for(x, place, p)) if p else 1
+    return (T.linear(x, weight) + SCALES[place] * T.linear(T.linear((x * kept).to(a.dtype), a), b)).to(x.dtype)
+
+
+def qkv(x, *tensors, p):
+    gain = Parameters(torch.ones_like(x[0, 0]))
+    options = normed_qkv.Options(norm.Options(False, 1e-5, "torch", x.dtype), Rope(), False)
+    return normed_qkv.normed_qkv.adapted(x, None, normed_qkv.Weights(gain, *ours(tensors, p)), options)[0]
+
+
+def qkv_reference(x, *tensors, p):
+    return torch.cat([written_out(T.rms_norm(x, (WIDTH,), eps=1e-5), tensors, i, p) for i in range(3)], -1)
+
+
+def mlp(x, *tensors, p):
+    gain, options = Parameters(torch.ones_like(x[0, 0])), norm.Options(False, 1e-5, "torch", x.dtype)
+    return normed_mlp.normed_mlp.adapted(
+        x, None, normed_mlp.Weights(gain, *ours(tensors, p)), normed_mlp.Options(options, "silu")
+    )
+
+
+def mlp_reference(x, *tensors, p):
+    gate, up = [written_out(T.rms_norm(x, (WIDTH,), eps=1e-5), tensors, i, p) for i in range(2)]
+    return x + written_out(T.silu(gate) * up, tensors, 2, p)
+
+
+def apart(x, *tensors, p):
+    *results, alias = projections.adapted(x, None, tuple(ours(tensors, p)), None)
+    return *results, 2 * alias
+
+
+def apart_reference(x, *tensors, p):
+    return *[written_out(x, tensors, i, p) for i in range(2)], 2 * x
+
+
+BLOCKS = {
+    "qkv": (qkv, qkv_reference, [(64, WIDTH), (24, WIDTH), (24, WIDTH)]),
+    "mlp": (mlp, mlp_reference, [(96, WIDTH), (96, WIDTH), (WIDTH, 96)]),
+    "projections": (apart, apart_reference, [(40, WIDTH), (13, WIDTH)]),
+}
+
+
+def check(name, dtype, device, p=0.0, **options):
+    op, reference, shapes = BLOCKS[name]
+    assert_matches_reference(
+        lambda *x: op(*x, p=p), lambda *x: reference(*x, p=p), make(shapes, dtype, device, **options)
+    )
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+@pytest.mark.parametrize("p", [0.0, 0.5])
+def test_values_and_gradients(backend, name, dtype, p):
+    check(name, dtype, backend.device, p)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("path", ["sm90", "sm80"])
+def test_float32_adapters_on_a_bfloat16_base(kernels, name, path, monkeypatch):
+    """They are multiplied in the base's dtype, as PEFT's are under autocast, and get float32 gradients."""
+    monkeypatch.setenv("FASTOPS_PATH", path)
+    with torch.autocast(kernels.device, torch.bfloat16):
+        check(name, torch.bfloat16, kernels.device, has_wide_adapters=True)
+
+
+@pytest.mark.parametrize("p", [0.0, 0.5])
+def test_saved_tensors_may_come_back_in_another_layout(kernels, p):
+    with saved_in(reversed_strides):
+        check("mlp", torch.bfloat16, kernels.device, p)
+
+
+def test_an_adapter_adds_two_launches_to_forward(kernels):
+    if kernels.name != "emulator":
+        pytest.skip("only the emulator counts launches")
+    x, *tensors = make([(128, WIDTH)], torch.bfloat16, "cpu")
+    before = emulator.launches()
+    linear.linear.adapted(x, None, ours(tensors, 0.0)[0], linear.Options(x.dtype))
+    assert emulator.launches() - before == 3
