@@ -33,6 +33,8 @@ from fastops.ops.image.group_norm import group_norm
 from fastops.ops.image.pool import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from fastops.ops.loss.cross_entropy import cross_entropy
 from fastops.ops.loss.linear_cross_entropy import linear_cross_entropy
+from fastops.ops.loss.linear_divergence import linear_divergence
+from fastops.ops.loss.linear_log_probs import linear_log_probs
 from fastops.ops.loss.nll_loss import nll_loss
 from fastops.ops.loss.pointwise_loss import binary_cross_entropy_with_logits, l1_loss, mse_loss, smooth_l1_loss
 from fastops.ops.matrix.linear import linear
@@ -79,6 +81,8 @@ __all__ = [
     "leaky_relu",
     "linear",
     "linear_cross_entropy",
+    "linear_divergence",
+    "linear_log_probs",
     "log_softmax",
     "matmul",
     "max_pool2d",

@@ -18,7 +18,8 @@ constexpr int kTokensPerBlock = 8;
 constexpr float kLargestExponent = 44;
 
 struct Scratch {
-  TileTotals* totals;  // [tokens][tiles]
+  TileTotals* totals;    // [tokens][tiles]
+  TileMoments* moments;  // likewise, with statistics
   float* z_targets;
   int* runs_again;
   int64_t tiles;
@@ -30,14 +31,17 @@ FASTOPS_DEVICE Summary<float>& summary_of(const Block& block, int64_t token) {
   return block.summaries.as<Summary<float>>()[token];
 }
 
-template <typename Op>
-FASTOPS_DEVICE float reduce_tiles(const Scratch& scratch, int64_t token, float TileTotals::* field) {
+template <typename Op, typename Tile>
+FASTOPS_DEVICE float reduce_tiles(const Tile* tiles, int64_t count, float Tile::* field) {
   float total = Op::template identity<float>;
 #pragma unroll 4
-  for (int64_t tile = threadIdx.x; tile < scratch.tiles; tile += kWarpSize) {
-    total = Op{}(total, scratch.totals[token * scratch.tiles + tile].*field);
-  }
+  for (int64_t tile = threadIdx.x; tile < count; tile += kWarpSize) total = Op{}(total, tiles[tile].*field);
   return reduce_lanes<Op>(total);
+}
+
+template <typename Op>
+FASTOPS_DEVICE float reduce_tiles(const Scratch& scratch, int64_t token, float TileTotals::* field) {
+  return reduce_tiles<Op>(scratch.totals + token * scratch.tiles, scratch.tiles, field);
 }
 
 __global__ void target_logit_kernel(const __grid_constant__ Block block, const __grid_constant__ gemm::Problem product,
@@ -59,7 +63,8 @@ __global__ void target_logit_kernel(const __grid_constant__ Block block, const _
       dot += (piece(product.a, token) * piece(product.b, target)).sum();
     }
     const Buffer bias = product.epilogue.bias.buffer();
-    z = SoftCap<float>(block.options.softcap)(reduce_lanes<Sum>(dot) + (bias ? read<float>(bias, target) : 0));
+    z = SoftCap<float>(block.options.softcap)(float(block.options.scale) *
+                                              (reduce_lanes<Sum>(dot) + (bias ? read<float>(bias, target) : 0)));
   }
   if (threadIdx.x > 0) return;
   summary_of(block, token).reference = scratch.z_targets[token] = z;
@@ -77,6 +82,30 @@ __global__ void guard_overflow_kernel(const __grid_constant__ Block block, Scrat
   }
 }
 
+// Before judge_kernel, which overwrites the summary.
+__global__ void statistics_kernel(const __grid_constant__ Block block, Scratch scratch) {
+  const int64_t token = token_of_this_warp();
+  ptx::await_previous_kernel();
+  if (token >= block.tokens) return;
+  const int64_t target = read_index(block.target, token);
+  Statistics<float> statistics{};
+  if (target != block.options.ignore_index) {
+    const auto sum = [&](float TileMoments::* field) {
+      return reduce_tiles<Sum>(scratch.moments + token * scratch.tiles, scratch.tiles, field);
+    };
+    const Totals<float> totals{summary_of(block, token).reference, scratch.z_targets[token],
+                               reduce_tiles<Sum>(scratch, token, &TileTotals::others)};
+    // A tie goes to the earlier class, and within the target's tile to the other.
+    const float before =
+        reduce_tiles<Max>(scratch.totals + token * scratch.tiles, ceil_div(target, kTileClasses), &TileTotals::largest);
+    const float largest = reduce_tiles<Max>(scratch, token, &TileTotals::largest);
+    statistics = statistics_of(block, totals,
+                               {sum(&TileMoments::weighted), sum(&TileMoments::squares), sum(&TileMoments::logits)},
+                               totals.z_target > before && totals.z_target >= largest);
+  }
+  if (threadIdx.x == 0) block.statistics.as<Statistics<float>>()[token] = statistics;
+}
+
 __global__ void judge_kernel(const __grid_constant__ Block block, Scratch scratch) {
   const int64_t token = token_of_this_warp();
   ptx::await_previous_kernel();
@@ -91,7 +120,7 @@ __global__ void judge_kernel(const __grid_constant__ Block block, Scratch scratc
   summary_of(block, token) = summary;
   if (!block.grad_logits) return;
   block.row_scales.as<float>()[token] = times_upstream(summary.per_power, block.upstream, token);
-  if (summary.per_power == 0) return;
+  if (summary.per_power == 0 || target >= block.kept_classes) return;
   block.grad_logits.as<bf16>()[token * block.stride + target] = narrow<bf16>(summary.grad_target / summary.per_power);
 }
 
@@ -102,12 +131,14 @@ __global__ void grad_target_kernel(const __grid_constant__ Block block) {
   if (token >= block.tokens) return;
   const int64_t col = read_index(block.target, token) - block.first_class;
   if (col < 0 || col >= block.classes) return;
-  const float grad = times_upstream(summary_of(block, token).grad_target, block.upstream, token);
+  const float grad = grad_at_target(block, summary_of(block, token), token);
   block.grad_logits.as<bf16>()[token * block.stride + col] = narrow<bf16>(grad);
 }
 
-// Each token's totals and target logit, and room for the flag.
-int64_t fused_scratch_size(int64_t classes) { return 2 * ceil_div(classes, kTileClasses) + 2; }
+// Each token's totals, moments and target logit, and room for the flag.
+int64_t fused_scratch_size(int64_t classes, bool has_statistics) {
+  return (has_statistics ? 5 : 2) * ceil_div(classes, kTileClasses) + 2;
+}
 
 void from_fused_product(const Gpu& gpu, const Block& block, const gemm::Problem& product, float* memory) {
   const auto warps = [](int64_t count) {
@@ -117,17 +148,19 @@ void from_fused_product(const Gpu& gpu, const Block& block, const gemm::Problem&
                        .starts_early = true};
   };
   if (!block.losses) {
-    exponentiate_product(gpu, block, product, nullptr, nullptr);
+    exponentiate_product(gpu, block, product, nullptr, nullptr, nullptr);
     return launch(grad_target_kernel, gpu, warps(ceil_div(block.tokens, kWarpSize)), block);
   }
   const int64_t tiles = ceil_div(block.classes, kTileClasses);
-  float* z_targets = memory + 2 * tiles * block.tokens;
-  const Scratch scratch{reinterpret_cast<TileTotals*>(memory), z_targets,
+  float* moments = memory + 2 * tiles * block.tokens;
+  float* z_targets = moments + (block.statistics ? 3 * tiles * block.tokens : 0);
+  const Scratch scratch{reinterpret_cast<TileTotals*>(memory), reinterpret_cast<TileMoments*>(moments), z_targets,
                         reinterpret_cast<int*>(z_targets + block.tokens), tiles};
   launch(target_logit_kernel, gpu, warps(block.tokens), block, product, scratch);
-  exponentiate_product(gpu, block, product, scratch.totals, nullptr);
+  exponentiate_product(gpu, block, product, scratch.totals, scratch.moments, nullptr);
   launch(guard_overflow_kernel, gpu, warps(block.tokens), block, scratch);
-  exponentiate_product(gpu, block, product, scratch.totals, scratch.runs_again);
+  exponentiate_product(gpu, block, product, scratch.totals, scratch.moments, scratch.runs_again);
+  if (block.statistics) launch(statistics_kernel, gpu, warps(block.tokens), block, scratch);
   launch(judge_kernel, gpu, warps(block.tokens), block, scratch);
 }
 

@@ -27,6 +27,23 @@ struct Totals {
   A weight = 0, distance = 0;  // for smoothing: the sums of w and of w * (reference - z)
 };
 
+// What the statistics need beyond that. With d = z - reference, off the target: the sums of exp(d) * d, of
+// (kSquareScale * exp(d))^2 and of z.
+template <typename A>
+struct Moments {
+  A weighted = 0, squares = 0, logits = 0;
+
+  // The fused path's exponentials reach 2^64, and their squares would overflow.
+  static constexpr A kSquareScale = 0x1p-32;
+
+  // A masked logit is -inf, and counts for nothing.
+  FASTOPS_DEVICE void add(A z, A distance, A power) {
+    const A scaled = power * kSquareScale;
+    squares += scaled * scaled;
+    if (z > -kInfinity<A>) weighted += power * distance, logits += z;
+  }
+};
+
 template <typename A>
 struct Verdict {
   A loss;
@@ -58,6 +75,49 @@ FASTOPS_DEVICE Verdict<A> judge_token(const Block& block, int64_t target, const 
   const A grad_target = (further_mass * power - on_target * totals.others) / total - spread * weight;
   return {loss,
           {totals.reference, mass / total, grad_target * SoftCap<A>(options.softcap).derivative(totals.z_target), 1}};
+}
+
+template <typename A>
+FASTOPS_DEVICE Statistics<A> statistics_of(const Block& block, const Totals<A>& totals, Moments<A> moments,
+                                           bool is_top1) {
+  const A distance = totals.z_target - totals.reference, power = exp(distance), total = totals.others + power;
+  const A log_total = log1p(totals.others + expm1(distance));
+  moments.add(totals.z_target, distance, power);
+  const A root = total * moments.kSquareScale;
+  return {.log_prob = distance - log_total,
+          .entropy = log_total - moments.weighted / total,
+          .log_sum_squares = log(moments.squares / root / root),
+          .mean_logit = moments.logits / block.vocabulary,
+          .is_top1 = A(is_top1),
+          .log_total = log_total};
+}
+
+// With d = z - reference, grad_logits off the target are exp(d) * (constant + slope * d) * cap'. The slope is that of
+// the entropy, whose derivative is -p * (log p + entropy).
+template <typename A>
+struct GradientTerms {
+  A constant, slope, at_target;  // the last before cap'
+};
+
+template <typename A>
+FASTOPS_DEVICE GradientTerms<A> entropy_terms(const Block& block, const Summary<A>& summary, int64_t token) {
+  if (block.entropy_upstream.constant == 0 || summary.counts == 0) return {};
+  const Statistics<A> of = block.statistics.as<Statistics<A>>()[token];
+  const A upstream = -upstream_at<A>(block.entropy_upstream, token), slope = upstream * summary.per_power;
+  const A p_target = exp(of.log_prob);
+  return {slope * (of.entropy - of.log_total), slope,
+          p_target > 0 ? upstream * p_target * (of.log_prob + of.entropy) : 0};
+}
+
+// The whole of grad_logits at the target.
+template <typename A>
+FASTOPS_DEVICE A grad_at_target(const Block& block, const Summary<A>& summary, int64_t token) {
+  const A of_loss = times_upstream(summary.grad_target, block.upstream, token);
+  const A of_entropy = entropy_terms(block, summary, token).at_target;
+  if (of_entropy == 0) return of_loss;
+  const Statistics<A> of = block.statistics.as<Statistics<A>>()[token];
+  const A z_target = summary.reference + of.log_total + of.log_prob;
+  return of_loss + of_entropy * SoftCap<A>(block.options.softcap).derivative(z_target);
 }
 
 }  // namespace fastops::linear_loss

@@ -23,12 +23,15 @@ def bias_input(summaries: Tensor) -> Tensor:
     return summaries[:, 3:]
 
 
-def _logits(x: Tensor, weight: Tensor, bias: MaybeTensor, softcap: float) -> Tensor:
-    logits = widen(x) @ widen(weight).T + (0 if bias is None else bias)
+def capped(logits: Tensor, softcap: float) -> Tensor:
     return softcap * torch.tanh(logits / softcap) if softcap else logits
 
 
-def _cap_derivative(z: Tensor, softcap: float) -> Tensor | float:
+def _logits(x: Tensor, weight: Tensor, bias: MaybeTensor, softcap: float) -> Tensor:
+    return capped(widen(x) @ widen(weight).T + (0 if bias is None else bias), softcap)
+
+
+def cap_derivative(z: Tensor, softcap: float) -> Tensor | float:
     return 1 - (z / softcap) ** 2 if softcap else 1.0
 
 
@@ -37,7 +40,7 @@ def _times_upstream(scale: Tensor, grad: MaybeTensor, factor: MaybeTensor, const
     return torch.where(scale == 0, 0, scale * upstream)
 
 
-def _summarize(z: Tensor, target: Tensor, class_weight: MaybeTensor, *options: Any) -> tuple[Tensor, Tensor]:
+def summarize(z: Tensor, target: Tensor, class_weight: MaybeTensor, *options: Any) -> tuple[Tensor, Tensor]:
     ignore_index, smoothing, softcap, z_loss = options
     classes, counts = z.shape[1], (target != ignore_index)[:, None]
     labels = checked_labels(target, classes, ignore_index)[:, None]
@@ -56,13 +59,13 @@ def _summarize(z: Tensor, target: Tensor, class_weight: MaybeTensor, *options: A
     further_mass = spread.sum() + 2 * z_loss * lse
     per_power = (on_target + further_mass) / (others + power)
     grad_target = (further_mass * power - on_target * others) / (others + power) - spread[labels]
-    summaries = torch.cat([reference, per_power, grad_target * _cap_derivative(z_target, softcap), counts], 1)
+    summaries = torch.cat([reference, per_power, grad_target * cap_derivative(z_target, softcap), counts], 1)
     return torch.where(counts, loss, 0)[:, 0], torch.where(counts, summaries, 0)
 
 
-def _grad_logits(z: Tensor, summaries: Tensor, target: Tensor, spread: Tensor | float, softcap: float) -> Tensor:
+def grad_logits_of(z: Tensor, summaries: Tensor, target: Tensor, spread: Tensor | float, softcap: float) -> Tensor:
     reference, per_power, grad_target, counts = summaries.split(1, 1)
-    grad_logits = (per_power * (z - reference).exp() - spread) * _cap_derivative(z, softcap)
+    grad_logits = (per_power * (z - reference).exp() - spread) * cap_derivative(z, softcap)
     is_target = target[:, None] == torch.arange(z.shape[1], device=z.device)
     return torch.where(counts == 0, 0, torch.where(is_target, grad_target, grad_logits))
 
@@ -86,10 +89,10 @@ def summarize_logits(
     for start in range(0, len(x), chunk):
         rows = slice(start, start + chunk)
         z = _logits(x[rows], weight, bias, softcap)
-        losses[rows], summaries[rows] = _summarize(z, target[rows], class_weight, *options)
+        losses[rows], summaries[rows] = summarize(z, target[rows], class_weight, *options)
         if grad_logits is not None:
             spread = _spread(class_weight, smoothing, slice(None), len(weight))
-            grad_logits[rows] = headroom * _grad_logits(z, summaries[rows], target[rows], spread, softcap)
+            grad_logits[rows] = headroom * grad_logits_of(z, summaries[rows], target[rows], spread, softcap)
             row_scales[rows] = bias_input(summaries[rows])[:, 0]
 
 
@@ -102,7 +105,7 @@ def logit_gradient_into(out: Tensor, summaries: Tensor, grad: Tensor, factor: Ma
     """The logits' gradient times `grad * factor`. The weight and bias start at `first_class`."""
     x, weight, bias, target, class_weight, _, smoothing, softcap, _, first_class, vocabulary, _ = rest
     spread = _spread(class_weight, smoothing, slice(first_class, first_class + len(weight)), vocabulary)
-    grad_logits = _grad_logits(_logits(x, weight, bias, softcap), summaries, target - first_class, spread, softcap)
+    grad_logits = grad_logits_of(_logits(x, weight, bias, softcap), summaries, target - first_class, spread, softcap)
     out.copy_(grad_logits * _times_upstream(bias_input(summaries), grad, factor))
 
 

@@ -1,4 +1,4 @@
-"""How linear_cross_entropy spends its workspace. docs/fused-loss.md compares the strategies."""
+"""How the ops with an output layer spend their workspace. docs/fused-loss.md compares the strategies."""
 
 import math
 
@@ -12,6 +12,7 @@ KEEP, EARLY, RECOMPUTE = "keep", "early", "recompute"
 # Each chunk reads and writes the whole weight gradient. Below this, that costs more than a second product of logits.
 FEWEST_EARLY_TOKENS = 512
 _DEFAULT_TOKENS, _DEFAULT_BYTES = 4096, 512 << 20
+_BLOCK_BYTES = 256 << 20  # of logits, on which the products run at full speed
 # Whole clusters of GEMM tiles, and whole tiles of every width.
 _TOKEN_GRANULE, _CLASS_GRANULE = 256, 768
 
@@ -65,6 +66,30 @@ def recomputed_block(x: Tensor, weight: Tensor, workspace_bytes: int) -> tuple[i
     return tokens, _even_chunk(vocabulary, elements // tokens, _CLASS_GRANULE)
 
 
-def chunks(total: int, size: int) -> list[slice]:
+def head_workspace(weight: Tensor, needs: list[bool]) -> int:
+    """For ops that keep no float32 sum of the weight's gradient, and spend its bytes on logits."""
+    return _BLOCK_BYTES + (
+        4 * weight.numel() - _BLOCK_BYTES // 2 if needs[1] and 8 * weight.numel() > _BLOCK_BYTES else 0
+    )
+
+
+def kept_classes(x: Tensor, weight: Tensor, workspace_bytes: int) -> int:
+    """How many classes' grad_logits fit beside a block of the others. As for `keep`, float16 would underflow."""
+    class_bytes, vocabulary = max(x.shape[0] * x.element_size(), 1), weight.shape[0]
+    if x.dtype == torch.float16:
+        return 0
+    if vocabulary * class_bytes <= workspace_bytes:
+        return vocabulary
+    classes = (workspace_bytes - min(workspace_bytes // 2, _BLOCK_BYTES)) // class_bytes
+    return classes // _CLASS_GRANULE * _CLASS_GRANULE if classes >= _CLASS_GRANULE else classes // 8 * 8
+
+
+def divergence_chunk(x: Tensor, weight: Tensor, workspace_bytes: int) -> int:
+    """A token takes both heads' logits, unrounded, and their gradient."""
+    token_bytes = weight.shape[0] * (2 * accumulator(x.dtype).itemsize + x.element_size())
+    return _even_chunk(x.shape[0], workspace_bytes // max(token_bytes, 1), _TOKEN_GRANULE)
+
+
+def chunks(total: int, size: int, first: int = 0) -> list[slice]:
     """At least one, so that a sum over no tokens is still written."""
-    return [slice(start, min(start + size, total)) for start in range(0, max(total, 1), size)]
+    return [slice(start, min(start + size, total)) for start in range(first, max(total, 1), size)]

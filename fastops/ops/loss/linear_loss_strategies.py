@@ -4,6 +4,7 @@ The rows of grad_logits are yet to be scaled. For the gradient of x, the scale i
 the weight's, to the rows of x. The bias is treated as a weight whose input is 1.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -95,7 +96,7 @@ def run_early(p: Problem, losses: Tensor, notes: Notes, sums: Gradients, needs: 
         summarize_logits(losses[tokens], summaries, grad_logits, row_scales, *part, p.headroom, workspace, tf32)
         if needs[0]:
             gemm_into(sums.x[tokens], grad_logits, p.weight, None, False, tf32)
-        for total, inputs in _parameter_products(sums, needs, part.x, summaries):
+        for total, inputs in parameter_products(sums, needs, part.x, summaries):
             scaled = scale_rows(inputs, row_scales, None, None, 1.0, p.x.dtype)
             gemm_into(total, grad_logits.t(), scaled, None, tokens.start > 0, tf32)
 
@@ -107,7 +108,7 @@ def from_kept_grad_logits(
     scaling = (notes.row_scales, grad, factor, 1.0, p.x.dtype)
     grad_x = scale_rows(gemm(notes.grad_logits, p.weight, wide, tf32), *scaling) if needs[0] else p.x.new_empty(0)
     grads = new_gradients(p, [False, *needs[1:]], wide, weight_dtype, wide)
-    for total, inputs in _parameter_products(grads, needs, p.x, notes.summaries):
+    for total, inputs in parameter_products(grads, needs, p.x, notes.summaries):
         gemm_into(total, notes.grad_logits.t(), scale_rows(inputs, *scaling), None, False, tf32)
     return grads._replace(x=grad_x)
 
@@ -121,32 +122,47 @@ def recompute(
     weight_dtype: torch.dtype,
     workspace: int,
 ) -> Gradients:
-    tf32, wide, vocabulary = allows_tf32(), accumulator(p.x.dtype), p.weight.shape[0]
-    block = recomputed_block(p.x, p.weight, workspace)
-    memory, token_chunks = new_grad_logits(p.x, *block), chunks(p.x.shape[0], block[0])
+    def write_block(out: Tensor, part: Problem, tokens: slice, first_class: int) -> None:
+        upstream = grad[tokens] if grad.dim() else grad
+        logit_gradient_into(out, summaries[tokens], upstream, factor, *part, first_class, len(p.weight), allows_tf32())
+
+    wide = accumulator(p.x.dtype)
     grads = new_gradients(p, needs, wide, weight_dtype, wide)
+    recompute_classes(p, summaries, write_block, grads, needs, workspace)
+    return grads
+
+
+def recompute_classes(
+    p: Problem,
+    summaries: Tensor,
+    write_block: Callable[..., None],
+    grads: Gradients,
+    needs: list[bool],
+    workspace: int,
+    first: int = 0,
+) -> None:
+    """Those from `first` on, whose grad_logits `write_block` gives. The gradient of x holds the others' share."""
+    tf32, wide = allows_tf32(), accumulator(p.x.dtype)
+    block = recomputed_block(p.x, p.weight[first:], workspace)
+    memory, token_chunks = new_grad_logits(p.x, *block), chunks(p.x.shape[0], block[0])
     # Several chunks of tokens add up in the wide dtype, for one block's classes at a time.
-    rounds_late = needs[1] and len(token_chunks) > 1 and weight_dtype != wide
+    rounds_late = needs[1] and len(token_chunks) > 1 and grads.weight.dtype != wide
     slab = empty_if(rounds_late, p.x, (block[1], p.x.shape[1]), wide)
-    for classes in chunks(vocabulary, block[1]):
+    for classes in chunks(p.weight.shape[0], block[1], first):
         head, count = p.of_classes(classes), classes.stop - classes.start
         sums = Gradients(grads.x, slab[:count] if rounds_late else grads.weight[classes], grads.bias[classes])
         for tokens in token_chunks:
             part, grad_logits = head.of_tokens(tokens), memory[: tokens.stop - tokens.start, :count]
-            upstream = grad[tokens] if grad.dim() else grad
-            logit_gradient_into(
-                grad_logits, summaries[tokens], upstream, factor, *part, classes.start, vocabulary, tf32
-            )
+            write_block(grad_logits, part, tokens, classes.start)
             if needs[0]:
                 gemm_into(sums.x[tokens], grad_logits, head.weight, None, classes.start > 0, tf32)
-            for total, inputs in _parameter_products(sums, needs, part.x, summaries[tokens]):
+            for total, inputs in parameter_products(sums, needs, part.x, summaries[tokens]):
                 gemm_into(total, grad_logits.t(), to_dtype(inputs, p.x.dtype), None, tokens.start > 0, tf32)
         if rounds_late:
             copy_into(grads.weight[classes], sums.weight)
-    return grads
 
 
-def _parameter_products(
+def parameter_products(
     grads: Gradients, needs: list[bool], x: Tensor, summaries: Tensor
 ) -> list[tuple[Tensor, Tensor]]:
     """For the weight and the bias, where needed: the gradient as a matrix, and what multiplies the logits' gradient."""
