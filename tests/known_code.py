@@ -29,17 +29,21 @@ def installed_code():
     """The name, proof and function of each."""
     decorators = {name: rule.decorators for name, rule in catalog.BUILT_IN.items()}
     if importlib.util.find_spec("transformers"):
-        from fastops.patching.huggingface import RULES, backbone, loss
+        from transformers.models.gemma3.modeling_gemma3 import Gemma3TextScaledWordEmbedding
 
-        yield loss.STOCK_LOSS_NAME, loss.STOCK_LOSS, loss.ForCausalLMLoss
-        decorators |= {name: rule.decorators for name, rule in RULES.items()}
-        for home in {name.rpartition(".")[0] for name in RULES if ".models." in name}:
-            carriers = [
-                name
-                for name in dir(importlib.import_module(home))
-                if name.endswith(("DecoderLayer", "Block", "Attention"))
-            ]
-            decorators |= {f"{home}.{name}": backbone.CARRIER_DECORATORS for name in carriers}
+        from fastops.patching.huggingface import RULES, SCALED_EMBEDDING, adapters, carriers, internals
+
+        embedding = Stock(Gemma3TextScaledWordEmbedding, ())
+        yield SCALED_EMBEDDING.known_as, embedding.proof, embedding.core
+        decorators |= {name: rule.decorators for name, rule in RULES.items()} | {adapters.MODULES_TO_SAVE: ()}
+        decorators |= dict.fromkeys(carriers.KNOWN_BY_FINGERPRINT, internals.DECORATORS)
+    if importlib.util.find_spec("trl"):
+        from fastops.patching.huggingface import trl_head
+
+        for home, name in trl_head.HOOKS:
+            function = getattr(importlib.import_module(home), name)
+            function = getattr(function, "stock", function)
+            yield from [(key, proof, function.forward) for key, proof in trl_head.proofs_of(function).items()]
     for name, cls in _classes(sorted(decorators)):
         stock = Stock(cls, decorators[name])
         yield name, stock.proof, stock.core

@@ -15,7 +15,7 @@ from fastops.ops.core.dtypes import FLOAT_DTYPES
 from fastops.ops.core.layer import Parameters
 from fastops.ops.core.torch_internals import TRACING_TENSORS, checkpointed_region, has_global_hooks
 
-# What a fused op takes a module for: a class of ours, or the forward of a rule.
+# What a fused op takes a module for: a class of ours, the forward of a rule, or a key of KIND_TESTS.
 Kind = Any
 Part = tuple[Any, Kind]
 _C = TypeVar("_C", bound=type[nn.Module])
@@ -23,6 +23,8 @@ _C = TypeVar("_C", bound=type[nn.Module])
 PLAIN_TYPES = (nn.Parameter, Tensor, *TRACING_TENSORS)
 # Each says whether it knows that a forward hook would do nothing now.
 IDLE_HOOK_TESTS: list[Callable[[Any], bool]] = []
+# For kinds that need not be patched: why a module may not be taken for one.
+KIND_TESTS: dict[Kind, Callable[[Any], str | None]] = {}
 
 ONE_BY_ONE = "calls its layers one by one"
 _GLOBAL_HOOK = "a global hook is to see it"
@@ -58,10 +60,10 @@ def unusual_weights(module: nn.Module, *, allow_dtensors: bool = False) -> str |
 
 
 def why_hooked(module: nn.Module) -> str | None:
-    return _own_hook(module) or (_GLOBAL_HOOK if has_global_hooks() else None)
+    return own_hook(module) or (_GLOBAL_HOOK if has_global_hooks() else None)
 
 
-def _own_hook(module: nn.Module) -> str | None:
+def own_hook(module: nn.Module) -> str | None:
     state = module.__dict__  # A module's attributes are slow to read, since its class has a __getattr__.
     if state["_forward_pre_hooks"] or state["_backward_hooks"] or state["_backward_pre_hooks"]:
         return "it has a hook"
@@ -77,14 +79,16 @@ def _is_idle(hook: Any) -> bool:
 
 def _why_not_bare(module: Any, kind: Kind) -> str | None:
     """Why calling the module might do anything but what its `kind` is known to do."""
+    if kind in KIND_TESTS:
+        return KIND_TESTS[kind](module)
     state = module.__dict__ if isinstance(module, nn.Module) else {}
     if PATCH in state:
-        return _own_hook(module) or state[PATCH].why_not_inlined(module, kind)
+        return own_hook(module) or state[PATCH].why_not_inlined(module, kind)
     if type(module) is not kind:
         return f"it is a {type(module).__module__}.{type(module).__name__}"
     if "forward" in state or kind.forward is not _forwards[kind]:
         return "something else has replaced its forward"
-    return _own_hook(module) or unusual_weights(module)
+    return own_hook(module) or unusual_weights(module)
 
 
 def _first_obstacle(parts: Sequence[Part]) -> tuple[Any, str] | None:

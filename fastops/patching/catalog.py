@@ -57,7 +57,7 @@ def custom_rule(forward: Forward, obstacle: Obstacle | None = None) -> Rule:
 
 
 def _is_from_transformers(cls: type) -> bool:
-    return cls.__module__.startswith("transformers.")
+    return cls.__module__.startswith(("transformers.", "transformers_modules."))  # The second holds the Hub's code.
 
 
 def _why_not_transformers() -> str | None:
@@ -67,11 +67,11 @@ def _why_not_transformers() -> str | None:
 
 
 def _library_rule(cls: type) -> Rule | None:
-    if not _is_from_transformers(cls) or _why_not_transformers():
+    if not (_is_from_transformers(cls) or cls.__module__.startswith("peft.tuners.lora.")) or _why_not_transformers():
         return None
     from fastops.patching import huggingface
 
-    return huggingface.RULES.get(qualified_name(cls))
+    return huggingface.rule_for(cls)
 
 
 def rule_for(cls: type) -> Rule | None:
@@ -89,7 +89,14 @@ def why_no_rule(module: nn.Module) -> str | None:
         return None if len(module._modules) else "it is compiled by TorchScript"
     if isinstance(module, _IDLE) or is_ours(module):
         return None
-    if base := next((base for base in cls.__mro__[1:] if rule_for(base)), None):
+    if base := next(
+        (
+            base
+            for base in cls.__mro__[1:]
+            if issubclass(base, nn.Module) and (rule := rule_for(base)) and not rule.is_read
+        ),
+        None,
+    ):
         return f"it is a subclass of {base.__name__}, and only exact types match"
     if module._modules and not module._parameters:
         return None

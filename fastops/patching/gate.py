@@ -15,6 +15,7 @@ from fastops.nn.fallback import PATCH, say_once
 from fastops.nn.fusable import PLAIN_TYPES, Kind, unusual_weights
 from fastops.ops.core import torch_internals
 from fastops.ops.core.torch_internals import not_traced
+from fastops.patching.lazy import Lazy
 from fastops.patching.rule import Forward, Rule
 from fastops.patching.stock import Stock, unsharded
 
@@ -32,7 +33,8 @@ class Gate:
     """
 
     def __init__(self, cls: type[nn.Module], rule: Rule) -> None:
-        self.rule, self.stock = rule, Stock(cls, rule.decorators, is_trusted=rule.is_custom)
+        self.rule = rule
+        self.stock = Stock(cls, rule.decorators, is_trusted=rule.is_custom or rule.is_read, known_as=rule.known_as)
         self.kind: Kind = rule.kind or rule.forward
         self.keywords = _keywords(self.stock, rule)
 
@@ -112,6 +114,8 @@ def stock_of(module: nn.Module) -> Stock:
 
 def _choose(gate: Gate, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     rule = gate.rule
+    if rule.is_pure and args and isinstance(args[0], Lazy):  # It chooses its own kernel, by what is asked of it.
+        return rule.hand_back(gate.stock.core, module, *args, **kwargs)
     reason = (
         transformation()
         or unknown_keyword(kwargs, gate.keywords)

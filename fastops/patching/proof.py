@@ -51,7 +51,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
-def _definition(function: Any) -> ast.FunctionDef | None:
+def definition_of(function: Any) -> ast.FunctionDef | None:
     if not isinstance(function, FunctionType):
         return None
     text = "".join(linecache.getlines(function.__code__.co_filename, function.__globals__))
@@ -93,18 +93,21 @@ class Proof:
 
     Attributes:
         names: the attributes, arguments and globals that the function itself mentions.
+        all_names: the same, for all the functions that it reaches, which are `functions`.
         methods: those of `cls` that it reaches, which an instance could override.
         holds: says whether all that it reaches is still what it was.
     """
 
     def __init__(self, function: Any, cls: type | None = None) -> None:
         self.methods: list[str] = []
-        self._cls, self._seen = cls, set[Any]()
+        self.all_names: set[str] = set()
+        self.functions: set[Any] = set()
+        self._cls, self.has_source = cls, definition_of(function) is not None
         self._bindings: list[tuple[Any, str, Any]] = []
         if cls:
             self._bind(cls, "forward")
         self.fingerprint = hashlib.sha256(" ".join(self._words(function)).encode()).hexdigest()[:12]
-        nodes = list(_read(_definition(function)))
+        nodes = list(_read(definition_of(function)))
         self.names = frozenset(
             vars(node).get(field) for node in nodes if isinstance(node, ast.AST) for field in ("attr", "arg", "id")
         )
@@ -121,15 +124,16 @@ class Proof:
 
     def _words(self, function: Any) -> Iterator[str]:
         self._bind(function, "__code__")
-        if (definition := _definition(function)) is None:
+        if (definition := definition_of(function)) is None:
             yield name_of(function)
-        elif function not in self._seen:
-            self._seen.add(function)
+        elif function not in self.functions:
+            self.functions.add(function)
             if hasattr(function, "__wrapped__"):
                 yield from self._words(function.__wrapped__)
             for item in _read(definition):
                 yield item if isinstance(item, str) else type(item).__name__
                 if isinstance(item, ast.Name | ast.Attribute):
+                    self.all_names.add(item.id if isinstance(item, ast.Name) else item.attr)
                     yield from self._words_behind(item, function)
 
     def _words_behind(self, node: ast.Name | ast.Attribute, function: FunctionType) -> Iterator[str]:

@@ -35,6 +35,9 @@ class Rule:
         decorators: those of the stock forward that stay around ours, as patterns for `proof.name_of`.
         keywords: those that it knows, beside the stock forward's; None if it passes any on, as that does.
         is_pure: it changes nothing before its ops have checked their arguments, so a refused call can go to PyTorch.
+        is_read: it finds out itself what the stock forward computes, and needs no fingerprint.
+        known_as: the name of its fingerprints, if they serve every class with that code.
+        wrappers: other libraries' wrappers of a module's forward, inside which ours may go; as for `decorators`.
         concerns: False for a module with nothing to replace or to report.
         is_reported: False if its forward only vouches for what the stock one computes.
         obstacle: what is wrong with a module's options.
@@ -52,6 +55,9 @@ class Rule:
     keywords: frozenset[str] | None = frozenset()
     is_pure: bool = False
     is_reported: bool = True
+    is_read: bool = False
+    known_as: str | None = None
+    wrappers: tuple[str, ...] = ()
     concerns: Callable[[Any], bool] = lambda module: True
     obstacle: Obstacle = _nothing
     first_obstacle: Obstacle = _nothing

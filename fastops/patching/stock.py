@@ -15,8 +15,16 @@ from fastops.patching.rule import Forward, qualified_name
 class Stock:
     """`core` is the forward without the decorators that are named. Any other is then taken for the forward."""
 
-    def __init__(self, cls: type[nn.Module], decorators: tuple[str, ...], *, is_trusted: bool = False) -> None:
-        self.cls, self.name = cls, qualified_name(unsharded(cls))
+    def __init__(
+        self,
+        cls: type[nn.Module],
+        decorators: tuple[str, ...],
+        *,
+        is_trusted: bool = False,
+        known_as: str | None = None,
+    ) -> None:
+        self.cls, self.name = cls, known_as or qualified_name(unsharded(cls))
+        self.readings: list[Any] = []  # what this code was found to compute, under each of its modules' settings
         self.forward = self.core = cls.forward
         self._decorators: list[Any] = []
         while hasattr(self.core, "__wrapped__") and any(fnmatchcase(name_of(self.core), d) for d in decorators):

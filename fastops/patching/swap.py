@@ -4,21 +4,27 @@ The forward is bound to the instance, so the module's class stays what other cod
 the original, so the instance also gets methods that bind its copies anew.
 """
 
+from collections import defaultdict
 from types import MethodType
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 
 from fastops.nn.fallback import PATCH
 from fastops.patching.catalog import custom_rule, rule_for
 from fastops.patching.gate import Gate, Patch, function_of, gate_for
-from fastops.patching.rule import Forward
+from fastops.patching.rule import Forward, Rule
 from fastops.patching.stock import unsharded
+from fastops.patching.wrappers import places_inside, put_inside
 
 # accelerate's hooks take the place of `forward`, and call what was there by the second name.
 _SLOTS = ("forward", "_old_forward")
 # In a model that fastops 0.1 patched and pickled: the class that the module had before.
 _FORMER_CLASS = "_fastops_stock"
+
+# Every module that has each rule, copies included.
+patched: defaultdict[Rule, WeakSet[nn.Module]] = defaultdict(WeakSet)
 
 
 def patch_of(module: nn.Module) -> Patch | None:
@@ -40,7 +46,11 @@ def has_foreign_forward(module: nn.Module) -> bool:
 
 def install(module: nn.Module, gate: Gate, said: set[str]) -> None:
     vars(module)[PATCH] = Patch(gate, gate.forward, said)
-    vars(module)[_slot(module)] = MethodType(gate.forward, module)
+    if places := places_inside(module, gate.rule.wrappers):
+        put_inside(module, places, gate.forward)
+    else:
+        vars(module)[_slot(module)] = MethodType(gate.forward, module)
+    patched[gate.rule].add(module)
     for method in _COPIERS:
         vars(module)[method.__name__] = MethodType(method, module)
 
@@ -57,6 +67,7 @@ def remove(module: nn.Module) -> None:
             del state[slot]
         else:
             state[slot] = MethodType(type(module).forward, module)
+    patched[state[PATCH].gate.rule].discard(module)
     for name in _OUR_NAMES:
         del state[name]
 

@@ -14,6 +14,7 @@ from fastops.patching.kernels import expect_kernels
 from fastops.patching.own_work import own_work
 from fastops.patching.report import PatchError, Report
 from fastops.patching.rule import FAMILIES
+from fastops.patching.wrappers import places_inside
 
 
 def check_model(op: str, model: nn.Module) -> None:
@@ -35,7 +36,7 @@ def _managed_by_fsdp(model: nn.Module) -> set[nn.Module]:
 
 
 def _obstacle(module: nn.Module, gate: Gate, is_sharded: bool) -> str | None:
-    if swap.has_foreign_forward(module):
+    if swap.has_foreign_forward(module) and not places_inside(module, gate.rule.wrappers):
         return "something else has replaced its forward"
     return (
         gate.stock.why_not_run_by(module)
@@ -60,7 +61,8 @@ def patch(model: nn.Module, *, skip: Iterable[str] = (), strict: bool = False) -
         report._classes[name] = type(module).__name__
         earlier, reason = swap.patch_of(module), None
         rule = earlier.gate.rule if earlier else rule_for(type(module))
-        if rule is None:
+        if rule is None or (rule.is_read and not earlier and not rule.concerns(module)):
+            rule = None
             reason = why_no_rule(module)
         elif earlier:
             report.replaced[name] = rule.families[0]

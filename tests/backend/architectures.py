@@ -49,7 +49,7 @@ class Unusable(Exception):
     """The stock model cannot be made tiny, or does not train so."""
 
 
-def _tiny_config(kind):
+def tiny_config(kind, **changes):
     import transformers
 
     usual = transformers.AutoConfig.for_model(kind)
@@ -62,8 +62,8 @@ def _tiny_config(kind):
     if "kv_lora_rank" in sizes:
         sizes |= {"num_key_value_heads": 4, "head_dim": 4}
     if hasattr(usual, "vision_config") and kind in _CLASSIFIERS.split():
-        return type(usual)(vision_config=_tiny_config(usual.vision_config.model_type).to_dict())
-    return transformers.AutoConfig.for_model(kind, **sizes)
+        return type(usual)(vision_config=tiny_config(usual.vision_config.model_type).to_dict())
+    return transformers.AutoConfig.for_model(kind, **{**sizes, **changes})
 
 
 def _from_transformers(task, kind, attention, device):
@@ -71,14 +71,14 @@ def _from_transformers(task, kind, attention, device):
 
     make = functools.partial(getattr(transformers, f"AutoModelFor{task}").from_config, attn_implementation=attention)
     with torch.device("meta"):
-        if sum(parameter.numel() for parameter in make(_tiny_config(kind)).parameters()) > _MOST_PARAMETERS:
+        if sum(parameter.numel() for parameter in make(tiny_config(kind)).parameters()) > _MOST_PARAMETERS:
             raise Unusable("it stays large")
     ids, mask = torch.randint(2, VOCABULARY, (2, LENGTH), device=device), torch.ones(2, LENGTH, device=device).long()
     mask[0, -5:] = 0
     batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
     if task == "ImageClassification":
         batch = {"pixel_values": torch.randn(2, 3, 64, 64, device=device), "labels": ids[:, 0] % 2}
-    return make(_tiny_config(kind)).to(device), lambda model: model(**batch).loss
+    return make(tiny_config(kind)).to(device), lambda model: model(**batch).loss
 
 
 def _classifier(model, side, device):

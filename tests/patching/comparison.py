@@ -70,5 +70,9 @@ def ops_called(run):
     return {event.name for event in profile.events()}
 
 
+def fuses_loss(run):
+    return "fastops::summarize_logits" in ops_called(run)
+
+
 def runs_our_ops(run):
     return any(name.startswith("fastops::") for name in ops_called(run))

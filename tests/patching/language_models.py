@@ -24,7 +24,10 @@ _CONFIGS = {
     "gemma3_text": {**_DECODER, **_MIXED_LAYERS, "attn_logit_softcapping": 0.5},
     "gpt2": {"n_embd": 32, "n_head": 2, "n_positions": 64, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
 }
-every_family = pytest.mark.parametrize("family", _CONFIGS)
+every_family = pytest.mark.parametrize("family", list(_CONFIGS))
+# Each has another form of the layer. tests/patching/test_families.py compares these and more.
+_CONFIGS |= dict.fromkeys(["olmo2", "phi3", "granite", "cohere"], _DECODER)
+_CONFIGS["gpt_neox"] = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
 
 
 def tiny_model(family, device="cpu", **changes):

@@ -241,8 +241,8 @@ def test_attention_whose_is_causal_is_off(attention, make_batch):
 
 def test_an_unknown_argument_reaches_the_stock_attention():
     stock = with_attention("llama", "sdpa")
-    run, model = loss_on(padded_batch("cpu"), position_bias=torch.randn(3, 4, 12, 12)), patched_copy(stock)
-    with falls_back(*["unknown argument position_bias"] * 3):  # the attention, its layer, and the stack
+    run, model = loss_on(padded_batch("cpu"), position_bias=torch.randn(3, 4, 12, 12), later=1), patched_copy(stock)
+    with falls_back(*["unknown argument"] * 3):  # the attention function, its module, and its layer
         assert_trains_alike(model, stock, run)
         run(model)
 
@@ -262,8 +262,9 @@ def test_a_model_that_is_only_given_our_attention_keeps_its_sinks():
     stock, ids = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), tokens("cpu")
     model = copy.deepcopy(stock)
     model.set_attn_implementation("fastops")
-    with pytest.warns(fastops.FallbackWarning, match="unknown argument s_aux"):
+    with falls_back():
         assert_same(model(ids).logits, stock(ids).logits)
+    assert runs_our_ops(lambda: model(ids))
 
 
 def test_attributes_that_the_stock_code_ignores_or_calls():

@@ -197,7 +197,7 @@ def test_any_family_of_rules_can_be_skipped(family):
 
 
 def test_packing_inside_a_graph_takes_a_dense_mask(monkeypatch):
-    monkeypatch.setattr("fastops.patching.huggingface.masks._is_capturing", lambda device: True)
+    monkeypatch.setattr("fastops.patching.huggingface.masks.is_capturing", lambda device: True)
     stock, run = tiny_model("mistral"), loss_on(packed_batch("cpu"))
     model = patched_copy(stock)
     assert "aten::nonzero" not in ops_called(lambda: run(model))
@@ -241,22 +241,8 @@ def test_a_loss_function_of_the_user_s_is_kept():
     model, batch = tiny_model("llama"), plain_batch("cpu")
     late = patched_copy(model)
     model.loss_function = late.loss_function = lambda logits, **_: logits.mean()
-    assert fastops.patch(model).left == {"": "it has a loss function of its own"}
-    assert_same(late(**batch).loss, model(batch["input_ids"]).logits.mean())
-
-
-def test_logits_are_skipped_only_in_training_with_labels(device):
-    stock, batch = tiny_model("gemma2", device), plain_batch(device)
-    model, expected = patched_copy(stock), stock(**batch).logits
-    skipped = model(**batch).logits
-    for use in (lambda: skipped.shape, lambda: skipped[0], lambda: torch.softmax(skipped, -1), lambda: skipped / 2):
-        with pytest.raises(AttributeError, match="return_logits=True"):
-            use()
-    assert expected.shape == (3, 12, VOCABULARY)
-    assert_same(model(**batch, return_logits=True).logits, expected)
-    assert_same(model(batch["input_ids"]).logits, expected)
-    assert_same(model.eval()(**batch).logits, expected)
-    assert_same(model(**batch, return_logits=False).loss, stock(**batch).loss)
+    with falls_back("computes its logits, because its loss is no plain cross-entropy"):
+        assert_trains_alike(late, model, loss_on(batch))
 
 
 def test_hidden_states_and_hooks_see_what_they_did(device):

@@ -47,8 +47,9 @@ def test_a_module_s_own_work_is_named_and_counted_but_is_not_left():
 
 def test_a_rule_that_its_layers_hold_back_is_not_counted():
     peft = pytest.importorskip("peft")
-    report = fastops.patch(peft.get_peft_model(tiny_model("llama"), peft.LoraConfig(target_modules=["q_proj"])))
-    assert "of its self_attn.q_proj: it is a peft." in report.on_pytorch["base_model.model.model.layers.0"]
+    config = peft.LoraConfig(target_modules=["q_proj"], use_dora=True)
+    report = fastops.patch(peft.get_peft_model(tiny_model("llama"), config))
+    assert "of its self_attn.q_proj: its adapter is a Dora" in report.on_pytorch["base_model.model.model.layers.0"]
     assert "LlamaDecoderLayer" not in str(report).partition("Own work")[0]
 
 

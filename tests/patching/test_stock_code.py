@@ -26,7 +26,7 @@ either_order = pytest.mark.parametrize("is_patched_first", [False, True], ids=["
 
 def test_the_installed_libraries_are_known():
     assert [name for name, *_ in known_code.unknown_code()] == [], "see python -m tests.known_code"
-    assert len(list(known_code.installed_code())) > 90
+    assert len(list(known_code.installed_code())) > 65
 
 
 def loaded(source, folder, names=None):
@@ -88,9 +88,13 @@ EDITS = {
 }
 
 
+# What these edits compute is an option of a form.
+UNDERSTOOD = ("extra scale in attention", "scaled residual", "interleaved tables", "scaled embeddings")
+
+
 @either_order
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edited_layer_of_a_language_model_is_left(edit, is_patched_first, tmp_path, monkeypatch):
+def test_an_edited_layer_of_a_language_model_is_read_again_or_left(edit, is_patched_first, tmp_path, monkeypatch):
     (name, old, new), stock = EDITS[edit], tiny_model("llama")
     cls, run = type(stock.model.get_submodule(name)), loss_on(padded_batch("cpu"))
     model, before = (patched_copy if is_patched_first else copy.deepcopy)(stock), run(stock)
@@ -102,7 +106,8 @@ def test_an_edited_layer_of_a_language_model_is_left(edit, is_patched_first, tmp
         else:
             assert run(stock) != before
         report = fastops.patch(model)
-        assert f"model.{name}".rstrip(".") in {**report.left, **report.on_pytorch}
+        is_left = f"model.{name}".rstrip(".") in {**report.left, **report.on_pytorch}
+        assert is_left == (is_patched_first or edit not in UNDERSTOOD or name == "rotary_emb")
         assert_trains_alike(model, stock, run)
     assert fastops.patch(model, strict=True).on_pytorch.keys() == {"model.rotary_emb"}
 

@@ -14,6 +14,7 @@ from tests.patching.comparison import (
     assert_same,
     assert_trains_alike,
     falls_back,
+    fuses_loss,
     ops_called,
     patched_copy,
     runs_our_ops,
@@ -97,7 +98,7 @@ def test_layers_that_peft_has_replicated():
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], layer_replication=[(0, 2), (1, 2)])
     stock = peft.get_peft_model(tiny_model("llama"), config)
     model, run = patched_copy(stock), loss_on(padded_batch("cpu"))
-    with falls_back("LlamaDecoderLayer runs its stock forward, because of its self_attn.q_proj"):
+    with falls_back():
         assert_trains_alike(model, stock, run)
 
 
@@ -165,12 +166,12 @@ def test_accelerate_can_wrap_and_unwrap_the_forward(monkeypatch):
     accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
     model, undone = accelerator.prepare(patched_copy(stock), patched_copy(stock))
     assert inspect.signature(model.forward) == inspect.signature(stock.forward)
-    assert "skipped" in repr(model(**batch).logits)
+    assert fuses_loss(lambda: model(**batch))
     model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-    assert "skipped" in repr(model(**batch).logits)
+    assert fuses_loss(lambda: model(**batch))
     assert_trains_alike(model, stock, loss_on(batch))
     fastops.unpatch(undone)
-    assert undone(**batch).logits.shape == stock(**batch).logits.shape
+    assert not runs_our_ops(lambda: undone(**batch))
 
 
 RELOAD = """
@@ -232,7 +233,7 @@ def test_a_pickled_model_is_still_patched():
     model = pickle.loads(pickle.dumps(patched_copy(stock)))
     with falls_back():
         assert_trains_alike(model, stock, loss_on(batch))
-    assert "skipped" in repr(model(**batch).logits)
+    assert fuses_loss(lambda: model(**batch))
 
 
 def test_another_head_on_a_known_backbone():

@@ -28,6 +28,9 @@ _C: Any = torch._C
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 
 pytree = _pytree
+aten: Any = torch.ops.aten
+no_torch_function: Any = _C._disabled_torch_function_impl
+tensor_without_storage: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 is_non_overlapping_and_dense: Callable[[torch.Tensor], bool] = (
     vars(_prims_common).get("is_non_overlapping_and_dense_or_false")
     or vars(_prims_common)["is_non_overlapping_and_dense"]  # its name in torch 2.10
@@ -37,6 +40,7 @@ version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled  # Asking by device takes five times as long.
+without_torch_function: Callable[[], Any] = _C.DisableTorchFunctionSubclass
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 is_under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled  # A process can have only one profiler.
@@ -140,6 +144,11 @@ def compiled_module(wrapper: Any) -> torch.nn.Module | None:
 
 def base_of(x: torch.Tensor) -> torch.Tensor:
     return x if x._base is None else x._base
+
+
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    """By either version."""
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def has_gradient_hooks(x: torch.Tensor) -> bool:

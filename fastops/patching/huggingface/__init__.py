@@ -1,19 +1,43 @@
 """Rules for transformers. Only this package imports it, and only a model from it brings this package in.
 
-The architectures name their classes and attributes alike, so one forward serves each kind of module in all of them.
+No rule names an architecture. A class gets the rule that its signature and its code suggest, and `reading` then finds
+out whether it computes one of that rule's forms.
 """
 
-from fastops.nn.fusable import why_hooked
-from fastops.patching.huggingface import backbone, decoder, internals, layers, loss, switch
-from fastops.patching.huggingface.internals import PASSED_DOWN, RENAMES_ARGUMENT
-from fastops.patching.layers import OBSTACLES
-from fastops.patching.rule import CHECKPOINTING, Rule, qualified_name
+import functools
+import inspect
 
-_BACKBONE = Rule(
+from torch import nn
+from transformers import PreTrainedModel
+
+from fastops.nn.fusable import why_hooked
+from fastops.patching.huggingface import (
+    backbone,
+    carriers,
+    decoder,
+    layers,
+    linears,
+    loss,
+    self_attention,
+    switch,
+    trl_head,
+)
+from fastops.patching.huggingface.internals import DECORATORS, MASK, PASSED_DOWN, TRAINERS_WRAPPERS
+from fastops.patching.huggingface.reading.attention import attention_form
+from fastops.patching.huggingface.reading.layer import layer_form
+from fastops.patching.huggingface.reading.mlp import mlp_form
+from fastops.patching.huggingface.reading.norm import norm_form
+from fastops.patching.huggingface.reading.rotary import rotary_form
+from fastops.patching.layers import OBSTACLES
+from fastops.patching.rule import Rule, qualified_name
+
+_read = functools.partial(Rule, is_read=True, decorators=DECORATORS)
+
+_BACKBONE = _read(
     ("attention",),
     backbone.forward,
-    decorators=(RENAMES_ARGUMENT, internals.READS_CONFIG, internals.CAPTURES_OUTPUTS),
-    keywords=PASSED_DOWN,
+    keywords=None,
+    concerns=lambda model: bool(carriers.attentions_of(model)),
     first_obstacle=backbone.first_obstacle,
     parts=backbone.parts,
     inputs=backbone.inputs,
@@ -21,76 +45,86 @@ _BACKBONE = Rule(
     enter=switch.switch_on,
     leave=switch.switch_off,
 )
-_LANGUAGE_MODEL = Rule(
+LANGUAGE_MODEL = _read(
     ("loss", "linear"),
     loss.language_model,
-    decorators=(RENAMES_ARGUMENT, internals.READS_CONFIG),
     keywords=None,
+    wrappers=TRAINERS_WRAPPERS,
+    concerns=loss.has_output_layer,
     first_obstacle=loss.first_obstacle,
     parts=loss.parts,
     hand_back=loss.hand_back,
+    enter=trl_head.enter,
 )
-_IN_EVERY_DECODER = {
-    "ForCausalLM": _LANGUAGE_MODEL,
-    "Model": _BACKBONE,
-    "Attention": Rule(
-        ("rope",),
-        decoder.self_attention,
-        decorators=(RENAMES_ARGUMENT, internals.ROUTES_HUB_KERNELS),
-        keywords=PASSED_DOWN,
-        parts=decoder.attention_parts,
-        inputs=decoder.attention_inputs,
-    ),
-    "MLP": Rule(("mlp",), layers.gated_mlp, is_pure=True, parts=layers.gate_activation),
-    # Its tables carry each model's scaling of RoPE, and PyTorch makes them once for all layers.
-    "RotaryEmbedding": Rule(
-        ("rope",),
-        decoder.rotary_tables,
-        decorators=(internals.NO_GRAD, internals.UPDATES_ROPE),
-        is_reported=False,
-        parts=why_hooked,
-    ),
-}
-_LIKE_LLAMA = {
-    **_IN_EVERY_DECODER,
-    "RMSNorm": Rule(("norm",), layers.llama_norm, is_pure=True),
-    "DecoderLayer": Rule(
-        ("block", "linear", "norm", "activation", "rope", "mlp"),
-        decoder.decoder_layer,
-        decorators=(RENAMES_ARGUMENT, CHECKPOINTING),
-        keywords=PASSED_DOWN,
-        parts=decoder.layer_parts,
-        inputs=decoder.layer_inputs,
-    ),
-}
-_LIKE_GEMMA = {
-    **_IN_EVERY_DECODER,
-    "RMSNorm": Rule(("norm",), layers.gemma_norm, is_pure=True),
-    "TextScaledWordEmbedding": Rule(
-        ("embedding",), layers.scaled_embedding, is_pure=True, obstacle=OBSTACLES["Embedding"]
-    ),
-}
-_ARCHITECTURES = {
-    **dict.fromkeys(("Llama", "Mistral", "Qwen2", "Qwen3"), _LIKE_LLAMA),
-    "Gemma2": _LIKE_GEMMA,
-    # Gemma3Model also takes images.
-    "Gemma3": {"TextModel" if part == "Model" else part: rule for part, rule in _LIKE_GEMMA.items()},
-    "GPT2": {
-        "LMHeadModel": _LANGUAGE_MODEL,
-        "Model": _BACKBONE,
-        "MLP": Rule(("mlp",), layers.gpt2_mlp, is_pure=True, parts=layers.gpt2_parts),
-    },
-}
+_ATTENTION = _read(
+    ("rope",),
+    self_attention.self_attention,
+    keywords=PASSED_DOWN,
+    concerns=lambda attention: not carriers.asks_for_name(attention) and attention_form.knows(attention),
+    obstacle=attention_form.obstacle,
+    parts=self_attention.attention_parts,
+    inputs=self_attention.attention_inputs,
+)
+# Its tables carry each model's scaling of RoPE, and PyTorch makes them once for all layers.
+_ROTARY_EMBEDDING = _read(
+    ("rope",),
+    self_attention.rotary_tables,
+    is_reported=False,
+    concerns=rotary_form.knows,
+    obstacle=rotary_form.obstacle,
+    parts=why_hooked,
+)
+_DECODER_LAYER = _read(
+    ("block", "linear", "norm", "activation", "rope", "mlp"),
+    decoder.decoder_layer,
+    keywords=PASSED_DOWN,
+    concerns=decoder.is_known_layer,
+    obstacle=layer_form.obstacle,
+    parts=decoder.layer_parts,
+    inputs=decoder.layer_inputs,
+)
+_NORM = _read(
+    ("norm",), layers.norm, is_pure=True, concerns=lambda norm: not norm._modules, obstacle=norm_form.obstacle
+)
+_MLP = _read(
+    ("mlp",), layers.mlp, is_pure=True, concerns=layers.is_known_mlp, obstacle=mlp_form.obstacle, parts=layers.mlp_parts
+)
+SCALED_EMBEDDING = Rule(
+    ("embedding",),
+    layers.scaled_embedding,
+    is_pure=True,
+    known_as="transformers.ScaledWordEmbedding",
+    obstacle=OBSTACLES["Embedding"],
+)
 
+# Those that are known by their fingerprints.
 RULES = {
-    **{
-        f"transformers.models.{architecture.lower()}.modeling_{architecture.lower()}.{architecture}{part}": rule
-        for architecture, parts in _ARCHITECTURES.items()
-        for part, rule in parts.items()
-    },
     **{
         qualified_name(cls): Rule(("activation",), forward, is_pure=True, obstacle=layers.other_activation)
         for cls, forward in layers.ACTIVATIONS.items()
     },
-    "transformers.pytorch_utils.Conv1D": Rule(("linear",), layers.transposed_linear, is_pure=True),
+    "transformers.pytorch_utils.Conv1D": Rule(("linear",), linears.transposed_linear, is_pure=True),
+    "peft.tuners.lora.layer.Linear": Rule(("linear",), linears.lora_linear, is_pure=True, parts=linears.lora_parts),
 }
+
+
+def rule_for(cls: type[nn.Module]) -> Rule | None:
+    if (rule := RULES.get(qualified_name(cls))) or cls.__module__.startswith("peft."):
+        return rule
+    code = getattr(inspect.unwrap(cls.forward), "__code__", None)
+    if code is None or cls.forward is nn.Module.forward:
+        return None
+    names, arguments = set(code.co_names), code.co_varnames[1 : code.co_argcount]
+    if issubclass(cls, PreTrainedModel):
+        return LANGUAGE_MODEL if "labels" in arguments else _BACKBONE
+    if carriers.uses_interface(cls):
+        return _ATTENTION
+    if MASK in arguments:
+        return _DECODER_LAYER
+    if {"cos", "sin"} <= names and "position_ids" in arguments:
+        return _ROTARY_EMBEDDING
+    if issubclass(cls, nn.Embedding):
+        return SCALED_EMBEDDING if "embed_scale" in names else None
+    if len(arguments) != 1:
+        return None
+    return _NORM if names & {"rsqrt", "_norm", "rms_norm", "normalized_shape"} else _MLP

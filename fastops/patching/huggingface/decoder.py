@@ -1,207 +1,146 @@
-"""Forwards for the rotary tables, the attention module and the decoder layer of the architectures with RoPE.
+"""The forward of a decoder layer, by the form that was read of it.
 
-The architectures differ a little, and a module's proven code says how, by the names that it mentions.
+Where it can, it adds the residuals in the products' epilogues, and keeps neither norm's result for backward.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastops import functional as F
-from fastops.nn.fusable import is_plain, parameters_of, why_not_fused
+from fastops.nn.fusable import Part, parameters_of, why_not_fused
 from fastops.ops.blocks import normed_mlp, normed_qkv
-from fastops.ops.core.checks import check_floats, check_layer, check_mixable, check_shape
-from fastops.ops.core.dtypes import matmul_dtype
+from fastops.ops.core.checks import check_floats, check_mixable, check_shape
+from fastops.ops.core.dtypes import MaybeTensor, autocast_dtype, matmul_dtype
 from fastops.ops.core.gradients import adds_own_gradients
-from fastops.ops.core.layer import Parameters
+from fastops.ops.core.layer import Parameters, node_for
 from fastops.ops.core.memo import by_signature
-from fastops.ops.core.torch_internals import has_global_hooks
 from fastops.ops.layers import norm as norm_layer
-from fastops.ops.layers.linear_rope import Rope, linear_rope
-from fastops.ops.rows.rope import checked_tables
-from fastops.patching.gate import stock_of
+from fastops.patching.catalog import rule_for
 from fastops.patching.huggingface import layers
-from fastops.patching.huggingface.attention import NAMES, attention_function
-from fastops.patching.huggingface.layers import child
-from fastops.patching.layers import activation_name
-
-_NORMS = ("input_layernorm", "post_attention_layernorm")
-
-
-class Tables(NamedTuple):
-    """From code that is known to hold each angle twice, so that our kernel may read half."""
-
-    cos: Tensor
-    sin: Tensor
+from fastops.patching.huggingface import self_attention as attentions
+from fastops.patching.huggingface.linears import check_weights, child, linear, weights_of
+from fastops.patching.huggingface.reading.attention import Attention, attention_form
+from fastops.patching.huggingface.reading.layer import Residual, layer_form
+from fastops.patching.huggingface.reading.mlp import mlp_form
+from fastops.patching.huggingface.reading.norm import norm_form
+from fastops.patching.layers import kind_of
 
 
-def rotary_tables(self: Any, *args: Any, **kwargs: Any) -> Tables:
-    return Tables(*stock_of(self).core(self, *args, **kwargs))
+def _has_rule(module: Any, forward: Any) -> bool:
+    rule = rule_for(type(module))
+    return rule is not None and rule.forward is forward and rule.concerns(module)
 
 
-def _why_not_rotated(hidden_states: Any, tables: Any) -> str | None:
-    if not isinstance(tables, Tables):
-        return "its RoPE tables are not those of a stock rotary embedding"
-    if torch.is_grad_enabled() and (tables.cos.requires_grad or tables.sin.requires_grad):
-        return "its RoPE tables are being trained"
-    is_usual = is_plain(hidden_states) and hidden_states.dim() == 3 and is_plain(tables.cos)
-    return None if is_usual else "its input is not a plain [batch, length, width]"
+def is_known_layer(layer: Any) -> bool:
+    return layer_form.knows(layer) and _has_rule(
+        child(layer, layer_form(layer).attention.branch), attentions.self_attention
+    )
 
 
-def _halves(tables: Tables) -> list[Tensor]:
-    return [table[..., : table.shape[-1] // 2] for table in tables]
+def _norm_parts(layer: Any, residual: Residual) -> list[Part]:
+    """The norm before a branch, if a block can take it in."""
+    norm = child(layer, residual.before) if residual.before else None
+    if type(norm) is torch.nn.LayerNorm and len(norm.normalized_shape) == 1:
+        return [layers.norm_part(norm)]
+    return [(norm, layers.norm)] if kind_of(norm) is layers.norm else []
 
 
-def _rotated(module: Any, projected: Any, tables: Tables) -> list[Tensor]:
-    q, k, v = [x.unflatten(-1, (-1, module.head_dim)) for x in projected]
-    if "q_norm" in stock_of(module).proof.names:
-        q, k = module.q_norm(q), module.k_norm(k)
-    cos, sin = _halves(tables)
-    return [F.rope(q, cos, sin), F.rope(k, cos, sin), v]
-
-
-def _mix(module: Any, heads: Any, mask: Any, cache: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
-    """From the rotated heads, apart or in one tensor, to the input of the last projection, by whichever attention the
-    config names.
-    """
-    names, implementation = stock_of(module).proof.names, module.config._attn_implementation
-    options = {"dropout": module.attention_dropout if module.training else 0.0, "scaling": module.scaling}
-    if isinstance(heads, Tensor):
-        if cache is None and implementation in NAMES:
-            options["qkv"] = heads
-        kv_heads = child(module, "k_proj").weight.shape[0] // module.head_dim
-        heads = heads.split_with_sizes([heads.shape[2] - 2 * kv_heads, kv_heads, kv_heads], 2)
-    q, k, v = heads
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    if cache is not None:
-        k, v = cache.update(k, v, module.layer_idx, **({"kwargs": kwargs} if "cache" in names else {}))
-
-    if "sliding_window" in names:  # Mistral's is in the config.
-        options["sliding_window"] = getattr(module.config if "getattr" in names else module, "sliding_window", None)
-    if "softcap" in names:
-        options["softcap"] = module.attn_logit_softcapping
-    mixed, weights = attention_function(module, implementation)(module, q, k, v, mask, **options, **kwargs)
-    return mixed.flatten(2), weights
-
-
-def _cache(module: Any, by_position: Any, kwargs: dict[str, Any]) -> Any:
-    return kwargs.pop("cache" if "cache" in stock_of(module).proof.names else "past_key_values", by_position)
-
-
-def attention_parts(attention: Any) -> str | None:
-    if "_kernel_funcs" in attention.__dict__ and has_global_hooks():  # The `kernels` package makes RoPE a module.
-        return "a global hook is to see its RoPE"
-    # Gemma 3 norms its heads in another order of dimensions than ours, which only its stock norm cannot tell.
-    if "q_norm" not in stock_of(attention).proof.names or not attention.config.model_type.startswith("gemma"):
-        return None
-    return why_not_fused(attention, [(attention.q_norm, layers.gemma_norm), (attention.k_norm, layers.gemma_norm)])
-
-
-def attention_inputs(
-    self: Any, /, hidden_states: Any, position_embeddings: Any = None, *_: Any, **__: Any
-) -> str | None:
-    return _why_not_rotated(hidden_states, position_embeddings)
-
-
-def self_attention(
-    self: Any,
-    hidden_states: Tensor,
-    position_embeddings: Tables,
-    attention_mask: Any = None,
-    *cache: Any,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
-    projected = [layer(hidden_states) for layer in (self.q_proj, self.k_proj, self.v_proj)]
-    memory = _cache(self, cache[0] if cache else None, kwargs)
-    mixed, weights = _mix(self, _rotated(self, projected, position_embeddings), attention_mask, memory, kwargs)
-    return self.o_proj(mixed), weights
+def _has_mlp_block(layer: Any, residual: Residual) -> bool:
+    mlp = child(layer, residual.branch)
+    return (
+        bool(_norm_parts(layer, residual)) and kind_of(mlp) is layers.mlp and not residual.after and residual.scale == 1
+    )
 
 
 def layer_parts(layer: Any) -> str | None:
-    attention, mlp = child(layer, "self_attn"), child(layer, "mlp")
-    norms = [(child(layer, name), layers.llama_norm) for name in _NORMS]
-    if reason := why_not_fused(layer, [(attention, self_attention), (mlp, layers.gated_mlp), *norms]):
+    form = layer_form(layer)
+    attention, mlp = child(layer, form.attention.branch), child(layer, form.mlp.branch)
+    parts = [(attention, attentions.self_attention), *_norm_parts(layer, form.attention)]
+    has_mlp_block = _has_mlp_block(layer, form.mlp)
+    parts += [(mlp, layers.mlp), *_norm_parts(layer, form.mlp)] if has_mlp_block else []
+    if reason := why_not_fused(layer, parts + layers.idle_parts(layer, form.idle)):
         return reason
-    parts = layers.linear_parts(attention, "q_proj", "k_proj", "v_proj", "o_proj") + layers.gated_parts(mlp)
-    return why_not_fused(layer, parts)
+    parts = attentions.attention_linears(attention, attention_form(attention))
+    return why_not_fused(layer, parts + (layers.mlp_linears(mlp, mlp_form(mlp)) if has_mlp_block else []))
 
 
-def layer_inputs(self: Any, /, hidden_states: Any, *args: Any, **kwargs: Any) -> str | None:
-    if args:
-        return "its arguments were given by position"
-    if reason := _why_not_rotated(hidden_states, kwargs.get("position_embeddings")):
+def layer_inputs(self: Any, /, *args: Any, **kwargs: Any) -> str | None:
+    form, (x, arguments) = layer_form(self), attentions.bound(self, args, kwargs)
+    if reason := attentions.why_not_as_read(self, attention_form(child(self, form.attention.branch)), x, arguments):
         return reason
-    norms = [child(self, name).weight.dtype for name in _NORMS]
-    is_one_half_type = {hidden_states.dtype, *norms} <= {torch.float32, matmul_dtype(hidden_states)}
-    return None if is_one_half_type else "it mixes two half-precision dtypes"
+    norms = [norm for residual in form[:2] for norm, _ in _norm_parts(self, residual)]
+    dtypes = {x.dtype, *[each.dtype for norm in norms for each in norm._parameters.values() if each is not None]}
+    return None if dtypes <= {torch.float32, matmul_dtype(x)} else "it mixes two half-precision dtypes"
 
 
 @by_signature
-def _product_dtype(x: Tensor, norm_weight: Tensor, *parameters: Any) -> torch.dtype:
-    """Checks a norm, and the weights and biases of the layers that read it."""
+def _product_dtype(x: Tensor, weight: MaybeTensor, bias: MaybeTensor, result: torch.dtype) -> torch.dtype:
+    """Checks a norm, whose result has that dtype."""
     op = "rms_norm"
-    check_floats(op, 2, input=x, weight=norm_weight)
-    check_shape(op, "weight", norm_weight, x.shape[-1:])
-    check_mixable(op, "the dtype of weight", norm_weight.dtype, x.dtype)
-    dtype = matmul_dtype(x if x.dtype == torch.float32 else norm_weight)
-    check_mixable(op, "the dtype of input", x.dtype, dtype)
-    for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
-        check_floats("linear", 2, input=x, weight=weight, bias=bias)
-        check_layer("linear", ("weight", "bias"), weight, bias, x.shape[-1], dtype)
-    return dtype
+    check_floats(op, input=x, weight=weight, bias=bias)
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None:
+            check_shape(op, name, parameter, x.shape[-1:])
+            check_mixable(op, f"the dtype of {name}", parameter.dtype, x.dtype)
+    return autocast_dtype(x) or result
 
 
-def _norm(norm: Any, x: Tensor, readers: list[Parameters]) -> tuple[Parameters, norm_layer.Options]:
-    weight: Any = parameters_of(norm).weight
-    dtype = _product_dtype(x, weight, *[tensor for pair in readers for tensor in pair])
-    return Parameters(weight), norm_layer.Options(False, norm.variance_epsilon, "llama", dtype)
+def _norm(norm: Any, x: Tensor) -> tuple[Parameters, norm_layer.Options]:
+    if type(norm) is torch.nn.LayerNorm:
+        parameters = parameters_of(norm)
+        return parameters, norm_layer.Options(True, norm.eps, "torch", _product_dtype(x, *parameters, x.dtype))
+    form = norm_form(norm)
+    parameters = Parameters(norm.weight if form.has_weight else None, norm.bias if form.has_bias else None)
+    result = form.result_dtype(x.dtype, norm.weight.dtype) if form.has_weight else x.dtype
+    casting, dtype = "torch" if form.centered else form.casting, _product_dtype(x, *parameters, result)
+    return parameters, norm_layer.Options(form.centered, form.eps, casting, dtype)
 
 
-def _heads(attention: Any, norm: Any, x: Tensor, tables: Tables) -> tuple[Tensor, Any]:
-    """The stream, and the queries, keys and values of its norm. RoPE is in the epilogue, unless norms precede it."""
-    qkv: list[Any] = layers.parameters_in(layers.linear_parts(attention, "q_proj", "k_proj", "v_proj"))
-    norm_parameters, norm_options = _norm(norm, x, qkv)
-    size, rows, rope = attention.head_dim, [layer.weight.shape[0] for layer in qkv], Rope()
-    if "q_norm" not in stock_of(attention).proof.names:
-        cos, sin = _halves(tables)
-        cos, sin = checked_tables(cos, sin, (*x.shape[:2], 0, size), norm_options.dtype)
-        rope = Rope(cos, sin, (rows[0] + rows[1]) // size, size, False)
+def _heads(layer: Any, residual: Residual, form: Attention, x: Tensor, arguments: dict[str, Any]) -> tuple[Tensor, Any]:
+    """The stream, and the queries, keys and values."""
+    attention = child(layer, residual.branch)
+    weights = [weights_of(child(attention, name)) for name in form.projections]
+    if residual.before is None:
+        return attentions.project(attention, form, x, weights, arguments)
+    norm = child(layer, residual.before)
+    if not (_norm_parts(layer, residual) and attentions.may_stack(weights)):
+        return x, attentions.project(attention, form, norm(x), weights, arguments)[1]
 
-    kinds = [(weight.dtype, None if bias is None else bias.dtype) for weight, bias in qkv]
-    if torch.is_grad_enabled() and kinds[0] == kinds[1] == kinds[2]:  # Stacking the weights pays only in training.
-        options = normed_qkv.Options(norm_options, rope, adds_own_gradients())
-        packed, *alias = normed_qkv.normed_qkv(x, None, normed_qkv.Weights(norm_parameters, *qkv), options)
-        x = alias[0] if alias else x
-        if rope.cos is not None:
-            return x, packed.unflatten(-1, (-1, size))
-        return x, _rotated(attention, packed.split_with_sizes(rows, -1), tables)
-
-    (normed,) = norm_layer.rms_norm(x, None, norm_parameters, norm_options)
-    ropes = [Rope(rope.cos, rope.sin, count // size, size, False) for count in rows[:2]] + [Rope()]
-    projected = [linear_rope(normed, None, layer, each) for layer, each in zip(qkv, ropes, strict=True)]
-    if rope.cos is not None:
-        return x, [each.unflatten(-1, (-1, size)) for each in projected]
-    return x, _rotated(attention, projected, tables)
+    parameters, norm_options = _norm(norm, x)
+    check_weights(x, x.shape[-1], norm_options.dtype, *weights)
+    rope = attentions.epilogue_rope(form, arguments, x, norm_options.dtype)
+    options = normed_qkv.Options(norm_options, rope, adds_own_gradients())
+    packed, *alias = node_for(normed_qkv.normed_qkv, *weights)(
+        x, None, normed_qkv.Weights(parameters, *weights), options
+    )
+    return alias[0] if alias else x, attentions.finish_heads(attention, form, [packed], arguments, rope.cos is not None)
 
 
-def _feed_forward(mlp: Any, norm: Any, x: Tensor) -> Tensor:
-    gate, up, down = layers.parameters_in(layers.gated_parts(mlp))
-    norm_parameters, norm_options = _norm(norm, x, [gate, up])
-    check_shape("gated_mlp", "w_up", up.weight, gate.weight.shape)
-    check_layer("gated_mlp", ("w_down", "b_down"), down.weight, down.bias, gate.weight.shape[0], norm_options.dtype)
-    activation = activation_name(child(mlp, "act_fn"))
-    assert activation
-    weights = normed_mlp.Weights(norm_parameters, gate, up, down)
-    return normed_mlp.normed_mlp(x, None, weights, normed_mlp.Options(norm_options, activation))
+def _add(layer: Any, residual: Residual, x: Tensor, y: Tensor) -> Tensor:
+    y = layers.call_in_turn(layer, residual.after, y)
+    return F.add(x, y) if residual.scale == 1 else torch.add(x, y, alpha=residual.scale)
 
 
-def decoder_layer(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Adds both residuals in the products' epilogues, and keeps neither norm's result for backward."""
-    attention, mlp, first, second = [child(self, name) for name in ("self_attn", "mlp", *_NORMS)]
-    x, heads = _heads(attention, first, hidden_states, kwargs.pop("position_embeddings"))
-    mask, cache = kwargs.pop("attention_mask", None), _cache(self, None, kwargs)
-    mixed, _ = _mix(attention, heads, mask, cache, kwargs)
-    (out,) = layers.parameters_in(layers.linear_parts(attention, "o_proj"))
-    x = F.linear(mixed, out.weight, out.bias, residual=x)
-    return _feed_forward(mlp, second, x)
+def _feed_forward(layer: Any, residual: Residual, x: Tensor) -> Tensor:
+    mlp, norm = child(layer, residual.branch), residual.before and child(layer, residual.before)
+    form: Any = mlp_form(mlp) if _has_mlp_block(layer, residual) else None
+    if form is None or form.after or form.down is None:
+        return _add(layer, residual, x, mlp(norm(x) if residual.before else x))  # type: ignore[misc, operator]
+    parameters, norm_options = _norm(norm, x)
+    weights = layers.mlp_weights(mlp, form, x, norm_options.dtype)
+    options = normed_mlp.Options(norm_options, layers.activation_of(mlp, form))
+    return node_for(normed_mlp.normed_mlp, *weights)(x, None, normed_mlp.Weights(parameters, *weights), options)
+
+
+def decoder_layer(self: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    (first, second, _, forwarded), (x, given) = layer_form(self), attentions.bound(self, args, kwargs)
+    attention, arguments = child(self, first.branch), {name: given[name] for name in given if name in forwarded}
+    form = attention_form(attention)
+    x, heads = _heads(self, first, form, x, arguments)
+    y, _ = attentions.mix(attention, form, heads, arguments)
+    if form.out and not (form.after or first.after) and first.scale == 1:
+        return _feed_forward(self, second, linear(y, weights_of(child(attention, form.out)), residual=x))
+    y = linear(y, weights_of(child(attention, form.out))) if form.out else y
+    return _feed_forward(self, second, _add(self, first, x, layers.call_in_turn(attention, form.after, y)))

@@ -3,18 +3,32 @@
 import inspect
 from typing import Any
 
+from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.utils import output_capturing
 
 from fastops.nn.fusable import IDLE_HOOK_TESTS
 from fastops.patching.proof import name_of
+from fastops.patching.rule import CHECKPOINTING
 
-# Decorators of a forward. The first two change nothing in a call that the rules accept.
+# Ours, among transformers' attentions. The second stands in for FlashAttention. transformers reads meaning into a name
+# with "flash" or "sdpa" in it.
+NAMES = NAME, PACKING_NAME = "fastops", "fastops_packing"
+IMPLEMENTATION = "_attn_implementation"
+# How the models name their attention functions and their arguments.
+INTERFACE, EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
+MASK, TABLES, CACHES = "attention_mask", "position_embeddings", ("cache", "past_key_values", "layer_past")
+
+# Decorators of a forward, which stay around ours.
 RENAMES_ARGUMENT = "transformers.utils.deprecation.wrapped_func"
-ROUTES_HUB_KERNELS = "kernels.*.new_forward"
-READS_CONFIG = "transformers.utils.generic.wrapper"
-CAPTURES_OUTPUTS = "transformers.utils.output_capturing.wrapper"
-UPDATES_ROPE = "transformers.modeling_rope_utils.wrapper"
-NO_GRAD = "torch.utils._contextlib.*"
+DECORATORS = (
+    *(RENAMES_ARGUMENT, CHECKPOINTING, "kernels.*.new_forward", "torch.utils._contextlib.*"),
+    *[f"transformers.{home}.wrapper" for home in ("utils.generic", "utils.output_capturing", "modeling_rope_utils")],
+)
+# What accelerate's mixed precision and TRL's trainers put around a model's forward.
+TRAINERS_WRAPPERS = (
+    *("accelerate.utils.operations.forward", "*accelerate.utils.operations.ConvertOutputsToFp32*"),
+    *("torch.amp.autocast_mode.decorate_autocast", "trl.trainer.utils._fused_forward"),
+)
 
 # What a model hands down through every layer to the attention function, which either heeds it or has no use for it.
 PASSED_DOWN = frozenset(
@@ -23,6 +37,27 @@ PASSED_DOWN = frozenset(
     | {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict"}
     | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 )
+
+
+def attention_name(config: Any) -> str:
+    return config._attn_implementation or "eager"
+
+
+def name_attention(config: Any, name: str) -> None:
+    """In this config alone. The public way also sets those inside it."""
+    config._attn_implementation_internal = name
+
+
+def loss_function_of(model: Any) -> Any:
+    """The property of that name, without the warning that would break a compiled graph."""
+    if hasattr(model, "_loss_function") or getattr(model, "loss_type", None) in LOSS_MAPPING:
+        return model.loss_function
+    return LOSS_MAPPING["ForCausalLM"]
+
+
+def resume_with(manager: Any, name: str) -> None:
+    """Continuous batching gives a model this attention when it stops."""
+    manager._original_attn_impl = name
 
 
 def _captures_nothing_now(hook: Any) -> bool:

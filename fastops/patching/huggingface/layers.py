@@ -9,28 +9,43 @@ from transformers import activations
 
 from fastops import functional as F
 from fastops import nn
-from fastops.nn.fusable import Part, is_plain, may_fuse, parameters_of, why_not_fused
+from fastops.nn.fusable import Part, is_plain, may_fuse, why_not_fused
+from fastops.ops.core.checks import check_shape
 from fastops.ops.core.dtypes import result_dtype
-from fastops.ops.layers.mlp import Weights
-from fastops.ops.matrix.mlp import gated_mlp_with_biases
+from fastops.ops.core.layer import node_for
+from fastops.ops.layers import mlp as mlp_layer
 from fastops.patching import layers
+from fastops.patching.huggingface.linears import (
+    check_weights,
+    child,
+    halves_of,
+    linear,
+    linear_parts,
+    product_input,
+    weights_of,
+)
+from fastops.patching.huggingface.reading.mlp import Mlp, mlp_form
+from fastops.patching.huggingface.reading.norm import norm_form
 from fastops.patching.layers import activation_name, activation_part
 
 
-def llama_norm(self: Any, hidden_states: Tensor) -> Tensor:
-    return F.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon, casting="llama")
+def norm(self: Any, x: Tensor) -> Tensor:
+    form = norm_form(self)
+    weight, bias = self.weight if form.has_weight else None, self.bias if form.has_bias else None
+    dtype = x.dtype if weight is None else form.result_dtype(x.dtype, weight.dtype)
+    if form.centered:
+        return F.layer_norm(x, x.shape[-1:], weight, bias, form.eps, out_dtype=dtype)
+    return F.rms_norm(x, x.shape[-1:], weight, form.eps, casting=form.casting, out_dtype=dtype)
 
 
-def gemma_norm(self: Any, x: Tensor) -> Tensor:
-    return F.rms_norm(x, self.weight.shape, self.weight, self.eps, casting="gemma")
+def norm_part(module: Any) -> Part:
+    return module, nn.LayerNorm if isinstance(module, torch.nn.LayerNorm) and layers.kind_of(
+        module
+    ) is not norm else norm
 
 
 def scaled_embedding(self: Any, input_ids: Tensor) -> Tensor:
     return F.mul(nn.Embedding.forward(self, input_ids), F.cast(self.embed_scale, self.weight.dtype))
-
-
-def transposed_linear(self: Any, x: Tensor) -> Tensor:
-    return F.linear(x, self.weight.t(), self.bias)
 
 
 def silu(self: Any, input: Tensor) -> Tensor:
@@ -57,6 +72,13 @@ ACTIVATIONS = {
     activations.NewGELUActivation: gelu_tanh,
 }
 layers.ACTIVATIONS.update({relu2: "relu2", silu: "silu", gelu: "gelu", gelu_tanh: "gelu_tanh"})
+_FUSED_CLASSES = (*ACTIVATIONS, torch.nn.ReLU, torch.nn.SiLU, torch.nn.GELU)
+_FUNCTIONS: dict[str, Any] = {
+    "F.silu": F.silu,
+    "F.relu": F.relu,
+    "F.gelu": F.gelu,
+    "F.gelu_tanh": lambda x: F.gelu(x, "tanh"),
+}
 
 
 def other_activation(module: Any) -> str | None:
@@ -69,51 +91,76 @@ def other_activation(module: Any) -> str | None:
     return None if is_stock else "its act is another function"
 
 
-def child(module: Any, name: str) -> Any:
-    """The attribute, which takes several times as long to find in the usual way."""
-    layer = module._modules.get(name)
-    return getattr(module, name) if layer is None else layer
+def call_in_turn(module: Any, callees: tuple[str | float, ...], x: Tensor) -> Tensor:
+    for callee in callees:
+        x = child(module, callee)(x) if isinstance(callee, str) else F.dropout(x, callee)
+    return x
 
 
-def linear_parts(module: Any, *names: str) -> list[Part]:
-    return [(child(module, name), nn.Linear) for name in names]
+def idle_parts(module: Any, names: tuple[str, ...]) -> list[Part]:
+    """Dropouts that do nothing now, and that we do not call."""
+    return [(child(module, name), nn.Dropout) for name in names]
 
 
-def gated_parts(mlp: Any) -> list[Part]:
-    return linear_parts(mlp, "gate_proj", "up_proj", "down_proj")
+def is_known_mlp(mlp: Any) -> bool:
+    if not mlp_form.knows(mlp):
+        return False
+    name = mlp_form(mlp).activation
+    return name in _FUNCTIONS or isinstance(child(mlp, name), _FUSED_CLASSES)
 
 
-def parameters_in(parts: list[Part]) -> list[Any]:
-    return [parameters_of(layer) for layer, _ in parts]
+def mlp_parts(mlp: Any) -> str | None:
+    form = mlp_form(mlp)
+    activation = [] if form.activation in _FUNCTIONS else [activation_part(child(mlp, form.activation))]
+    return why_not_fused(mlp, activation + idle_parts(mlp, form.idle))
 
 
-def gate_activation(mlp: Any) -> str | None:
-    return why_not_fused(mlp, [activation_part(child(mlp, "act_fn"))])
+def activation_of(mlp: Any, form: Mlp) -> Any:
+    return form.activation[2:] if form.activation in _FUNCTIONS else activation_name(child(mlp, form.activation))
 
 
-def gated_mlp(self: Any, x: Tensor) -> Tensor:
-    """Between layers that must be called, such as adapters, the gate is still one kernel."""
-    activation = activation_name(self.act_fn)
-    assert activation
-    if may_fuse(self, parts := gated_parts(self)):
-        return gated_mlp_with_biases(x, Weights(*parameters_in(parts)), activation)
-    gate, up = self.gate_proj(x), self.up_proj(x)
-    if activation == "relu" or not (
-        is_plain(gate) and is_plain(up) and (gate.shape, gate.dtype) == (up.shape, up.dtype)
-    ):
-        return self.down_proj(self.act_fn(gate) * up)
-    if activation == "silu":
-        return self.down_proj(F.swiglu(gate, up))
-    return self.down_proj(F.geglu(gate, up, approximate="tanh" if activation == "gelu_tanh" else "none"))
+def mlp_linears(mlp: Any, form: Mlp) -> list[Part]:
+    return linear_parts(mlp, None if form.gate == form.up else form.gate, form.up, form.down)
 
 
-def gpt2_parts(mlp: Any) -> str | None:
-    return why_not_fused(
-        mlp, [(mlp.c_fc, transposed_linear), (mlp.c_proj, transposed_linear), activation_part(mlp.act)]
-    )
+def mlp_weights(mlp: Any, form: Any, x: Tensor, dtype: torch.dtype) -> Any:
+    """Checked, for an input like `x` in that dtype."""
+    up, down = weights_of(child(mlp, form.up)), weights_of(child(mlp, form.down))
+    if form.gate == form.up:
+        gate, up = halves_of(up)[:: 1 if form.is_gate_first else -1]
+    else:
+        gate = form.gate and weights_of(child(mlp, form.gate))
+    check_weights(x, x.shape[-1], dtype, gate, up)
+    check_weights(x, up.weight.shape[0], dtype, down)
+    if gate:
+        check_shape("gated_mlp", "w_up", up.weight, gate.weight.shape)
+    return mlp_layer.Weights(gate, up, down)
 
 
-def gpt2_mlp(self: Any, hidden_states: Tensor) -> Tensor:
-    up, down, activation = self.c_fc, self.c_proj, activation_name(self.act)
-    assert activation
-    return self.dropout(F.mlp(hidden_states, up.weight.t(), up.bias, down.weight.t(), down.bias, activation=activation))
+def _hidden(mlp: Any, form: Mlp, x: Tensor) -> Tensor:
+    """Between layers that must be called, the gate is still one kernel."""
+    name, activate = activation_of(mlp, form), _FUNCTIONS.get(form.activation) or child(mlp, form.activation)
+    if form.gate is None:
+        return activate(child(mlp, form.up)(x))
+    if form.gate == form.up:
+        gate, up = child(mlp, form.up)(x).chunk(2, -1)[:: 1 if form.is_gate_first else -1]
+    else:
+        gate, up = child(mlp, form.gate)(x), child(mlp, form.up)(x)
+    is_usual = is_plain(gate) and is_plain(up) and (gate.shape, gate.dtype) == (up.shape, up.dtype)
+    if name.startswith("relu") or not is_usual:
+        return activate(gate) * up
+    if name == "silu":
+        return F.swiglu(gate, up)
+    return F.geglu(gate, up, approximate="tanh" if name == "gelu_tanh" else "none")
+
+
+def mlp(self: Any, x: Tensor) -> Tensor:
+    form = mlp_form(self)
+    if not may_fuse(self, mlp_linears(self, form)):
+        return call_in_turn(self, (form.down, *form.after) if form.down else (), _hidden(self, form, x))
+    if form.down is None:
+        return linear(x, weights_of(child(self, form.up)), activation=activation_of(self, form))
+    x = product_input(x)
+    weights = mlp_weights(self, form, x, x.dtype)
+    node = node_for(mlp_layer.gated_mlp if form.gate else mlp_layer.mlp, *weights)
+    return call_in_turn(self, form.after, node(x, None, weights, mlp_layer.Options(activation_of(self, form), x.dtype)))

@@ -1,10 +1,12 @@
 """Turns the mask that transformers asks for into options of flash_attention, without writing it out."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
+
+from fastops.patching.lazy import Lazy
 
 _ARGUMENTS = frozenset(
     {"batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "dtype", "device", "config", "attention_mask"}
@@ -29,17 +31,45 @@ class Request:
         return self._masks[implementation]
 
 
-class Mask(NamedTuple):
+class Mask(Lazy):
     """The options of the same names. Without `causal`, the request is not understood."""
 
-    request: Request
-    causal: bool | None = None
-    window: int | None = None
-    key_mask: Tensor | None = None
-    key_lengths: Tensor | None = None
-    cu_seqlens: Tensor | None = None
-    dense: Tensor | None = None  # in place of the others, where they cannot express it
-    ndim: int = 4  # generate hands a finished mask to the model, which leaves it alone if it is 4-D.
+    ndim = 4  # generate hands a finished mask to the model, which leaves it alone if it is 4-D.
+
+    def __init__(
+        self,
+        request: Request,
+        causal: bool | None = None,
+        window: Any = None,
+        key_mask: Tensor | None = None,
+        key_lengths: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        dense: Tensor | None = None,  # in place of the others, where they cannot express it
+    ) -> None:
+        self.request, self.causal, self.window, self.key_mask = request, causal, window, key_mask
+        self.key_lengths, self.cu_seqlens, self.dense = key_lengths, cu_seqlens, dense
+        self.exposed: Tensor | None = None  # what a model's code has got in its place, and may have changed
+
+    def tensor(self) -> Any:
+        """The additive mask of eager attention, which every model's code must take."""
+        if self.exposed is None:
+            skips = {name: False for name in self.request.arguments if name.endswith("_skip")}
+            self.exposed = Request({**self.request.arguments, **skips}).stock_mask("eager")
+        return self.exposed
+
+    def stock(self, implementation: str) -> Any:
+        return self.request.stock_mask(implementation) if self.exposed is None else self.exposed
+
+    def dim(self) -> int:
+        return 4
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """accelerate moves a layer's arguments to its device."""
+        is_move = len(args) == 1 and isinstance(args[0], torch.device | str | int) and set(kwargs) <= {"non_blocking"}
+        if self.exposed is not None or not is_move:
+            return self.tensor().to(*args, **kwargs)
+        tensors = (self.key_mask, self.key_lengths, self.cu_seqlens, self.dense)
+        return Mask(self.request, self.causal, self.window, *[x if x is None else x.to(args[0]) for x in tensors])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,10 +89,14 @@ def no_padding(tokens: Tensor) -> Tensor:
 
 
 def _conditions(function: Any) -> list[Any]:
-    """What a mask function asks all of: "causal", "packed", a window's size, or "unknown"."""
+    """What a mask function asks all of: "causal", "bidirectional", "packed", a window, or "unknown"."""
     if function is masking_utils.causal_mask_function:
         return ["causal"]
     name = function.__qualname__.partition(".<locals>.")[0] if function.__module__ == masking_utils.__name__ else None
+    if function is masking_utils.bidirectional_mask_function:
+        return ["bidirectional"]
+    if name == "sliding_window_bidirectional_overlay":
+        return [(function.__closure__[0].cell_contents,) * 2]
     if name == "and_masks":
         return [condition for part in function.__closure__[0].cell_contents for condition in _conditions(part)]
     if name == "remap_positions_for_packed_sequence":  # Within a sequence, distances stay as they are.
@@ -88,7 +122,16 @@ def _causal_band(arguments: dict[str, Any]) -> tuple[bool, bool]:
     return rest == (["causal"] if size is None else [size, "causal"]), len(rest) < len(conditions)
 
 
-def _is_capturing(device: torch.device) -> bool:
+def _window_on_both_sides(arguments: dict[str, Any]) -> Any:
+    if arguments.get("use_vmap") or (torch.compiler.is_compiling() and not _COMPILER_READS_CLOSURES):
+        return None
+    window, *rest = _conditions(arguments["mask_function"])
+    is_square = arguments["q_length"] == arguments["kv_length"] and isinstance(arguments["q_offset"], int)
+    is_aligned = is_square and arguments["q_offset"] == arguments["kv_offset"]
+    return window if isinstance(window, tuple) and rest == ["bidirectional"] and is_aligned else None
+
+
+def is_capturing(device: torch.device) -> bool:
     return not torch.compiler.is_compiling() and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
@@ -118,25 +161,27 @@ def make_mask(**arguments: Any) -> Mask:
     function, device = arguments["mask_function"], arguments["device"]
     if function is masking_utils.bidirectional_mask_function:
         return Mask(request, False, None, _key_mask(arguments))
+    if window := _window_on_both_sides(arguments):
+        return Mask(request, False, window, _key_mask(arguments))
     is_band, is_packed = _causal_band(arguments)
     if not is_band:
         return _dense(request)
 
     batch, queries, keys = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
-    band = Mask(request, True, arguments.get("local_size"), _key_mask(arguments))
+    band = (request, True, arguments.get("local_size"), _key_mask(arguments))
     if is_packed:
         # A graph cannot count the sequences, whose number may differ between its replays.
-        if queries != keys or _is_capturing(device):
+        if queries != keys or is_capturing(device):
             return _dense(request)
         rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(1, queries, device=device)[None]
         continues = function(rows, rows.new_zeros(()), tokens, tokens - 1).expand(batch, queries - 1)
-        return Mask(*band[:5], boundaries(continues))
+        return Mask(*band, None, boundaries(continues))
 
     # A static cache is longer than what it holds, and may keep that count on the device.
     filled = arguments["q_offset"] + queries - arguments["kv_offset"]
     if isinstance(filled, Tensor):
-        return Mask(*band[:4], filled.expand(batch))
+        return Mask(*band, filled.expand(batch))
     # A compiled decoding step keeps its lengths when the cache fills up, or it would be compiled again.
     if (queries == 1 and not arguments["allow_is_causal_skip"]) or filled != keys:
-        return Mask(*band[:4], torch.full((batch,), filled, device=device))
-    return band
+        return Mask(*band, torch.full((batch,), filled, device=device))
+    return Mask(*band)
