@@ -75,6 +75,7 @@ class Patch:
     gate: Gate  # another, once FSDP has changed the class
     bound: Forward
     said: set[str]
+    form: Any = None  # what its rule last read of it
 
     def why_not(self, module: nn.Module) -> str | None:
         """All that concerns the module itself."""

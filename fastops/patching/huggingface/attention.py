@@ -56,9 +56,10 @@ def _unheeded(module: Any, former: str, kwargs: dict[str, Any]) -> str | None:
     """Ours must do with each option what the former attention did."""
     heeds: Any = _SDPA_HEEDS if former == "sdpa" else ("softcap", "s_aux")
     if former == "eager":
-        if reason := eager_form.obstacle(module):
+        _, form, reason = eager_form.reading(module)
+        if reason:
             return reason
-        heeds, has_sinks = eager_form(module)
+        heeds, has_sinks = form
         if kwargs.get("s_aux") is not (module.sinks if has_sinks else None):
             return "its eager attention has other sinks than it is given"
         if kwargs.get("scaling") is None and "scaling" not in heeds:

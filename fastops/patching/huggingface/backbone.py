@@ -132,7 +132,7 @@ def first_obstacle(backbone: Any) -> str | None:
     head_size = min(vars(attention).get("head_dim") or 0 for attention in attentions)
     if head_size > MAX_HEAD_SIZE:
         return f"its head size, {head_size}, is above {MAX_HEAD_SIZE}"
-    unknown = [carriers.eager_form.obstacle(attention) for attention in attentions if former == "eager"]
+    unknown = [carriers.eager_form.reading(attention).failure for attention in attentions if former == "eager"]
     if unknown and all(unknown):
         return f"of its eager attention: {unknown[0]}"
     modules = list(dict.fromkeys([*carriers.mask_carriers(backbone), *attentions]))

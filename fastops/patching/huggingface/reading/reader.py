@@ -36,7 +36,7 @@ def stock_for(module: nn.Module) -> Stock:
 
 
 class Reader(Generic[_Form]):
-    """`read(subject)` gives the form, or raises Unreadable."""
+    """`read(subject)` gives the form, or raises Unreadable. For what is not a module's rule, use only `reading`."""
 
     def __init__(
         self, what: str, read: Callable[[Subject], _Form], stock_of: Callable[[Any], Stock] = stock_for
@@ -71,14 +71,19 @@ class Reader(Generic[_Form]):
         return Reading(tuple(subject.guards.values()), form, failure)
 
     def __call__(self, module: nn.Module) -> _Form:
-        """Once `obstacle` has found none."""
-        return self.reading(module).form
+        """Once `obstacle` has found none, as the gate asks before each call."""
+        patch = module.__dict__.get(PATCH)
+        return self.reading(module).form if patch is None or torch.compiler.is_compiling() else patch.form
 
     def obstacle(self, module: nn.Module) -> str | None:
-        return self.reading(module).failure
+        _, form, failure = self.reading(module)
+        patch = module.__dict__.get(PATCH)
+        if patch is not None and failure is None and not torch.compiler.is_compiling():
+            patch.form = form
+        return failure
 
     def knows(self, module: nn.Module) -> bool:
-        return self.reading(module).failure is None
+        return self.obstacle(module) is None
 
 
 def agreed(forms: list[_Form]) -> _Form:

@@ -43,10 +43,12 @@ def width_of(layer: Any) -> int | None:
 
 
 def holds(guards: tuple[Guard, ...], module: nn.Module) -> bool:
+    state, layers = module.__dict__, module._modules
     for path, kind, expected in guards:
-        value: Any = module
-        for name in path:
-            value = attribute(value, name)
+        name = path[0]
+        value = state[name] if name in state else layers[name] if name in layers else attribute(module, name)
+        for inner in path[1:]:
+            value = attribute(value, inner)
         if kind == "layer":
             is_same = isinstance(value, nn.Module) and width_of(value) == expected
         elif kind == "tensor":
