@@ -11,7 +11,7 @@ import torch
 from benchmarks.harness import add_arguments, group_rows, require_gpu, run_race, save_results, table_row
 
 SUITES = ("gemm", "mlp", "attention", "varlen", "memory_bound", "loss", "optimizers", "steps", "conv", "cnn")
-SUITES += ("patched", "captured", "scaling", "fusion", "specialised", "host", "stock_ops", "any_model")
+SUITES += ("patched", "captured", "scaling", "fusion", "specialised", "host", "stock_ops", "any_model", "fine_tuning")
 OTHER_NAMES = {"ragged": "varlen"}
 
 

@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import math
+import os
 import statistics
 import sys
 import time
@@ -138,7 +139,8 @@ def check(race: Race) -> None:
     ours, peer = (run() for run in list(race.runners.values())[:2])
     for mine, theirs in zip(*([x] if isinstance(x, Tensor) else x for x in (ours, peer)), strict=True):
         mine, theirs = mine.detach(), theirs.detach()
-        error = float((mine - theirs).norm(dtype=torch.float32) / theirs.norm(dtype=torch.float32))
+        wide = torch.promote_types(torch.result_type(mine, theirs), torch.float32)
+        error = float((mine - theirs).norm(dtype=wide) / theirs.norm(dtype=wide))
         if not error <= race.tolerance:
             raise AssertionError(f"{race.name}: our result differs from the peer's by {error:.2g} of its norm")
 
@@ -179,6 +181,7 @@ def time_by_wall_clock(runners: dict[str, Runner], rounds: int = 3, steps: int =
 
 def kernel_table(run: Runner) -> str:
     """The GPU's time in one call, by kernel."""
+    os.environ["TEARDOWN_CUPTI"] = "1"  # Left attached, it would slow every launch of the races that follow.
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         torch.cuda.synchronize()

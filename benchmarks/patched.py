@@ -36,12 +36,18 @@ QWEN2_HALF_B = {
 UNEVEN_LENGTHS = (1987, 2048, 1850, 2011, 1923)
 
 
-def language_model(sizes: dict[str, Any]) -> torch.nn.Module:
+def language_model(sizes: dict[str, Any], lora_rank: int = 0) -> torch.nn.Module:
     import transformers
 
-    config = transformers.AutoConfig.for_model(**sizes, tie_word_embeddings=True, use_cache=False)
+    config = transformers.AutoConfig.for_model(**{"tie_word_embeddings": True, **sizes}, use_cache=False)
     with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    if not lora_rank:
+        return model
+    import peft
+
+    adapters = peft.LoraConfig(r=lora_rank, target_modules="all-linear")
+    return peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
 
 
 def patched(model: torch.nn.Module) -> torch.nn.Module:
@@ -60,13 +66,13 @@ def compiled_without_a_mask(model: Any) -> Any:
     return compiled(model)
 
 
-def with_liger(model: torch.nn.Module) -> torch.nn.Module:
+def with_liger(model: Any) -> torch.nn.Module:
     """Liger also replaces RoPE for the whole process, so that is put back outside this model's forward."""
     from liger_kernel.transformers import apply_liger_kernel_to_llama
     from transformers.models.llama import modeling_llama
 
     model, stock = copy.deepcopy(model), dict(vars(modeling_llama))
-    apply_liger_kernel_to_llama(model=model)
+    apply_liger_kernel_to_llama(model=model.get_base_model() if hasattr(model, "peft_config") else model)
     ligers = dict(vars(modeling_llama))
     vars(modeling_llama).update(stock)
     model.register_forward_pre_hook(lambda *_: vars(modeling_llama).update(ligers))
@@ -88,8 +94,14 @@ def training_step(model: torch.nn.Module, optimizer_class: type[torch.optim.Adam
     return step
 
 
-def language_race(name: str, sizes: dict[str, Any], shapes: list[tuple[int, int]], peers: dict[str, Any]) -> Race:
-    model = language_model(sizes)
+def liger_if_installed() -> dict[str, Any]:
+    return {"liger": with_liger} if importlib.util.find_spec("liger_kernel") else {}
+
+
+def language_race(
+    name: str, sizes: dict[str, Any], shapes: list[tuple[int, int]], peers: dict[str, Any], lora_rank: int = 0
+) -> Race:
+    model = language_model(sizes, lora_rank)
     batches = [torch.randint(sizes["vocab_size"], shape, device="cuda") for shape in shapes]
     runners = {OURS: training_step(patched(model), fastops.optim.AdamW, batches)}
     for who, prepare in {"eager": lambda model: model, **peers}.items():
@@ -117,8 +129,7 @@ def resnet_race(name: str, batch: int = 256, side: int = 224) -> Race:
 
 def races() -> Iterator[Deferred]:
     llama = partial(language_race, sizes=LLAMA_1B, shapes=[(4, 2048)])
-    liger = {"liger": with_liger} if importlib.util.find_spec("liger_kernel") else {}
-    yield Deferred("Llama 1B, 4x2048, eager peers", partial(llama, peers=liger))
+    yield Deferred("Llama 1B, 4x2048, eager peers", partial(llama, peers=liger_if_installed()))
     yield Deferred("Llama 1B, 4x2048, compiled peer", partial(llama, peers={"compile": compiled_without_a_mask}))
     shapes = [(1, length) for length in UNEVEN_LENGTHS]
     yield Deferred("Qwen2 0.5B, batch 1", partial(language_race, sizes=QWEN2_HALF_B, shapes=shapes, peers={}))
