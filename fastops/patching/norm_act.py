@@ -32,7 +32,7 @@ def _group_norm_act(self: Any, x: Tensor) -> Tensor:
 
 
 def _missing_layer(module: Any) -> str | None:
-    return None if {"drop", "act"} <= module._modules.keys() else "its drop or its act is not a module"
+    return None if "drop" in module._modules and "act" in module._modules else "its drop or its act is not a module"
 
 
 RULES = {

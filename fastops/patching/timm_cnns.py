@@ -90,8 +90,10 @@ def _mobile_rule(names: tuple[tuple[str, str], ...]) -> Rule:
         return block.conv_s2d is None and all([_is_fusable_unit(*unit) for unit in layers_of(block)])
 
     def parts(block: Any) -> str | None:
-        norms = [norm for _, norm in layers_of(block)]
-        if reason := why_not_fused(block, [(norm, norm_act.batch_norm_act) for norm in norms]):
+        """With the convolutions too, or `conv_norms` would call a norm, and then its activation a second time."""
+        convs, norms = zip(*layers_of(block), strict=True)
+        outer = [*[(conv, nn.Conv2d) for conv in convs], *[(norm, norm_act.batch_norm_act) for norm in norms]]
+        if reason := why_not_fused(block, outer):
             return reason
         acts = [norm._modules["act"] for norm in norms]
         inner = [(norm._modules["drop"], _Identity) for norm in norms]

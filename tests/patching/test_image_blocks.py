@@ -18,7 +18,7 @@ SQUEEZED = {"act_layer": nn.SiLU, "se_layer": mobile.SqueezeExcite}
 BLOCKS = {
     "convnext": lambda: ConvNeXtBlock(16, ls_init_value=0.5),
     "convnext, unscaled": lambda: ConvNeXtBlock(16, ls_init_value=None, conv_bias=False),
-    "convnext, with a shortcut": lambda: ConvNeXtBlock(16, 24, stride=2, ls_init_value=0.5),
+    "convnext, with a shortcut": lambda: ConvNeXtBlock(16, 32, stride=2, ls_init_value=0.5),
     "inverted": lambda: mobile.InvertedResidual(16, 16, exp_ratio=2, **SQUEEZED),
     "inverted, strided": lambda: mobile.InvertedResidual(16, 8, stride=2, exp_ratio=2),
     "separable": lambda: mobile.DepthwiseSeparableConv(16, 16, **SQUEEZED),

@@ -109,6 +109,10 @@ def test_an_edited_layer_of_a_language_model_is_read_again_or_left(edit, is_patc
         is_left = f"model.{name}".rstrip(".") in {**report.left, **report.on_pytorch}
         assert is_left == (is_patched_first or edit not in UNDERSTOOD or name == "rotary_emb")
         assert_trains_alike(model, stock, run)
+    if not is_left:  # It was patched for the edited code, which has now changed under it.
+        assert f"model.{name}".rstrip(".") in fastops.patch(model).on_pytorch
+        assert_trains_alike(model, stock, run)
+        fastops.unpatch(model)
     assert fastops.patch(model, strict=True).on_pytorch.keys() == {"model.rotary_emb"}
 
 
