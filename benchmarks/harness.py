@@ -4,7 +4,6 @@ import argparse
 import gc
 import json
 import math
-import os
 import statistics
 import sys
 import time
@@ -75,7 +74,7 @@ def save_report(path: Path, report: dict[str, Any]) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", default="", metavar="PATTERN", help="run only the races whose name matches")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder for SUITE.json")
-    parser.add_argument("--profile", action="store_true", help="also list each contestant's kernels, in SUITE.txt")
+    parser.add_argument("--profile", action="store_true", help="list the kernels in SUITE.txt; this slows later races")
 
 
 def save_results(path: Path, results: Sequence[Result], profiles: Sequence[str] | None = None) -> None:
@@ -180,8 +179,7 @@ def time_by_wall_clock(runners: dict[str, Runner], rounds: int = 3, steps: int =
 
 
 def kernel_table(run: Runner) -> str:
-    """The GPU's time in one call, by kernel."""
-    os.environ["TEARDOWN_CUPTI"] = "1"  # Left attached, it would slow every launch of the races that follow.
+    """The GPU's time in one call, by kernel. The profiler stays attached, and slows every later launch."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         torch.cuda.synchronize()

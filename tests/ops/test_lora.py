@@ -108,8 +108,14 @@ def test_float32_adapters_on_a_bfloat16_base(kernels, name, path, monkeypatch):
 
 @pytest.mark.parametrize("p", [0.0, 0.5])
 def test_saved_tensors_may_come_back_in_another_layout(kernels, p):
-    with saved_in(reversed_strides):
-        check("mlp", torch.bfloat16, kernels.device, p)
+    """Not for the reference, since torch's own RMSNorm on a GPU need not heed the strides of what it saved."""
+    op, reference, shapes = BLOCKS["mlp"]
+
+    def moved(*tensors):
+        with saved_in(reversed_strides):
+            return op(*tensors, p=p)
+
+    assert_matches_reference(moved, lambda *x: reference(*x, p=p), make(shapes, torch.bfloat16, kernels.device))
 
 
 def test_an_adapter_adds_two_launches_to_forward(kernels):

@@ -48,9 +48,9 @@ def _norm_parts(layer: Any, residual: Residual) -> list[Part]:
 
 
 def _has_mlp_block(layer: Any, residual: Residual) -> bool:
-    mlp = child(layer, residual.branch)
+    is_plain_sum = not residual.after and residual.scale == 1
     return (
-        bool(_norm_parts(layer, residual)) and kind_of(mlp) is layers.mlp and not residual.after and residual.scale == 1
+        is_plain_sum and len(_norm_parts(layer, residual)) > 0 and kind_of(child(layer, residual.branch)) is layers.mlp
     )
 
 
