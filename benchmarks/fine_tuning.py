@@ -44,7 +44,6 @@ def races() -> Iterator[Deferred]:
         race = partial(log_prob_race, tokens=8192, width=2048, vocabulary=128256, is_frozen=is_frozen)
         yield Deferred(f"log-probabilities 8192x2048x128256{', frozen head' * is_frozen}", race)
     step, compiled = partial(language_race, shapes=[(4, 2048)]), {"compile": compiled_without_a_mask}
-    lora = partial(step, sizes=LLAMA_1B, lora_rank=16)
-    yield Deferred("Llama 1B with LoRA, 4x2048, eager peers", partial(lora, peers=liger_if_installed()))
-    yield Deferred("Llama 1B with LoRA, 4x2048, compiled peer", partial(lora, peers=compiled))
+    peers = liger_if_installed() | compiled
+    yield Deferred("Llama 1B with LoRA, 4x2048", partial(step, sizes=LLAMA_1B, peers=peers, lora_rank=16))
     yield Deferred("OLMo 2, 6 layers, 4x2048", partial(step, sizes=OLMO2, peers=compiled))

@@ -14,6 +14,7 @@ from fastops.models import GPT, GPTConfig, ResNet
 from tests.cases import CASES, matrix
 from tests.cases.attention import heads
 from tests.cases.spec import Indices, Random, Sample
+from tests.ops import test_lora
 from tests.ops.comparison import (
     DTYPES,
     HALF_DTYPES,
@@ -147,6 +148,14 @@ def attention_variants(device):
     attend(heads(1, 3, 33000, 1, 1, 8), torch.float16, device)
 
 
+def lora(device):
+    for p in (0.0, 0.5):
+        block, _, shapes = test_lora.BLOCKS["mlp"]
+        tensors = test_lora.make(shapes, torch.bfloat16, device)
+        outputs = as_tuple(block(*tensors, p=p))
+        read([*outputs, *gradients(outputs, tensors, upstream_for(outputs))])
+
+
 def fused_function(device):
     function = fastops.fuse(lambda x, y, b: torch.relu(x * y + b))
     for cols in (64, 67):
@@ -167,6 +176,7 @@ def calls():
         "one row": partial(differentiate, fastops.functional.linear, matrix.layer((1,), 75, 1096), torch.bfloat16),
         "rarer kernels": rarer_kernels,
         "Muon": compact_optimizers,
+        "LoRA": lora,
         "attention variants": attention_variants,
         "GPT-2": partial(language_model, "gpt2", 0.0),
         "Llama with dropout": partial(language_model, "llama", 0.1),
