@@ -14,6 +14,7 @@ from torch import nn
 from fastops.nn.fallback import PATCH
 from fastops.patching.catalog import custom_rule, rule_for
 from fastops.patching.gate import Gate, Patch, function_of, gate_for
+from fastops.patching.hub_kernels import is_from_hub
 from fastops.patching.rule import Forward, Rule
 from fastops.patching.stock import unsharded
 from fastops.patching.wrappers import places_inside, put_inside
@@ -41,7 +42,9 @@ def has_foreign_forward(module: nn.Module) -> bool:
     if forward is None:
         return False
     function, patch = function_of(forward), module.__dict__.get(PATCH)
-    return function is not type(module).forward and (patch is None or function is not patch.bound)
+    if function is type(module).forward or (patch is not None and function is patch.bound):
+        return False
+    return not is_from_hub(module, function)
 
 
 def install(module: nn.Module, gate: Gate, said: set[str]) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 
 from fastops.nn.fusable import unusual_weights
 from fastops.ops.core.checks import check_choice, complaint
-from fastops.patching import cards, swap
+from fastops.patching import cards, hub_kernels, swap
 from fastops.patching.catalog import rule_for, why_no_rule
 from fastops.patching.gate import FALLS_BACK, Gate, gate_for
 from fastops.patching.kernels import expect_kernels
@@ -85,6 +85,8 @@ def patch(model: nn.Module, *, skip: Iterable[str] = (), strict: bool = False) -
         swap.install(module, gate, said)
         gate.rule.enter(module, model)
         expect_kernels(module, gate.rule)
+    for module in model.modules():
+        hub_kernels.guard(module)
     _note_work_on_pytorch(model, report, sharded)
     cards.say_if_untried()
     return report
@@ -105,6 +107,7 @@ def unpatch(model: nn.Module) -> None:
     check_model("unpatch", model)
     for module in model.modules():
         swap.restore_class(module)
+        hub_kernels.release(module)
         if earlier := swap.patch_of(module):
             swap.remove(module)
             earlier.gate.rule.leave(module, model)
