@@ -1,6 +1,7 @@
 """Tunes a chat model with LoRA under TRL: first on the chosen answers, and then to prefer them to the rejected ones."""
 
 import argparse
+import glob
 import os
 import random
 import sys
@@ -61,7 +62,8 @@ def sums() -> datasets.Dataset:
 def read_preferences(path: Path) -> datasets.Dataset:
     """Each column holds text or a list of messages, as TRL takes them."""
     try:
-        rows = datasets.Dataset.from_json(os.path.expanduser(path), encoding="utf-8-sig").select_columns(list(COLUMNS))
+        pattern = glob.escape(os.path.expanduser(path))
+        rows = datasets.Dataset.from_json(pattern, encoding="utf-8-sig").select_columns(list(COLUMNS))
     except (OSError, ValueError, StopIteration, datasets.exceptions.DatasetGenerationError) as error:
         sys.exit(
             f"sft_dpo: cannot train on {path}: {str(error.__cause__ or error).partition(chr(10))[0] or 'it is empty'}"

@@ -27,8 +27,8 @@ def run_example(tmp_path, monkeypatch):
         monkeypatch.setattr(f"accelerate.state.{state}._shared_state", {})
 
     def run(text, *arguments):
-        (tmp_path / "data.jsonl").write_bytes((text or "").encode())
-        common = ["--model", "model", "--steps", "8", "--batch", "4", *["--data", "data.jsonl"] * (text is not None)]
+        (tmp_path / "data[1].jsonl").write_bytes((text or "").encode())
+        common = ["--model", "model", "--steps", "8", "--batch", "4", *["--data", "data[1].jsonl"] * (text is not None)]
         monkeypatch.setattr(sys, "argv", ["sft_dpo.py", *common, *arguments])
         sft_dpo.main()
 
@@ -52,9 +52,9 @@ def test_both_stages_learn_as_stock_does_and_save_a_plain_model(device, run_exam
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "cannot train on data.jsonl"),
-        ("no JSON", "cannot train on data.jsonl"),
-        ('{"prompt": "3"}', "cannot train on data.jsonl.*(chosen|rejected)"),
+        ("", "cannot train on data"),
+        ("no JSON", "cannot train on data"),
+        ('{"prompt": "3"}', "cannot train on data.*(chosen|rejected)"),
         (LINES[0], "it needs two records"),
         (LINES[0] + '\n{"prompt": "3", "chosen": "4"}', "record 2 lacks"),
         (None, "has no chat template"),
