@@ -51,8 +51,9 @@ def test_sinks_keep_a_dtype_of_their_own(backend, dtype):
 
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_only_the_sinks_are_trained(backend, is_packed):
-    shapes = [(2, 9, 6, 16)] if is_packed else [(2, 9, 2, 16)] * 3
-    *frozen, sinks = random(*shapes, (2,), dtype=torch.float32, device=backend.device)
+    """Many heads, since over a few numbers PyTorch's largest error may be small by luck."""
+    shapes = [(2, 9, 96, 16)] if is_packed else [(2, 9, 32, 16)] * 3
+    *frozen, sinks = random(*shapes, (32,), dtype=torch.float32, device=backend.device)
     functions = (F.packed_flash_attention, packed_reference) if is_packed else (F.flash_attention, attention_reference)
     assert_matches_reference(*map(with_sinks, functions), [*(x.detach() for x in frozen), sinks])
 
