@@ -75,9 +75,11 @@ def remove(module: nn.Module) -> None:
         del state[name]
 
 
-def restore_class(module: nn.Module) -> None:
+def undo_first_release(module: nn.Module, model: nn.Module) -> None:
     if stock := vars(module).pop(_FORMER_CLASS, None):
         module.__class__ = stock
+        if rule := rule_for(stock):
+            rule.leave(module, model)
 
 
 def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:

@@ -106,7 +106,7 @@ def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. The weights stay as training has left them."""
     check_model("unpatch", model)
     for module in model.modules():
-        swap.restore_class(module)
+        swap.undo_first_release(module, model)
         hub_kernels.release(module)
         if earlier := swap.patch_of(module):
             swap.remove(module)

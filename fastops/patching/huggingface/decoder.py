@@ -144,3 +144,6 @@ def decoder_layer(self: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         return _feed_forward(self, second, linear(y, weights_of(child(attention, form.out)), residual=x))
     y = linear(y, weights_of(child(attention, form.out))) if form.out else y
     return _feed_forward(self, second, _add(self, first, x, layers.call_in_turn(attention, form.after, y)))
+
+
+self_attention = attentions.self_attention  # The pickles of fastops 0.1 name it here.

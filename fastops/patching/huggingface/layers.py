@@ -15,6 +15,7 @@ from fastops.ops.core.dtypes import result_dtype
 from fastops.ops.core.layer import node_for
 from fastops.ops.layers import mlp as mlp_layer
 from fastops.patching import layers
+from fastops.patching.huggingface import linears
 from fastops.patching.huggingface.linears import (
     check_weights,
     child,
@@ -164,3 +165,9 @@ def mlp(self: Any, x: Tensor) -> Tensor:
     weights = mlp_weights(self, form, x, x.dtype)
     node = node_for(mlp_layer.gated_mlp if form.gate else mlp_layer.mlp, *weights)
     return call_in_turn(self, form.after, node(x, None, weights, mlp_layer.Options(activation_of(self, form), x.dtype)))
+
+
+# The pickles of fastops 0.1 name these.
+llama_norm = gemma_norm = norm
+gated_mlp = gpt2_mlp = mlp
+transposed_linear = linears.transposed_linear
