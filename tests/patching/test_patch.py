@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -66,6 +67,15 @@ def test_a_shallow_copy_reads_its_own_attributes(clone):
     twin, x = clone(layer), -torch.ones(1)
     twin.negative_slope = 0.25
     assert (layer(x), twin(x)) == (-0.5, -0.25) and runs_our_ops(lambda: twin(x))
+
+
+def test_a_model_that_the_first_release_patched_and_pickled_opens():
+    model, images, expected = torch.load(Path(__file__).with_name("version1") / "model.pt", weights_only=False)
+    assert_same(model(images), expected)
+    fastops.unpatch(model)
+    assert all(type(module).__module__.startswith("torch.") for module in model.modules())
+    fastops.patch(model, strict=True)
+    assert_same(model(images), expected)
 
 
 def test_the_top_module_keeps_its_class_and_its_copy_uses_its_own_weights():

@@ -1,16 +1,13 @@
-"""Whole models that fastops 0.1 patched and pickled.
+"""What the pickles of fastops 0.1 need of today's rules. test_patch.py opens a stored CNN.
 
 A stored language model would also hold transformers' own internals, which change. So that is made here, of what the
 release left in such a file.
 """
 
 import pickle
-from pathlib import Path
 
 import pytest
-import torch
 
-import fastops
 from tests.patching.comparison import assert_same
 from tests.patching.language_models import every_family, loss_on, padded_batch, tiny_model
 
@@ -20,15 +17,6 @@ _FORWARDS = {
     "huggingface.layers": "llama_norm gemma_norm gated_mlp gpt2_mlp scaled_embedding transposed_linear"
     " silu gelu gelu_tanh",
 }
-
-
-def test_a_cnn_opens():
-    model, images, expected = torch.load(Path(__file__).with_name("version1") / "model.pt", weights_only=False)
-    assert_same(model(images), expected)
-    fastops.unpatch(model)
-    assert all(type(module).__module__.startswith("torch.") for module in model.modules())
-    fastops.patch(model, strict=True)
-    assert_same(model(images), expected)
 
 
 @pytest.mark.parametrize("home, name", [(home, name) for home, names in _FORWARDS.items() for name in names.split()])
