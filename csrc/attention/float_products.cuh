@@ -38,14 +38,16 @@ struct FloatBlock {
     return from([&](int k, int r) { return words[k][r]; });
   }
 
-  // sums[8] += this * other^T. If kSwapped, it rounds as (other * this^T)^T does.
-  template <bool kSwapped = false>
+  // sums[8] += this * other^T. If kSwapped, it rounds as (other * this^T)^T does. kWhole adds low * low, for a sum
+  // that one term may dominate, which PyTorch would round only once.
+  template <bool kSwapped = false, bool kWhole = false>
   FASTOPS_DEVICE void add_dots_to(float* sums, const FloatBlock& other) const {
     const auto multiply = [](float* d, const uint32_t (&a)[2][4], const uint32_t (&b)[2][4]) {
       each_index<4>([&](int i) { ptx::mma<float>(d + i % 2 * 4, a[i / 2], b[i / 2][i % 2], b[i / 2][i % 2 + 2]); });
     };
     if constexpr (kSplits) {
       float block[8] = {};
+      if constexpr (kWhole) multiply(block, low, other.low);
       multiply(block, kSwapped ? high : low, kSwapped ? other.low : other.high);
       multiply(block, kSwapped ? low : high, kSwapped ? other.high : other.low);
       multiply(block, high, other.high);
@@ -63,7 +65,7 @@ constexpr int columns_at(int n) { return 4 * (n & 4 | (n & 1) << 1 | n >> 1 & 1)
 
 // sums += weights * (the 16 rows of `tile` from `row` on). A lane's weights are for rows 2t and 2t + 1 of each eight,
 // where an A operand has t and t + 4. Taking the rows in that order spares the shuffles.
-template <int N, typename T, int kRows, int kPitch>
+template <bool kWhole, int N, typename T, int kRows, int kPitch>
 FASTOPS_DEVICE void add_float_rows(float (&sums)[N], const float* weights, const SharedTile<T, kRows, kPitch>& tile,
                                    int row) {
   const auto left =
@@ -76,8 +78,9 @@ FASTOPS_DEVICE void add_float_rows(float (&sums)[N], const float* weights, const
           load_aligned<4>(reinterpret_cast<const uint32_t*>(first + (row + i / 2 * 8) * kPitch + 32 * group));
     });
     each_index<2>([&](int pair) FASTOPS_INLINE {
-      left.add_dots_to(sums + 16 * group + 8 * pair,
-                       FloatBlock<T>::from([&](int k, int r) { return rows[k][r / 2].words[2 * pair + r % 2]; }));
+      left.template add_dots_to<false, kWhole>(sums + 16 * group + 8 * pair, FloatBlock<T>::from([&](int k, int r) {
+                                                 return rows[k][r / 2].words[2 * pair + r % 2];
+                                               }));
     });
   });
 }

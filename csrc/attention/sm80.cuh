@@ -103,8 +103,9 @@ struct Strips {
     });
   }
 
-  // this += weights * right. Accumulators, once rounded, are already laid out as the A operand.
-  template <typename T, int kDepth, int kPitch>
+  // this += weights * right. Accumulators, once rounded, are already laid out as the A operand. kWhole is as in
+  // FloatBlock.
+  template <bool kWhole = false, typename T, int kDepth, int kPitch>
   FASTOPS_DEVICE void add_weighted_rows(const Strips<kStrips, kDepth>& weights,
                                         const SharedTile<T, kDepth, kPitch>& right) {
     FASTOPS_UNROLL
@@ -118,7 +119,7 @@ struct Strips {
         }
         add_slice<T>(a, [&](uint32_t (&b)[4], int n) { right.template load_b<true>(b, n, k); });
       } else {
-        add_float_rows(values[0], weights.values[0] + k / 2, right, k);
+        add_float_rows<kWhole>(values[0], weights.values[0] + k / 2, right, k);
       }
     }
   }
