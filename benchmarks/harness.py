@@ -7,6 +7,7 @@ import math
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -178,15 +179,24 @@ def time_by_wall_clock(runners: dict[str, Runner], rounds: int = 3, steps: int =
     return {who: statistics.median(each[who] for each in times) for who in runners}
 
 
-def kernel_table(run: Runner) -> str:
-    """The GPU's time in one call, by kernel. The profiler stays attached, and slows every later launch."""
+def kernel_spans(run: Runner) -> list[tuple[float, float, str]]:
+    """The microseconds at which each kernel starts and ends. The profiler stays attached, and slows later launches."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         torch.cuda.synchronize()
-    kernels = [(each.device_time_total / 1e3, each.count, each.key) for each in profile.key_averages()]
-    kernels = sorted((each for each in kernels if each[0]), reverse=True)
-    total = (sum(each[0] for each in kernels), sum(each[1] for each in kernels), "in all")
-    return "\n".join(f"{ms:9.3f} ms {calls:5}x  {name[:200]}" for ms, calls, name in [total, *kernels])
+    kernels = [each for each in profile.events() if each.device_type == torch.profiler.DeviceType.CUDA]
+    return sorted((each.time_range.start, each.time_range.end, each.name) for each in kernels)
+
+
+def kernel_table(run: Runner) -> str:
+    """The GPU's time in one call, by kernel. One that starts early counts from the end of the one before."""
+    times, calls, busy_until = Counter[str](), Counter[str](), 0.0
+    for start, end, name in kernel_spans(run):
+        for row in ("in all", name):
+            times[row] += max(end - max(start, busy_until), 0) / 1e3
+            calls[row] += 1
+        busy_until = max(busy_until, end)
+    return "\n".join(f"{ms:9.3f} ms {calls[name]:5}x  {name[:200]}" for name, ms in times.most_common())
 
 
 def peak_mib(run: Runner) -> float:

@@ -1,5 +1,7 @@
 """Layers and blocks with adapters, on the real kernels, against LoRA written out."""
 
+from itertools import accumulate
+
 import pytest
 import torch
 from torch.nn import functional as T
@@ -10,9 +12,11 @@ from fastops.ops.core.layer import Adapted, Parameters
 from fastops.ops.layers import linear, norm
 from fastops.ops.layers.linear_rope import Rope
 from fastops.ops.layers.projections import projections
+from fastops.ops.matrix.lora_kernels import lora_backward, lora_pack, lora_wgrad
 from tests import emulator
 from tests.cases.spec import Random
-from tests.ops.comparison import DTYPES, assert_matches_reference, dtype_name, reversed_strides, saved_in
+from tests.ops.comparison import DTYPES, assert_matches_reference, dtype_name, off_by_one, reversed_strides, saved_in
+from tests.tolerance import assert_as_accurate
 
 WIDTH, SCALES, RANKS = 64, (2.0, 0.5, 1.0), (4, 16, 9)
 
@@ -125,3 +129,42 @@ def test_an_adapter_adds_two_launches_to_forward(kernels):
     before = emulator.launches()
     linear.linear.adapted(x, None, ours(tensors, 0.0)[0], linear.Options(x.dtype))
     assert emulator.launches() - before == 3
+
+
+@pytest.mark.parametrize("path", ["sm90", "simt"])
+@pytest.mark.parametrize("lay_out", [torch.clone, off_by_one, reversed_strides])
+@pytest.mark.parametrize(
+    ("rows", "cols", "ranks"),
+    [
+        (1, [8], [1]),
+        (0, [16], [4]),
+        (333, [520, 256, 40], [16, 9, 3]),
+        (700, [264, 24], [32, 20]),
+        (161, [600], [17]),
+        (70, [64, 64], [8, 40]),
+        (70, [20, 28], [8, 8]),
+        (33, [8] * 5, [2] * 5),
+    ],
+)
+def test_the_products_of_backward(kernels, monkeypatch, path, lay_out, rows, cols, ranks):
+    """Several tiles each way with ragged edges, and each reason for the GEMM to take over."""
+    monkeypatch.setenv("FASTOPS_PATH", path)
+    dtype = torch.float16 if rows % 2 else torch.bfloat16
+
+    def random(*shape):
+        return torch.randn(shape).to(kernels.device, dtype)
+
+    def assert_right(op, *arguments):
+        widened = [each.double() if torch.is_tensor(each) else each for each in arguments]
+        for mine, exact in zip(op(*arguments), op.body(*widened), strict=True):
+            assert_as_accurate(mine, exact.to(dtype), exact)
+
+    a, b = [random(rank, cols[0]) for rank in ranks], [random(*shape) for shape in zip(cols, ranks, strict=True)]
+    first_ranks = [0, *accumulate(-(-rank // 8) * 8 for rank in ranks[:-1])]
+    places = [[1.5 + i for i in range(len(b))], [0, *accumulate(cols[:-1])], first_ranks]
+    packed_b = lay_out(lora_pack(a, b, *places, sum(cols), 64, dtype)[1])
+    low, grad = lay_out(random(rows, 64)), random(rows, sum(cols))
+    for operands in [(grad, packed_b, low), (lay_out(grad), packed_b, None), (grad, None, low)]:
+        assert_right(lora_backward, *operands, b, *places, False)
+    for own in (slice(None), slice(-1, None)):
+        assert_right(lora_wgrad, grad[:, : cols[0]], low, a[own], first_ranks[own], False)

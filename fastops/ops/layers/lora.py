@@ -5,19 +5,19 @@ steps of the GEMM's mainloop, under any epilogue, and its result never reaches m
 same way. The adapters of layers that share an input lie side by side in `low`.
 """
 
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fastops.ops.core.copy import as_rows
-from fastops.ops.core.dtypes import MaybeDType, MaybeTensor, accumulator
+from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.torch_internals import allows_tf32
 from fastops.ops.elementwise.dropout import dropout_op
 from fastops.ops.elementwise.fork import add_gradients
 from fastops.ops.matrix.gemm import gemm_into
-from fastops.ops.matrix.linear_kernels import linear_backward, linear_forward
-from fastops.ops.matrix.lora_kernels import lora_pack, lora_unpack
+from fastops.ops.matrix.linear_kernels import linear_forward
+from fastops.ops.matrix.lora_kernels import lora_backward, lora_pack, lora_wgrad
 
 # Each adapter's columns start on 16 bytes, and all fill whole stages of the GEMM, since TMA is slow at padding them.
 _ALIGNMENT, _STAGE = 8, 64
@@ -41,12 +41,13 @@ class Folded(NamedTuple):
     a: Tensor
     b: Tensor
     adapters: tuple[Adapter, ...]
-    grad_dtypes: list[MaybeDType]  # of the packed a and b, if they are trained
+    trains_a: bool
+    trains_b: bool
 
 
 class Gradients(NamedTuple):
     low: MaybeTensor
-    b: MaybeTensor
+    b: list[Tensor]  # of each adapter, if any is trained
 
 
 def _round_up(size: int, step: int) -> int:
@@ -70,10 +71,6 @@ def _ranks(adapter: Adapter) -> slice:
     return slice(adapter.first_rank, adapter.first_rank + _round_up(adapter.a.shape[0], _ALIGNMENT))
 
 
-def _grad_dtype(tensors: list[Tensor], dtype: torch.dtype) -> MaybeDType:
-    return accumulator(dtype) if any([tensor.requires_grad for tensor in tensors]) else None
-
-
 def forward(x: Tensor, products: list[tuple[Adapter, ...]], rows: int) -> list[Folded]:
     """For products that share `x`, and whose weights have so many rows each."""
     placed, rank = [], 0
@@ -95,19 +92,19 @@ def forward(x: Tensor, products: list[tuple[Adapter, ...]], rows: int) -> list[F
     folded, ranks_of = [], iter([adapter.first_rank for adapter in placed])
     for place, adapters in enumerate(products):
         own = tuple([Adapter(*adapter[:7], next(ranks_of)) for adapter in adapters])
-        dtypes = [_grad_dtype([adapter[side] for adapter in own], x.dtype) for side in (0, 1)]  # type: ignore[misc]
-        folded.append(Folded(low, a, b if len(products) == 1 else b[place * rows : (place + 1) * rows], own, dtypes))
+        trained = any([each.a.requires_grad for each in own]), any([each.b.requires_grad for each in own])
+        folded.append(Folded(low, a, b if len(products) == 1 else b[place * rows : (place + 1) * rows], own, *trained))
     return folded
 
 
 def backward(saved: Folded, grad: Tensor, needs_input: bool) -> Gradients:
-    """Both products read `grad`, so they run side by side."""
-    of_a, of_b = saved.grad_dtypes
-    matrix, low = saved.b if needs_input or of_a else None, saved.low if of_b else None
+    matrix, low = saved.b if needs_input or saved.trains_a else None, as_rows(saved.low) if saved.trains_b else None
     if matrix is None and low is None:
-        return Gradients(None, None)
-    grad_low, _, grad_b, _ = linear_backward(grad, low, of_b, None, matrix, None, None, None, allows_tf32())
-    return Gradients(grad_low, grad_b)
+        return Gradients(None, [])
+    grads = lora_backward(as_rows(grad), matrix, low, *_lists(saved.adapters)[1:], allows_tf32())
+    if matrix is None:
+        return Gradients(None, grads)
+    return Gradients(grads[0].view(*grad.shape[:-1], matrix.shape[1]), grads[1:])
 
 
 def for_dgrad(saved: Folded, gradients: Any, addend: MaybeTensor) -> tuple[tuple[Tensor, ...], MaybeTensor]:
@@ -126,18 +123,13 @@ def for_dgrad(saved: Folded, gradients: Any, addend: MaybeTensor) -> tuple[tuple
 
 def resolve(saved: Folded, gradients: Any, x: Any, layers: int) -> list[tuple[MaybeTensor, MaybeTensor]]:
     """The gradients of each layer's a and b. `x` is the input, which only a trained a needs."""
-    adapters, dtype, tf32, grad_a = saved.adapters, saved.grad_dtypes[0], allows_tf32(), None
-    if dtype and _has_dropout(adapters):
-        grad_a, grad_low, flat = x.new_empty(saved.a.shape, dtype=dtype), as_rows(gradients.low), as_rows(x)
-        for adapter in adapters:
-            ranks = _ranks(adapter)
-            gemm_into(grad_a[ranks], grad_low[:, ranks].t(), _dropped(flat, adapter), None, False, tf32)
-    elif dtype:
-        grad_a = linear_backward(gradients.low, x, dtype, None, None, None, None, None, tf32)[2]
+    grads_a = []
+    if saved.trains_a:
+        flat, grad_low = as_rows(x), as_rows(gradients.low)
+        for group in [[each] for each in saved.adapters] if _has_dropout(saved.adapters) else [saved.adapters]:
+            a, *_, first_ranks = _lists(group)
+            grads_a += lora_wgrad(_dropped(flat, group[0]), grad_low, a, first_ranks, allows_tf32())
     results: list[tuple[MaybeTensor, MaybeTensor]] = [(None, None)] * layers
-    if grad_a is not None or gradients.b is not None:
-        grads = lora_unpack(*_lists(adapters), grad_a, gradients.b)
-        for place, adapter in enumerate(adapters):
-            of_b = None if gradients.b is None else grads[place - len(adapters)]
-            results[adapter.layer] = None if grad_a is None else grads[place], of_b
+    for adapter, of_a, of_b in zip_longest(saved.adapters, grads_a, gradients.b):
+        results[adapter.layer] = of_a, of_b
     return results

@@ -1,4 +1,4 @@
-"""The adapters of one product, as one pair of padded matrices, and their gradients out of that pair's.
+"""The adapters of one product, as one pair of padded matrices, and the products of their backward.
 
 Adapter i has its A in the rows from `first_ranks[i]` on. Its B, times its scale, is in those columns, and in the rows
 from `first_rows[i]` on. The rest is zero.
@@ -6,17 +6,17 @@ from `first_rows[i]` on. The rest is zero.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fastops.ops.core.cost import Cost, bytes_of
 from fastops.ops.core.dtypes import MaybeTensor, widen
 from fastops.ops.core.registry import kernel
 
-_ADAPTERS = "Tensor[] a, Tensor[] b, float[] scales, SymInt[] first_rows, SymInt[] first_ranks"
+_OF_B = "Tensor[] b, float[] scales, SymInt[] first_rows, SymInt[] first_ranks"
 
 
-@kernel("lora", f"({_ADAPTERS}, SymInt rows, SymInt rank, ScalarType dtype) -> (Tensor a, Tensor b)")
+@kernel("lora", f"(Tensor[] a, {_OF_B}, SymInt rows, SymInt rank, ScalarType dtype) -> (Tensor a, Tensor b)")
 def lora_pack(a: list[Tensor], b: list[Tensor], *rest: Any) -> tuple[Any, Any]:
     scales, first_rows, first_ranks, rows, rank, _ = rest
     packed_a: Any = 0
@@ -34,19 +34,47 @@ def _(a: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
     return a[0].new_empty((rank, a[0].shape[1]), dtype=dtype), a[0].new_empty((rows, rank), dtype=dtype)
 
 
-@kernel("lora", f"({_ADAPTERS}, Tensor? grad_a, Tensor? grad_b) -> Tensor[]")
-def lora_unpack(a: list[Tensor], b: list[Tensor], *rest: Any) -> list[Tensor]:
-    """Those of each A and then of each B, where the packed one's is given. `a` and `b` give shapes and dtypes."""
-    scales, first_rows, first_ranks, grad_a, grad_b = rest
-    grads_a, grads_b = [], []
-    for of_b, scale, row, first in zip(b, scales, first_rows, first_ranks, strict=True):
-        ranks = slice(first, first + of_b.shape[1])
-        grads_a += [] if grad_a is None else [grad_a[ranks]]
-        grads_b += [] if grad_b is None else [scale * widen(grad_b[row : row + len(of_b), ranks])]
-    return grads_a + grads_b
+def _gradients_like(matrices: list[Tensor]) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each in matrices]
 
 
-@lora_unpack.outputs
-def _(a: list[Tensor], b: list[Tensor], *rest: MaybeTensor) -> list[Tensor]:
-    wanted = (a if rest[-2] is not None else []) + (b if rest[-1] is not None else [])
-    return [torch.empty_like(each, memory_format=torch.contiguous_format) for each in wanted]
+@kernel("lora", f"(Tensor grad, Tensor? packed_b, Tensor? low, {_OF_B}, bool tf32) -> Tensor[]")
+def lora_backward(grad: Tensor, packed_b: MaybeTensor, low: MaybeTensor, b: list[Tensor], *rest: Any) -> list[Tensor]:
+    """The gradient of `low` if `packed_b` is given, and then of each B if `low` is. `b` gives shapes and dtypes."""
+    grad_low: Any = 0
+    grads_b = []
+    for (rows, rank), scale, first_row, first in zip([each.shape for each in b], *rest[:3], strict=True):
+        band, ranks = widen(grad[:, first_row : first_row + rows]), slice(first, first + rank)
+        if packed_b is not None:
+            own = band @ widen(packed_b[first_row : first_row + rows, ranks])
+            grad_low = grad_low + pad(own, (first, packed_b.shape[1] - ranks.stop))
+        if low is not None:
+            grads_b.append(scale * (band.t() @ widen(low[:, ranks])))
+    return ([] if packed_b is None else [grad_low]) + grads_b
+
+
+@lora_backward.outputs
+def _(grad: Tensor, packed_b: MaybeTensor, low: MaybeTensor, b: list[Tensor], *rest: Any) -> list[Tensor]:
+    grad_low = [] if packed_b is None else [grad.new_empty((grad.shape[0], packed_b.shape[1]))]
+    return grad_low + _gradients_like([] if low is None else b)
+
+
+def _backward_flops(grad: Tensor, packed_b: MaybeTensor, low: MaybeTensor, b: list[Tensor], *rest: Any) -> int:
+    return 2 * ((packed_b is not None) + (low is not None)) * grad.shape[0] * sum(each.numel() for each in b)
+
+
+lora_backward.cost = Cost(flops=_backward_flops, argument_bytes=lambda *arguments: bytes_of(*arguments[:3]))
+
+
+@kernel("lora", "(Tensor x, Tensor grad_low, Tensor[] a, SymInt[] first_ranks, bool tf32) -> Tensor[]")
+def lora_wgrad(x: Tensor, grad_low: Tensor, a: list[Tensor], first_ranks: list[int], tf32: bool) -> list[Tensor]:
+    """The gradient of each A. `a` gives shapes and dtypes."""
+    columns = [grad_low[:, first : first + len(each)] for each, first in zip(a, first_ranks, strict=True)]
+    return [widen(each).t() @ widen(x) for each in columns]
+
+
+lora_wgrad.outputs(lambda x, grad_low, a, *_: _gradients_like(a))
+lora_wgrad.cost = Cost(
+    flops=lambda x, grad_low, a, *_: 2 * x.shape[0] * sum(each.numel() for each in a),
+    argument_bytes=lambda x, grad_low, *_: bytes_of(x, grad_low),
+)
