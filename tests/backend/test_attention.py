@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as T
 
 import fastops
+from fastops.backend.rewrites import attention as rewrite
 from fastops.backend.rewrites.attention import attention
 from fastops.backend.rewrites.qkv import packed_attention
 from fastops.backend.rewrites.stacked import stacked
@@ -148,6 +149,24 @@ def test_narrow_biases_are_scaled_and_summed_in_the_dtype_of_the_scores():
 
     biases = [normal(3, 3, dtype=torch.bfloat16, grad=False) + offset for offset in (100, 0)]
     assert check(run, normal(2, 2, 3, 4, dtype=torch.float32), *biases, tolerance=1e-4) == {"attention": 1}
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo(torch.float64).min])
+def test_a_bias_under_an_expanded_mask_stays_shared(monkeypatch, fill):
+    """As in T5."""
+    shapes, attention = [], rewrite.attention
+
+    def run(q, bias):
+        keep = (torch.arange(5)[:, None] >= torch.arange(5)).expand(3, 1, 5, 5)
+        return T.scaled_dot_product_attention(q, q, q, torch.where(keep, bias, fill))
+
+    def noting(q, k, v, settings):
+        shapes.append(settings[3].shape)
+        return attention(q, k, v, settings)
+
+    monkeypatch.setattr(rewrite, "attention", noting)
+    assert check(run, normal(3, 2, 5, 8), normal(2, 5, 5)) == {"attention": 1}
+    assert set(shapes) == {(1, 2, 5, 5)}
 
 
 def test_dropout_keeps_its_rate():

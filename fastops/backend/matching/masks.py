@@ -128,11 +128,20 @@ def masking(graph: Graph, mask: Node | None, scores: tuple[Any, ...]) -> Masking
     return Masking(before, after, graph.call("expand", graph.call("any", rows, 1), (scores[0], scores[3])))
 
 
-def unexpanded(graph: Graph, mask: Any) -> Node:
+def unexpanded(graph: Graph, mask: Any, depth: int = 0) -> Node:
     """The kernels are quicker on a mask that they know to be shared, and so is the sum of its gradient."""
-    inner = graph.match(mask, "expand", "cast", "contiguous")
-    if not inner or not (graph.op(mask) != "cast" or can_hold(dtype(inner[0]), dtype(mask))):
+
+    def narrowed(x: Any) -> Any:
+        if not (is_tensor(x) and shape(x)):  # A tensor without dimensions has another rule for dtypes.
+            return x
+        return unexpanded(graph, graph.reshaped(x, (1,) * (4 - len(shape(x))) + shape(x)), depth + 1)
+
+    if depth < 8 and (operands := graph.match(mask, "where", "add", "and", "or")):
+        source = graph.call(graph.ops[mask], *map(narrowed, operands))
+    elif (inner := graph.match(mask, "expand", "cast", "contiguous")) and (
+        graph.op(mask) != "cast" or can_hold(dtype(inner[0]), dtype(mask))
+    ):
+        source = narrowed(inner[0]) if shape(inner[0]) else graph.reshaped(inner[0], (1,) * 4)
+    else:
         return mask
-    sizes = shape(inner[0])
-    source = unexpanded(graph, graph.reshaped(inner[0], (1,) * (4 - len(sizes)) + sizes))
     return mask if same(shape(source), shape(mask)) else graph.cast(source, dtype(mask))
