@@ -291,6 +291,17 @@ def test_peak_memory_follows_the_workspace(gpu, reduction, mib, smoothing):
     assert torch.cuda.max_memory_allocated() - before < (mib + 32) << 20  # All the logits would take 1024 MiB.
 
 
+@pytest.mark.parametrize("workspace", [None, 1 << 14])
+def test_tf32_transposes_the_logits_in_parts(kernels, monkeypatch, workspace):
+    tensors, call = head((40,), 16, 100, workspace_bytes=workspace).make(torch.float32, kernels.device)
+    exact = results(partial(call, F.linear_cross_entropy), tensors)
+    monkeypatch.setattr("fastops.ops.loss.linear_loss_strategies.allows_tf32", lambda: True)
+    monkeypatch.setattr(plan, "_TRANSPOSED_BYTES", 40 * 4 * 32)
+    assert plan.transposed_classes(torch.empty(40, 100)) == 25
+    for ours, theirs in zip(results(partial(call, F.linear_cross_entropy), tensors), exact, strict=True):
+        assert (ours - theirs).norm() < 2**-9 * theirs.norm()
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_probabilities_and_no_ignore_index(backend, reduction):
     x, weight, shares = (

@@ -20,7 +20,7 @@ from fastops.ops.core.torch_internals import allows_tf32, is_transformed
 from fastops.ops.elementwise.arithmetic import add_op, mul_op
 from fastops.ops.loss.head import checked_head, checked_workspace, needed_gradients, scale_and_cap, through_logits
 from fastops.ops.loss.linear_loss_plan import chunks, divergence_chunk, head_workspace
-from fastops.ops.loss.linear_loss_strategies import new_grad_logits
+from fastops.ops.loss.linear_loss_strategies import new_grad_logits, wgrad_into
 from fastops.ops.loss.log_prob_kernels import divergence_into, divergence_shares, entropy_of, logits_of
 from fastops.ops.matrix.gemm import gemm_into
 from fastops.ops.matrix.linear_kernels import linear_backward
@@ -99,7 +99,7 @@ def linear_divergence_backward(*arguments: Any) -> tuple[Tensor, ...]:
         if needs[0]:
             gemm_into(grad_x[tokens], grad_logits, weight, None, False, tf32)
         if needs[1]:
-            gemm_into(grad_weight, grad_logits.t(), heads.x[tokens], None, tokens.start > 0, tf32)
+            wgrad_into(grad_weight, grad_logits, heads.x[tokens], tokens.start > 0, tf32)
         if needs[2]:
             share = linear_backward(grad_logits, None, None, grad_bias.dtype, None, None, None, None, tf32)[3]
             grad_bias = add_op(grad_bias, share) if tokens.start else share

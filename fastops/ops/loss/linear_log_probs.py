@@ -26,6 +26,7 @@ from fastops.ops.loss.linear_loss_strategies import (
     new_gradients,
     parameter_products,
     recompute_classes,
+    wgrad_into,
 )
 from fastops.ops.loss.log_prob_kernels import HEAD_SCHEMA, STATISTICS_SIZE, log_prob_gradient_into, summarize_log_probs
 from fastops.ops.loss.loss_kernels import checked_labels
@@ -121,7 +122,7 @@ def linear_log_probs_backward(*arguments: Any) -> tuple[Tensor, ...]:
     grads = new_gradients(p, [needs[0] and not done, *needs[1:]], wide, weight_dtype, wide)
     grads = grads if grad_x is None else grads._replace(x=grad_x)
     for total, inputs in parameter_products(grads, needs, x, summaries) if done else ():
-        gemm_into(total[:done], kept.t(), scale_rows(inputs, *scaling, x.dtype), None, False, tf32)
+        wgrad_into(total[:done], kept, scale_rows(inputs, *scaling, x.dtype), False, tf32)
 
     def write_block(out: Tensor, part: Problem, tokens: slice, first_class: int) -> None:
         upstream = [None if each is None else each[tokens] for each in (grad, grad_entropy)]

@@ -13,6 +13,7 @@ KEEP, EARLY, RECOMPUTE = "keep", "early", "recompute"
 FEWEST_EARLY_TOKENS = 512
 _DEFAULT_TOKENS, _DEFAULT_BYTES = 4096, 512 << 20
 _BLOCK_BYTES = 256 << 20  # of logits, on which the products run at full speed
+_TRANSPOSED_BYTES = 128 << 20
 # Whole clusters of GEMM tiles, and whole tiles of every width.
 _TOKEN_GRANULE, _CLASS_GRANULE = 256, 768
 
@@ -39,8 +40,8 @@ def _even_chunk(total: int, most: int, granule: int) -> int:
 
 
 def default_workspace(x: Tensor, weight: Tensor) -> int:
-    """Enough for the early strategy to run at full speed."""
-    return max(_DEFAULT_BYTES, _DEFAULT_TOKENS * _token_bytes(x, weight)) + _weight_gradient_bytes(x, weight)
+    """Enough for the early strategy to run at full speed. Wider types multiply more slowly, and need fewer tokens."""
+    return max(_DEFAULT_BYTES, _DEFAULT_TOKENS * 2 * weight.shape[0]) + _weight_gradient_bytes(x, weight)
 
 
 def choose_strategy(x: Tensor, weight: Tensor, needs: list[bool], may_be_early: bool, workspace_bytes: int) -> str:
@@ -88,6 +89,12 @@ def divergence_chunk(x: Tensor, weight: Tensor, workspace_bytes: int) -> int:
     """A token takes both heads' logits, unrounded, and their gradient."""
     token_bytes = weight.shape[0] * (2 * accumulator(x.dtype).itemsize + x.element_size())
     return _even_chunk(x.shape[0], workspace_bytes // max(token_bytes, 1), _TOKEN_GRANULE)
+
+
+def transposed_classes(grad_logits: Tensor) -> int:
+    """In TF32, the weight's product takes a transposed copy of so many columns at a time."""
+    tokens, classes = grad_logits.shape
+    return _even_chunk(classes, _TRANSPOSED_BYTES // max(4 * tokens, 1), _CLASS_GRANULE)
 
 
 def chunks(total: int, size: int, first: int = 0) -> list[slice]:

@@ -21,7 +21,7 @@ from fastops.ops.loss.linear_loss_kernels import (
     scale_rows,
     summarize_logits,
 )
-from fastops.ops.loss.linear_loss_plan import EARLY, KEEP, chunks, early_chunk, recomputed_block
+from fastops.ops.loss.linear_loss_plan import EARLY, KEEP, chunks, early_chunk, recomputed_block, transposed_classes
 from fastops.ops.matrix.gemm import gemm, gemm_into
 
 
@@ -86,6 +86,13 @@ def new_notes(p: Problem, strategy: str, needs: list[bool]) -> tuple[Notes, Grad
     return notes, new_gradients(p, [needed and strategy == EARLY for needed in needs], wide, wide, wide)
 
 
+def wgrad_into(total: Tensor, grad_logits: Tensor, x: Tensor, accumulate: bool, tf32: bool) -> None:
+    if not tf32 or x.dtype != torch.float32:
+        return gemm_into(total, grad_logits.t(), x, None, accumulate, tf32)
+    for classes in chunks(grad_logits.shape[1], transposed_classes(grad_logits)):
+        gemm_into(total[classes], grad_logits[:, classes].t(), x, None, accumulate, tf32)
+
+
 def run_early(p: Problem, losses: Tensor, notes: Notes, sums: Gradients, needs: list[bool], workspace: int) -> None:
     """Forward, with the gradients of the sum of the losses, times the headroom. The rows of x's are not yet scaled."""
     tf32, chunk = allows_tf32(), early_chunk(p.x, p.weight, needs, workspace)
@@ -98,7 +105,7 @@ def run_early(p: Problem, losses: Tensor, notes: Notes, sums: Gradients, needs: 
             gemm_into(sums.x[tokens], grad_logits, p.weight, None, False, tf32)
         for total, inputs in parameter_products(sums, needs, part.x, summaries):
             scaled = scale_rows(inputs, row_scales, None, None, 1.0, p.x.dtype)
-            gemm_into(total, grad_logits.t(), scaled, None, tokens.start > 0, tf32)
+            wgrad_into(total, grad_logits, scaled, tokens.start > 0, tf32)
 
 
 def from_kept_grad_logits(
@@ -109,7 +116,7 @@ def from_kept_grad_logits(
     grad_x = scale_rows(gemm(notes.grad_logits, p.weight, wide, tf32), *scaling) if needs[0] else p.x.new_empty(0)
     grads = new_gradients(p, [False, *needs[1:]], wide, weight_dtype, wide)
     for total, inputs in parameter_products(grads, needs, p.x, notes.summaries):
-        gemm_into(total, notes.grad_logits.t(), scale_rows(inputs, *scaling), None, False, tf32)
+        wgrad_into(total, notes.grad_logits, scale_rows(inputs, *scaling), False, tf32)
     return grads._replace(x=grad_x)
 
 
@@ -157,7 +164,7 @@ def recompute_classes(
             if needs[0]:
                 gemm_into(sums.x[tokens], grad_logits, head.weight, None, classes.start > 0, tf32)
             for total, inputs in parameter_products(sums, needs, part.x, summaries[tokens]):
-                gemm_into(total, grad_logits.t(), to_dtype(inputs, p.x.dtype), None, tokens.start > 0, tf32)
+                wgrad_into(total, grad_logits, to_dtype(inputs, p.x.dtype), tokens.start > 0, tf32)
         if rounds_late:
             copy_into(grads.weight[classes], sums.weight)
 
