@@ -7,6 +7,7 @@ import torch
 
 from fastops.ops.blocks import transformer_block
 from fastops.ops.core.registry import Operator
+from fastops.patching import speed
 from tests import emulator, gpu_record
 from tests.missing import skip_except_in_ci
 
@@ -31,6 +32,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: sweeps, compiles, installs, downloads or starts other programs")
     torch.backends.cudnn.allow_tf32 = False  # for us and for the peer; a test of TF32 switches it on
+    speed.DEVICES = ()  # Most patched models here are in float64, and must still reach our kernels.
     for name in ("cpu", "emulator", "cuda"):
         config.addinivalue_line("markers", f"{name}: runs on the {name} backend")
     if hasattr(config, "workerinput"):

@@ -1,7 +1,7 @@
 """A convolution, a batch norm, a residual and an activation, with as few passes over memory as they allow."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +12,23 @@ from fastops.nn.conv import Conv2d
 from fastops.nn.fusable import is_bare, is_plain, may_fuse, parameters_of
 from fastops.ops.blocks.conv_chain import Link, Options, conv_chain
 from fastops.ops.core.checks import check_choice
-from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import matmul_dtype
 from fastops.ops.core.torch_internals import is_jit_tracing, is_transformed
 from fastops.ops.elementwise.activation import ACTIVATIONS
 from fastops.ops.elementwise.activation import activation as activate
 from fastops.ops.elementwise.fork import fork
 from fastops.ops.image.conv import conv2d_with_moments
+from fastops.ops.layers import squeeze_excite
 
 Unit = tuple[Any, Any, str | None]
+
+
+class Excitation(NamedTuple):
+    """A bare module, and what it computes."""
+
+    module: nn.Module
+    weights: squeeze_excite.Weights
+    options: squeeze_excite.Options
 
 
 def conv_norms(
@@ -31,24 +39,31 @@ def conv_norms(
     forked: bool = False,
     *,
     are_norms_bare: bool = False,
+    excitation: Excitation | None = None,
 ) -> Any:
     """`x = activation(norm(conv(x)))` for each unit, with `residual` added before the last activation; if `forked`, as
     a pair of aliases for two consumers.
 
     A layer that has been replaced, as by SyncBatchNorm or an adapter, or that has hooks, is called like any module.
-    `are_norms_bare` spares asking again.
+    `are_norms_bare` spares asking again. An `excitation` comes before the last unit.
     """
     convs, norms = [(unit[0], Conv2d) for unit in units], [(unit[1], BatchNorm2d) for unit in units]
     if not may_fuse(owner, convs if are_norms_bare else convs + norms):
         bare = [(is_bare(*conv), is_bare(*norm)) for conv, norm in zip(convs, norms, strict=True)]
     elif links := _as_links(units, x, residual):
-        weights = tuple([parameters_of(layer) for unit in units for layer in unit[:2]])
-        return conv_chain(to_dtype(x, matmul_dtype(x)), residual, weights, Options(links, forked))
+        weights = [parameters_of(layer) for unit in units for layer in unit[:2]]
+        if excitation:
+            weights[-2:-2], links[-2] = excitation.weights, links[-2]._replace(excitation=excitation.options)
+        return conv_chain(x, residual, tuple(weights), Options(links, forked), matmul_dtype(x))
     else:
         bare = [(True, True)] * len(units)
     for unit, pair in zip(units[:-1], bare, strict=False):
         x = _conv_norm(unit, *pair, x, None, False)
-    return _conv_norm(units[-1], *bare[-1], x, residual, forked)
+    return _conv_norm(units[-1], *bare[-1], excitation.module(x) if excitation else x, residual, forked)
+
+
+def geometry_of(conv: Any) -> tuple[Any, Any, Any, int]:
+    return conv.stride, conv.padding, conv.dilation, conv.groups
 
 
 def _as_links(units: Sequence[Unit], x: Tensor, residual: Tensor | None) -> list[Link] | None:
@@ -65,8 +80,7 @@ def _as_links(units: Sequence[Unit], x: Tensor, residual: Tensor | None) -> list
             return None
         if running[0].requires_grad or running[1].requires_grad:
             return None
-        geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
-        links.append(Link(geometry, running, norm.training, norm.momentum, norm.eps, activation))
+        links.append(Link(geometry_of(conv), running, norm.training, norm.momentum, norm.eps, activation))
     return links
 
 
@@ -75,9 +89,7 @@ def _conv_norm(
 ) -> Any:
     conv, norm, activation = unit
     if is_conv_bare and is_norm_bare and norm.training and conv.padding_mode == "zeros" and is_plain(x):
-        y, moments = conv2d_with_moments(
-            x, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups
-        )
+        y, moments = conv2d_with_moments(x, conv.weight, conv.bias, *geometry_of(conv))
     else:
         y, moments = conv(x), None
     if is_norm_bare and is_plain(y) and (residual is None or (is_plain(residual) and residual.shape == y.shape)):

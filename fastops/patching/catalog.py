@@ -8,7 +8,16 @@ import torch
 from torch import nn
 
 from fastops.ops.core.checks import complaint
-from fastops.patching import cnn, diffusers_layers, layers, norm_act, timm_cnns, timm_layers, transformer
+from fastops.patching import (
+    cnn,
+    diffusers_layers,
+    layers,
+    norm_act,
+    squeeze_excite,
+    timm_cnns,
+    timm_layers,
+    transformer,
+)
 from fastops.patching.gate import gate_for
 from fastops.patching.rule import CHECKPOINTING, Forward, Obstacle, Rule, qualified_name
 
@@ -16,7 +25,7 @@ _F = TypeVar("_F", bound=Forward)
 
 BUILT_IN = {
     name: rule
-    for home in (layers, cnn, norm_act, transformer, timm_layers, timm_cnns, diffusers_layers)
+    for home in (layers, cnn, norm_act, squeeze_excite, transformer, timm_layers, timm_cnns, diffusers_layers)
     for name, rule in home.RULES.items()
 }
 _registered: dict[type, Rule] = {}

@@ -17,6 +17,7 @@ from fastops.ops.core import torch_internals
 from fastops.ops.core.torch_internals import not_traced
 from fastops.patching.lazy import Lazy
 from fastops.patching.rule import Forward, Rule
+from fastops.patching.speed import slower_dtype
 from fastops.patching.stock import Stock, unsharded
 
 FALLS_BACK = "runs its stock forward"
@@ -166,6 +167,8 @@ def unusual_input(values: tuple[Any, ...]) -> str | None:
         if type(value) in PLAIN_TYPES:
             if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_complex():
                 return "it was given a sparse, nested, quantised or complex tensor"
+            if reason := slower_dtype(value):
+                return reason
         elif isinstance(value, Tensor | torch.fx.Proxy):
             return f"it was given a {type(value).__name__}"
     return None

@@ -11,6 +11,7 @@ from fastops.nn.fallback import PATCH
 from fastops.nn.fusable import Kind, why_not_fused
 from fastops.ops.core.checks import shape_error
 from fastops.patching.rule import Obstacle, Rule, qualified_name
+from fastops.patching.speed import slower_convolution, slower_product
 
 _FAMILIES = {
     "linear": "Linear",
@@ -45,6 +46,7 @@ OBSTACLES = {
     "ReLU6": requiring(min_val=0, max_val=6),
     **dict.fromkeys(_FAMILIES["conv"].split(), requiring(padding_mode="zeros")),
 }
+_SLOWER = {"linear": slower_product, "conv": slower_convolution}
 
 
 def kind_of(module: Any) -> Kind:
@@ -77,6 +79,7 @@ RULES = {
         getattr(nn, name),
         is_pure=True,
         obstacle=OBSTACLES.get(name, Rule.obstacle),
+        parts=_SLOWER.get(family, Rule.parts),
     )
     for family, names in _FAMILIES.items()
     for name in names.split()

@@ -206,3 +206,19 @@ def test_a_traced_model_trains(device):
     traced, other = torch.jit.trace(model, x, check_trace=False), x.sin()
     grads = [torch.autograd.grad(each(other).square().sum(), list(model.parameters())) for each in (traced, model)]
     torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("op", ["linear", "conv1d"])
+def test_second_derivatives_pass_through_the_cast_of_autocast(device, op):
+    shape = (4, 4) if op == "linear" else (4, 4, 1)
+    x, weight = (torch.randn(size, device=device, requires_grad=True) for size in ((3, 4, 4), shape))
+
+    def derivatives(function, is_autocast):
+        with torch.autocast(device, torch.bfloat16, enabled=is_autocast):
+            y = function(x, weight).float()
+        first = torch.autograd.grad(y.square().sum(), (x, weight), create_graph=True)
+        return first + torch.autograd.grad(first[1].square().sum(), (x, weight))
+
+    stock = getattr(torch.nn.functional, op)
+    for ours, exact in zip(derivatives(getattr(F, op), True), derivatives(stock, False), strict=True):
+        assert ours.dtype == torch.float32 and (ours - exact).norm() < 2**-5 * exact.norm()

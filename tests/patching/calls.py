@@ -77,6 +77,15 @@ def assert_alike_under_autocast(stock, *args, **options):
         assert ours[name].dtype == peer[name].dtype and error <= GRADIENT_FACTOR * peer_error, name
 
 
+def our_nodes(y):
+    """The names of those in its history."""
+    pending, nodes = [y.grad_fn], set()
+    while pending:
+        nodes.add(node := pending.pop())
+        pending += [source for source, _ in node.next_functions if source and source not in nodes]
+    return [node.name() for node in nodes if node.name().startswith("Fastops")]
+
+
 def padding(batch, length, device):
     """True where there is no token: each row has one more of those than the last."""
     return (torch.arange(length) >= length - torch.arange(batch)[:, None]).to(device)

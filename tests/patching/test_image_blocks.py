@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 import fastops
-from tests.patching.calls import assert_alike, assert_alike_under_autocast, outcome, randomised
+from tests.patching.calls import assert_alike, assert_alike_under_autocast, our_nodes, outcome, randomised
 from tests.patching.comparison import assert_same, falls_back, patched_copy
 
 timm = pytest.importorskip("timm")
+torchvision = pytest.importorskip("torchvision")
 resnet = pytest.importorskip("diffusers.models.resnet")
 ConvNeXtBlock, mobile = timm.models.convnext.ConvNeXtBlock, timm.models._efficientnet_blocks
 
@@ -23,12 +24,16 @@ BLOCKS = {
     "inverted, strided": lambda: mobile.InvertedResidual(16, 8, stride=2, exp_ratio=2),
     "separable": lambda: mobile.DepthwiseSeparableConv(16, 16, **SQUEEZED),
     "separable, activated": lambda: mobile.DepthwiseSeparableConv(16, 16, pw_act=True),
+    "excitation": lambda: mobile.SqueezeExcite(16, act_layer=nn.SiLU),
+    "excitation, of a ResNet": lambda: timm.layers.SEModule(16, bias=False),
+    "excitation, of torchvision": lambda: torchvision.ops.SqueezeExcitation(16, 3),
     "diffusers": lambda: resnet.ResnetBlock2D(in_channels=16, temb_channels=8, groups=4, output_scale_factor=2.0),
     "diffusers, with a shortcut": lambda: resnet.ResnetBlock2D(
         in_channels=16, out_channels=8, temb_channels=8, groups=2, skip_time_act=True, non_linearity="relu"
     ),
     "diffusers, timeless": lambda: resnet.ResnetBlock2D(in_channels=16, temb_channels=None, groups=4),
 }
+EXCITATIONS = [name for name in BLOCKS if name.startswith("excitation")]
 every_block = pytest.mark.parametrize("name", BLOCKS)
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
 
@@ -61,6 +66,65 @@ def test_autocast(device, name):
     assert_alike_under_autocast(stock, *arguments)
 
 
+@every_block
+def test_on_the_kernels(kernels, name):
+    stock, arguments = block_and_arguments(name, kernels.device, torch.float32)
+    assert_alike_under_autocast(stock, *arguments)
+
+
+@every_block
+def test_each_gradient_alone_and_its_own_derivatives(name):
+    stock, arguments = block_and_arguments(name, "cpu")
+    model, given = patched_copy(stock), [x for x in arguments if x is not None]
+
+    def derivatives(block, trained):
+        tensors = [*given, *block.parameters()]
+        for place, x in enumerate(tensors):
+            x.requires_grad_(trained in (place, None))
+        wanted = [x for x in tensors if x.requires_grad]
+        first = torch.autograd.grad(block(*arguments).sin().sum(), wanted, materialize_grads=True)
+        again = torch.autograd.grad(block(*arguments).sin().sum(), wanted, create_graph=True, materialize_grads=True)
+        return first, torch.autograd.grad(sum(x.square().sum() for x in again), wanted, materialize_grads=True)
+
+    for trained in (None, *range(len(given) + len(list(stock.parameters())))):
+        torch.testing.assert_close(derivatives(model, trained), derivatives(stock, trained), msg=str(trained))
+
+
+@pytest.mark.parametrize("name", ["convnext", "inverted", "excitation", "diffusers, with a shortcut"])
+def test_a_block_is_one_node(name):
+    stock, arguments = block_and_arguments(name, "cpu", torch.float32)
+    stock.to(memory_format=torch.channels_last)
+    arguments = [x.to(torch.float32 if name == "convnext" else torch.bfloat16) for x in arguments]
+    arguments[0].requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = our_nodes(patched_copy(stock)(*arguments))
+    assert len(ours) == 1 + name.startswith("diffusers"), ours  # Its time embedding has a layer.
+
+
+def test_a_diffusion_block_drops_the_same_in_both_passes(device):
+    block = randomised(resnet.ResnetBlock2D(in_channels=4, temb_channels=2, groups=2, dropout=0.5), device)
+    fastops.patch(block)
+    inputs = [
+        torch.randn(size, dtype=torch.float64, device=device, requires_grad=True) for size in ((2, 4, 3, 3), (1, 2))
+    ]
+
+    def run(seed, *inputs):
+        torch.manual_seed(seed)
+        return block(*inputs)
+
+    with falls_back():
+        assert not torch.equal(run(0, *inputs), run(1, *inputs))
+    assert torch.autograd.gradcheck(lambda *inputs: run(0, *inputs), inputs, fast_mode=True)
+
+
+def test_a_hard_gate(device):
+    """In float32, since torch's derivative is no more exact."""
+    stock = randomised(mobile.SqueezeExcite(16, gate_layer="hard_sigmoid"), device, torch.float32)
+    x, model = 5 * torch.randn(3, 16, 2, 2, device=device), patched_copy(stock)
+    assert our_nodes(model(x)) == ["FastopsSqueezeExciteBackward"]
+    assert_same(outcome(model, x), outcome(stock, x))
+
+
 def test_a_tiny_layer_scale_survives_float16(device):
     stock = ConvNeXtBlock(16, ls_init_value=1e-8).to(device)
     x, outputs = torch.zeros(2, 16, 4, 4, device=device), []
@@ -81,7 +145,7 @@ def test_drop_path_draws_what_it_did(device, name):
     assert_same(*results, 1e-12)
 
 
-@pytest.mark.parametrize("name", ["convnext", "inverted", "separable", "diffusers, with a shortcut"])
+@pytest.mark.parametrize("name", ["convnext", "inverted", "separable", "diffusers, with a shortcut", *EXCITATIONS])
 def test_a_hook_on_any_layer_is_heeded(name):
     whole, arguments = block_and_arguments(name, "cpu")
     for path, _ in whole.named_modules():
@@ -98,6 +162,9 @@ def test_a_hook_on_any_layer_is_heeded(name):
         lambda: ConvNeXtBlock(16, use_grn=True),
         lambda: mobile.InvertedResidual(16, 16, act_layer=nn.Hardswish),
         lambda: mobile.InvertedResidual(16, 16, stride=2, s2d=1),
+        lambda: timm.layers.SEModule(16, add_maxpool=True),
+        lambda: timm.layers.SEModule(16, norm_layer=nn.BatchNorm2d),
+        lambda: mobile.SqueezeExcite(16, gate_layer=nn.Tanh),
         lambda: resnet.ResnetBlock2D(in_channels=16, groups=4, up=True),
         lambda: resnet.ResnetBlock2D(in_channels=16, groups=4, time_embedding_norm="scale_shift"),
     ],
@@ -114,7 +181,7 @@ def test_a_registered_rule_goes_before_ours(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["convnext", "inverted", "diffusers"])
+@pytest.mark.parametrize("name", ["convnext", "inverted", "diffusers", "excitation"])
 def test_compiles_whole(device, name):
     stock, arguments = block_and_arguments(name, device)
     model = patched_copy(stock)

@@ -1,4 +1,4 @@
-"""Convolutions in a row, each with its batch norm and activation, as one node of autograd.
+"""Convolutions in a row, each with its batch norm, its activation and perhaps an excitation, as one node of autograd.
 
 In a ResNet the kernels are so short that calling the layers one by one would take the host longer than the GPU. A
 compiler has no such cost, and is given the layers, since an op with a gradient may not update running statistics.
@@ -14,7 +14,7 @@ from fastops.ops.core.memo import by_signature
 from fastops.ops.image.batch_norm import check_batch_norm
 from fastops.ops.image.batch_norm_kernels import batch_statistics
 from fastops.ops.image.conv import conv_options
-from fastops.ops.layers import batch_norm, conv
+from fastops.ops.layers import batch_norm, conv, squeeze_excite
 
 
 class Link(NamedTuple):
@@ -26,6 +26,7 @@ class Link(NamedTuple):
     momentum: float | None
     eps: float
     activation: str | None
+    excitation: squeeze_excite.Options | None = None  # not in the last link
 
 
 class Options(NamedTuple):
@@ -42,17 +43,14 @@ def _checked(*arguments: Any) -> dict[int, conv.Options]:
 def forward(
     x: Tensor, residual: MaybeTensor, weights: tuple[Any, ...], options: Options, wanted: Wanted | None
 ) -> tuple[Any, tuple[Any, ...]]:
-    """The weights, and what is saved, are those of each convolution and its norm in turn.
-
-    The residual goes before the last activation.
-    """
-    links, saved = options.links, list[Any]()
-    parts = [part for link in links for part in (*link.geometry, *link.running[:2], link.training, *link[-2:])]
-    checked = _checked(x, residual, *parts, *[tensor for pair in weights for tensor in pair])
+    """The weights, and what is saved, are those of each layer in turn. The residual goes before the last activation."""
+    links, layers, saved = options.links, iter(weights), list[Any]()
+    parts = [part for link in links for part in (*link.geometry, *link.running[:2], link.training, *link[4:6])]
+    checked = _checked(x, residual, *parts, *weights)
     last, dtype, flow = links[-1], x.dtype, wanted and Wanted(wanted.input)
     for place, link in enumerate(links):
-        geometry, running, training, momentum, eps, activation = link
-        filters, affine, addend = weights[2 * place], weights[2 * place + 1], residual if link is last else None
+        geometry, running, training, momentum, eps, activation, excitation = link
+        filters, affine, addend = next(layers), next(layers), residual if link is last else None
         settings = checked.get(place) or conv_options(x, *filters, 2, training, *geometry, None)
         (z, *moments), saved_conv = conv.forward(x, None, filters, settings, flow)
         if place not in checked:
@@ -67,13 +65,23 @@ def forward(
         saved.append(saved_conv if flow and flow.input else None)
         flow = wanted_after(flow, affine, dtype)
         saved.append(saved_norm if link is last or (flow and flow.input) else None)
+        saved_excitation = None
+        if excitation:
+            pair = squeeze_excite.Weights(next(layers), next(layers))
+            x, saved_excitation = squeeze_excite.forward(x, None, pair, excitation, flow)
+            flow = wanted_after(wanted_after(flow, pair[0], dtype), pair[1], dtype)
+        saved.append(saved_excitation)
     return (x, x.detach()) if options.forked else x, tuple(saved)
 
 
 def backward(saved: tuple[Any, ...], *grads: MaybeTensor) -> tuple[MaybeTensor, MaybeTensor, list[Parameters]]:
     grad_residual = None
     weights: list[Parameters] = []
-    for place in range(len(saved) - 2, -1, -2):
+    for place in range(len(saved) - 3, -1, -3):
+        if saved[place + 2] is not None:
+            excited = squeeze_excite.backward(saved[place + 2], *grads)
+            weights += excited.weights[::-1]
+            grads = (excited.input,)
         norm = batch_norm.backward(saved[place + 1], *grads)
         filters = conv.backward(saved[place], norm.input)
         if not weights:
@@ -86,17 +94,21 @@ def backward(saved: tuple[Any, ...], *grads: MaybeTensor) -> tuple[MaybeTensor, 
 def _retrace(saved: tuple[Any, ...], weights: tuple[Parameters, ...], options: Options, wanted: Wanted) -> Any:
     """With forward's statistics, so that the running ones are not updated twice."""
     again: list[Any] = []
-    x = None
+    x, layers = None, iter(weights)
     for place, link in enumerate(options.links):
-        (saved_conv, saved_norm), (filters, affine) = saved[2 * place :][:2], weights[2 * place :][:2]
+        (saved_conv, saved_norm, saved_excitation), filters, affine = saved[3 * place :][:3], next(layers), next(layers)
         if saved_conv is not None:  # Otherwise nothing up to here has a gradient.
             saved_conv = saved_conv if x is None else saved_conv._replace(input=x)
             (z,) = conv.convolution(saved_conv.input, None, filters, conv.Options(False, *saved_conv.options))
             saved_norm = saved_norm._replace(input=z)
-        again += (saved_conv, saved_norm)
         if saved_norm is not None and link is not options.links[-1]:
             normalization = batch_norm.Options(saved_norm.mean, saved_norm.variance, *saved_norm.options)
             x = batch_norm.batch_norm(saved_norm.input, None, affine, normalization)
+        if link.excitation:
+            flow, pair = Wanted(None if x is None else x.dtype), squeeze_excite.Weights(next(layers), next(layers))
+            x = saved_excitation.input if x is None else x
+            x, saved_excitation = squeeze_excite.forward(x, None, pair, link.excitation, flow)
+        again += (saved_conv, saved_norm, saved_excitation)
     return again
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
+from fastops.ops.core.copy import cast_op, to_dtype
 from fastops.ops.core.dtypes import MaybeDType, MaybeTensor
 from fastops.ops.core.gradients import trained_dtype
 from fastops.ops.core.registry import Operator, autograd_node, library
@@ -103,6 +104,8 @@ class Node:
     `retrace(saved, weights, options, wanted)` gives. By default that runs forward again, from `saved.input`, on the
     kernels' plain implementations. It is None for a pair whose backward needs only its arguments and outputs.
     Outputs after the first `differentiable` have no gradient.
+
+    A call may name a dtype for the input, as autocast does. The cast is then part of the node, which is quicker.
     """
 
     def __init__(
@@ -120,18 +123,38 @@ class Node:
         self.retrace = self._forward_again if retrace is NotImplemented else retrace
         # Compiled autograd takes no bound method.
         self._apply = autograd_node(name, self._forward, lambda ctx, *grads: self._backward(ctx, *grads))
+        self._cast_and_apply = autograd_node(
+            name, self._cast_and_forward, lambda ctx, *grads: self._backward_and_cast(ctx, *grads)
+        )
 
     @functools.cached_property
     def adapted(self) -> "Node":
         """The same pair, for weights of which some are `Adapted`."""
         return Node(f"{self.name}_with_lora", self.forward, self.backward, leaves=_adapted_leaves)
 
-    def __call__(self, x: Tensor, addend: MaybeTensor, weights: Any, options: Any) -> Any:
-        if is_grad_enabled() and not is_transformed():
-            parameters = self._leaves(weights)
-            if any_requires_grad(x, addend, *parameters):
-                return self._apply(x, addend, weights, options, *parameters)
+    def __call__(self, x: Tensor, addend: MaybeTensor, weights: Any, options: Any, dtype: MaybeDType = None) -> Any:
+        records = is_grad_enabled() and not is_transformed()
+        if dtype is not None and x.dtype is not dtype:
+            if records and x.requires_grad:
+                outputs = self._cast_and_apply(x, addend, weights, (options, dtype), *self._leaves(weights))
+                return outputs[1:] if outputs[0].grad_fn.gives_tuple else outputs[1]
+            x = cast_op(x, dtype, False)
+        if records and any_requires_grad(x, addend, *(parameters := self._leaves(weights))):
+            return self._apply(x, addend, weights, options, *parameters)
         return self.forward(x, addend, weights, options, None)[0]
+
+    def _cast_and_forward(self, ctx: Any, x: Tensor, addend: Any, weights: Any, options: Any, *parameters: Any) -> Any:
+        """The copy is an output too, which gives it the history that a second derivative needs."""
+        ctx.input_dtype, copy = x.dtype, cast_op.run(x, options[1], False)
+        outputs = self._forward(ctx, copy, addend, weights, options[0], *parameters)
+        ctx.gives_tuple = type(outputs) is tuple
+        return (copy, *outputs) if ctx.gives_tuple else (copy, outputs)
+
+    def _backward_and_cast(self, ctx: Any, grad_copy: MaybeTensor, *grads: MaybeTensor) -> tuple[MaybeTensor, ...]:
+        grad_x, *others = self._backward(ctx, *grads)
+        if grad_copy is not None:
+            grad_x = grad_copy if grad_x is None else grad_x + grad_copy
+        return None if grad_x is None else to_dtype(grad_x, ctx.input_dtype), *others
 
     def _forward(self, ctx: Any, x: Tensor, addend: Any, weights: Any, options: Any, *parameters: MaybeTensor) -> Any:
         needs = ctx.needs_input_grad
@@ -207,12 +230,13 @@ class Layer(Node):
         self.operator.outputs(self._infer)
         library.impl(name, self._autograd_kernel, "Autograd")
 
-    def __call__(self, x: Tensor, addend: MaybeTensor, weights: Any, options: Any) -> Any:
+    def __call__(self, x: Tensor, addend: MaybeTensor, weights: Any, options: Any, dtype: MaybeDType = None) -> Any:
         if is_compiling() or is_jit_tracing():
+            x = x if dtype is None else to_dtype(x, dtype)
             if is_exporting_to_onnx():
                 return self.forward(x, addend, weights, options, None)[0]
             return self.operator.op(*flat_arguments(x, addend, weights, options))
-        return Node.__call__(self, x, addend, weights, options)
+        return Node.__call__(self, x, addend, weights, options, dtype)
 
     def _nested(self, flat: tuple[Any, ...]) -> list[Any]:
         values = iter(flat)

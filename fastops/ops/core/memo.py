@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fastops.ops.core.dtypes import autocast_dtype
+from fastops.ops.core.layer import Parameters
 from fastops.ops.core.torch_internals import dispatch_mode_count, is_any_autocast_enabled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -21,21 +22,28 @@ _CONSTANTS = frozenset((NoneType, bool, int, float, str, torch.dtype, torch.Size
 
 
 @functools.cache
-def _places(kinds: tuple[type, ...]) -> tuple[list[int], list[int]]:
-    """Of the tensors and of the sequences, among arguments of these types."""
-    if not _PLAIN.union(_SEQUENCES, _CONSTANTS).issuperset(kinds):
+def _places(kinds: tuple[type, ...]) -> tuple[list[int], ...]:
+    """Of the tensors, the layers' parameters and the sequences, among arguments of these types."""
+    if not _PLAIN.union(_SEQUENCES, _CONSTANTS, [Parameters]).issuperset(kinds):
         raise TypeError("an argument may have more to it than its value")
-    tensors, sequences = ([i for i, kind in enumerate(kinds) if kind in wanted] for wanted in (_PLAIN, _SEQUENCES))
-    return tensors, sequences
+    return tuple([i for i, kind in enumerate(kinds) if kind in wanted] for wanted in (_PLAIN, [Parameters], _SEQUENCES))
+
+
+def _of_tensor(x: Any) -> tuple[Any, ...]:
+    if type(x) not in _PLAIN:
+        raise TypeError("it may have more to it than its value")
+    return (*x.shape, *x.stride(), x.dtype, x.device, x.layout)
 
 
 def _signature(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """With each constant's type, since 1 equals both 1.0 and True."""
     kinds = tuple(map(type, args))
-    key, (tensors, sequences) = [*args, kinds], _places(kinds)
+    key, (tensors, layers, sequences) = [*args, kinds], _places(kinds)
     for place in tensors:
-        x = args[place]
-        key[place] = (*x.shape, *x.stride(), x.dtype, x.device, x.layout)
+        key[place] = _of_tensor(args[place])
+    for place in layers:
+        weight, bias = args[place]
+        key[place] = weight if weight is None else _of_tensor(weight), bias if bias is None else _of_tensor(bias)
     for place in sequences:
         key[place] = (*args[place], *map(type, args[place]))
     if tensors and is_any_autocast_enabled():
@@ -46,7 +54,8 @@ def _signature(args: tuple[Any, ...]) -> tuple[Any, ...]:
 def by_signature(check: _F) -> _F:
     """For a function of constants, of tensors' shapes, strides, dtypes and devices, and of autocast's state.
 
-    It takes positional arguments, and its result holds no tensor. Autocast counts on the first tensor's device.
+    It takes positional arguments, which may be `Parameters`, and its result holds no tensor. Autocast counts on the
+    first tensor's device.
     """
     results: dict[tuple[Any, ...], Any] = {}
 

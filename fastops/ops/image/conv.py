@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fastops.ops.core.checks import check_choice, check_dtype, check_floats, check_shape, complaint, shape_error
-from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import matmul_dtype
 from fastops.ops.core.layer import Parameters
 from fastops.ops.core.layout import suggests_channels_last
@@ -129,7 +128,7 @@ def _convolution(
 ) -> tuple[Tensor, Tensor | None]:
     options = conv_options(input, weight, bias, rank, with_moments, *geometry)
     x, weight = _as_images(rank, input, weight)
-    y, *moments = layer.convolution(to_dtype(x, matmul_dtype(x)), None, Parameters(weight, bias), options)
+    y, *moments = layer.convolution(x, None, Parameters(weight, bias), options, matmul_dtype(x))
     y = y.squeeze(2) if rank == 1 else y
     return y if input.dim() == rank + 2 else y.squeeze(0), moments[0] if moments else None
 

@@ -17,7 +17,7 @@ _CUDA_KEEPS_CHANNELS_LAST = torch.__version__ >= "2.16"
 
 
 @by_signature
-def _options(
+def group_norm_options(
     x: Tensor,
     groups: int,
     weight: MaybeTensor,
@@ -68,6 +68,6 @@ def group_norm(
     float32 result. With either option a channels-last input gives such a result. Without them it does where torch's
     does: on the CPU, and on CUDA from torch 2.16.
     """
-    options = _options(input, num_groups, weight, bias, eps, activation, out_dtype)
+    options = group_norm_options(input, num_groups, weight, bias, eps, activation, out_dtype)
     x = input if activation or out_dtype else in_order_of_torch(input)
     return layer.group_norm(x, None, Parameters(weight, bias), options)

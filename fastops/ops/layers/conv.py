@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastops.ops.core.copy import to_dtype
@@ -36,11 +37,15 @@ class Gradients(NamedTuple):
     weights: Parameters
 
 
+def _is_tf32(x: Tensor) -> bool:
+    return x.dtype is torch.float32 and allows_tf32_in_convolution()
+
+
 def forward(
     x: Tensor, unused: MaybeTensor, parameters: Parameters, options: Options, wanted: Wanted | None
 ) -> tuple[tuple[Tensor, ...], Any]:
     weight: Any = parameters.weight
-    y, cast_weight, moments = conv_forward(x, *parameters, *options, allows_tf32_in_convolution())
+    y, cast_weight, moments = conv_forward(x, *parameters, *options, _is_tf32(x))
     outputs = (y,) if moments is None else (y, moments)
     if wanted is None:
         return outputs, None
@@ -52,8 +57,7 @@ def backward(saved: Saved, grad: MaybeTensor, grad_moments: None = None) -> Grad
     if grad is None:
         return Gradients(None, None, FROZEN)
     x, weight, cast_weight, options, wanted = saved
-    grad, tf32 = to_dtype(grad, x.dtype), allows_tf32_in_convolution()
-    grad_x, *grads = conv_backward(grad, x, weight, cast_weight, *wanted, *options, tf32)
+    grad_x, *grads = conv_backward(to_dtype(grad, x.dtype), x, weight, cast_weight, *wanted, *options, _is_tf32(x))
     return Gradients(grad_x, None, Parameters(*grads))
 
 

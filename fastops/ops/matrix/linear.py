@@ -82,14 +82,14 @@ def linear(
     is_vector = not has_usual_shapes and weight.dim() == 1
     if not has_usual_shapes:
         weight, bias, residual = _with_usual_shapes(weight, bias, residual)
-    x = to_dtype(input, x_dtype)
     parameters, options = Parameters(weight, bias), plain_layer.Options(dtype)
     if activation is None:
-        y = plain_layer.linear(x, None if residual is None else to_dtype(residual, dtype), parameters, options)
-    elif out_dtype not in (None, x.dtype):  # The epilogue's activations give only the operands' dtype.
-        y = activate(plain_layer.linear(x, None, parameters, options), None, activation, 0.0, 0.0)
+        addend = None if residual is None else to_dtype(residual, dtype)
+        y = plain_layer.linear(input, addend, parameters, options, x_dtype)
+    elif out_dtype not in (None, x_dtype):  # The epilogue's activations give only the operands' dtype.
+        y = activate(plain_layer.linear(input, None, parameters, options, x_dtype), None, activation, 0.0, 0.0)
         y = y if residual is None else add(y, residual)
     else:
-        y = activated_layer.linear_activation(x, None, parameters, activated_layer.Options(activation))
+        y = activated_layer.linear_activation(input, None, parameters, activated_layer.Options(activation), x_dtype)
         y = to_dtype(y if residual is None else add(y, residual), dtype)
     return y.squeeze(-1) if is_vector else y

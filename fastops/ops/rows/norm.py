@@ -15,7 +15,7 @@ from fastops.ops.layers import norm
 
 
 @by_signature
-def _options(
+def norm_options(
     op: str,
     x: Tensor,
     residual: Tensor | None,
@@ -56,7 +56,7 @@ def _options(
 
 
 def _norm(op: str, x: Tensor, residual: Any, shape: Sequence[int], weight: Any, bias: Any, *settings: Any) -> Any:
-    options = _options(op, x, residual, shape, weight, bias, *settings)
+    options = norm_options(op, x, residual, shape, weight, bias, *settings)
     layer, rank = norm.layer_norm if options.centered else norm.rms_norm, len(shape)
     if rank == 1:
         return layer(x, residual, Parameters(weight, bias), options)

@@ -22,7 +22,7 @@ from fastops.patching.huggingface.linears import (
     halves_of,
     linear,
     linear_parts,
-    product_input,
+    product_dtype,
     weights_of,
 )
 from fastops.patching.huggingface.reading.mlp import Mlp, mlp_form
@@ -161,10 +161,11 @@ def mlp(self: Any, x: Tensor) -> Tensor:
         return call_in_turn(self, (form.down, *form.after) if form.down else (), _hidden(self, form, x))
     if form.down is None:
         return linear(x, weights_of(child(self, form.up)), activation=activation_of(self, form))
-    x = product_input(x)
-    weights = mlp_weights(self, form, x, x.dtype)
+    dtype = product_dtype(x)
+    weights = mlp_weights(self, form, x, dtype)
     node = node_for(mlp_layer.gated_mlp if form.gate else mlp_layer.mlp, *weights)
-    return call_in_turn(self, form.after, node(x, None, weights, mlp_layer.Options(activation_of(self, form), x.dtype)))
+    y = node(x, None, weights, mlp_layer.Options(activation_of(self, form), dtype), dtype)
+    return call_in_turn(self, form.after, y)
 
 
 # The pickles of fastops 0.1 name these.

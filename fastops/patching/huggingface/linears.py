@@ -75,25 +75,26 @@ def check_weights(x: Tensor, width: int, dtype: torch.dtype, *layers: Any) -> No
             _check(x, width, dtype, *layer[:4])
 
 
-def product_input(x: Tensor, *layers: Any) -> Tensor:
-    """Checked, and cast as autocast would."""
+def product_dtype(x: Tensor, *layers: Any) -> torch.dtype:
+    """Checks them, and gives the dtype that autocast would multiply them in."""
     check_floats("linear", input=x)
     if x.dim() == 0:
         raise shape_error("linear", "input", x, "[..., in_features]")
     dtype = matmul_dtype(x)
     check_weights(x, x.shape[-1], dtype, *layers)
-    return to_dtype(x, dtype)
+    return dtype
 
 
 def linear(x: Tensor, weights: Any, *, residual: MaybeTensor = None, activation: str | None = None) -> Tensor:
     if type(weights) is not Adapted:
         return F.linear(x, *weights, residual=residual, activation=activation)
-    x = product_input(x, weights)
+    x_dtype = product_dtype(x, weights)
     if activation:
-        return linear_activation.linear_activation.adapted(x, None, weights, linear_activation.Options(activation))
-    dtype = output_dtype("linear", x.dtype, (*x.shape[:-1], weights.b.shape[0]), residual, None)
+        options = linear_activation.Options(activation)
+        return linear_activation.linear_activation.adapted(x, None, weights, options, x_dtype)
+    dtype = output_dtype("linear", x_dtype, (*x.shape[:-1], weights.b.shape[0]), residual, None)
     residual = None if residual is None else to_dtype(residual, dtype)
-    return plain_layer.linear.adapted(x, residual, weights, plain_layer.Options(dtype))
+    return plain_layer.linear.adapted(x, residual, weights, plain_layer.Options(dtype), x_dtype)
 
 
 def lora_parts(layer: Any) -> str | None:

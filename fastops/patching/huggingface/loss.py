@@ -13,12 +13,13 @@ from transformers.utils import ModelOutput
 from fastops import nn
 from fastops.nn.fallback import say_once
 from fastops.nn.fusable import is_plain, unusual_weights, why_hooked, why_not_fused
+from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.torch_internals import is_managed_by_fsdp, not_traced
 from fastops.patching.gate import stock_of
 from fastops.patching.huggingface import adapters
 from fastops.patching.huggingface.internals import loss_function_of
 from fastops.patching.huggingface.late_logits import SkippedLogits, late_logits
-from fastops.patching.huggingface.linears import product_input, weights_of
+from fastops.patching.huggingface.linears import product_dtype, weights_of
 from fastops.patching.huggingface.logits import Logits, Uses
 from fastops.patching.huggingface.masks import is_capturing
 from fastops.patching.proof import name_of
@@ -46,7 +47,7 @@ class _Detour:
         if len(args) != 1 or kwargs or not is_plain(args[0]):
             return self._module(*args, **kwargs)
         weights = weights_of(adapters.active_copy(self._module))
-        hidden = product_input(args[0], weights)
+        hidden = to_dtype(args[0], product_dtype(args[0], weights))
         return Logits(hidden, weights.weight, weights.bias, hidden.dtype, uses=self._uses)
 
 

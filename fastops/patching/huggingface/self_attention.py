@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastops import functional as F
 from fastops.nn.fusable import Part, is_bare, is_plain, may_fuse, why_not_fused
-from fastops.ops.core.dtypes import matmul_dtype
+from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.gradients import adds_own_gradients
 from fastops.ops.core.layer import node_for
 from fastops.ops.core.torch_internals import has_global_hooks
@@ -19,7 +19,7 @@ from fastops.patching.gate import stock_of
 from fastops.patching.huggingface import layers
 from fastops.patching.huggingface.attention import attention_function
 from fastops.patching.huggingface.internals import CACHES, MASK, NAMES, PASSED_DOWN, TABLES, attention_name
-from fastops.patching.huggingface.linears import child, linear, linear_parts, product_input, weights_of
+from fastops.patching.huggingface.linears import child, linear, linear_parts, product_dtype, weights_of
 from fastops.patching.huggingface.reading.attention import (
     JOINED,
     SPLIT,
@@ -131,14 +131,16 @@ def project(
     attention: Any, form: Attention, x: Tensor, weights: list[Any], arguments: dict[str, Any]
 ) -> tuple[Tensor, Any]:
     """`x` or an alias of it for the residual, and its heads."""
-    rope, cast = epilogue_rope(form, arguments, x, matmul_dtype(x)), product_input(x, *weights)
-    if len(weights) == 3 and form.norms and adds_own_gradients():
+    dtype = product_dtype(x, *weights)
+    rope, adds = epilogue_rope(form, arguments, x, dtype), adds_own_gradients()
+    if len(weights) == 3 and form.norms and adds:
+        cast = to_dtype(x, dtype)
         *projected, alias = node_for(projections, *weights)(cast, None, tuple(weights), None)
         x = alias if cast is x else x
-    elif may_stack(weights) and adds_own_gradients():
-        projected = [node_for(stacked_linear, *weights)(cast, None, tuple(weights), rope)]
+    elif may_stack(weights) and adds:
+        projected = [node_for(stacked_linear, *weights)(x, None, tuple(weights), rope, dtype)]
     else:
-        counts = [rope.heads] if len(weights) == 1 else [form.heads, form.kv_heads, 0]
+        cast, counts = to_dtype(x, dtype), [rope.heads] if len(weights) == 1 else [form.heads, form.kv_heads, 0]
         ropes = [Rope(rope.cos, rope.sin, count, *rope[3:]) if count else Rope() for count in counts]
         projected = [
             node_for(linear_rope, each)(cast, None, each, turn) for each, turn in zip(weights, ropes, strict=True)
