@@ -56,9 +56,10 @@ struct Ring {
   using Cursor = RingCursor<kStages>;
   ptx::Mbarrier full[kStages], empty[kStages];
 
-  FASTOPS_DEVICE void init(int arrivals) {
+  // Beside the thread that issues TMA, so many may fill a part of each stage by cp.async.
+  FASTOPS_DEVICE void init(int arrivals, int copying_threads = 0) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(1 + copying_threads);
       empty[stage].init(arrivals);
     }
   }

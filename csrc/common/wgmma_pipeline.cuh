@@ -23,11 +23,11 @@ struct WgmmaPipeline {
   ptx::Mbarrier turn[2];
 
   // For every thread of the cluster. In each block, so many warps read each stage.
-  static FASTOPS_DEVICE WgmmaPipeline& start(int reading_warps, int cluster) {
+  static FASTOPS_DEVICE WgmmaPipeline& start(int reading_warps, int cluster, int copying_threads = 0) {
     static_assert(sizeof(WgmmaPipeline) <= 227 * 1024);
     auto& pipeline = *dynamic_shared<WgmmaPipeline>();
     if (threadIdx.x == 0) {
-      pipeline.ring.init(reading_warps * cluster);
+      pipeline.ring.init(reading_warps * cluster, copying_threads);
       if (kPingPong) pipeline.turn[0].init(4), pipeline.turn[1].init(4);
       ptx::publish_barriers();
     }

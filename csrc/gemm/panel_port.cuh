@@ -18,6 +18,25 @@ struct StripWindow {
   int rows, cols;  // that exist
 };
 
+// Writes the transpose of a panel of half elements, of which so many rows and columns exist. Rows go in fours.
+FASTOPS_DEVICE void drain_transposed(const StagingPanel& panel, f16* destination, int64_t stride, int rows, int cols) {
+  // ldmatrix gives a lane two rows of each block. The rows are dealt to two blocks so that it gets four adjacent ones,
+  // and four lanes then fill a sector.
+  const int lane = threadIdx.x % kWarpSize, source_row = lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
+  const int first_row = lane % 4 * 4;
+  destination += lane / 4 * stride + first_row;
+  FASTOPS_UNROLL
+  for (int c = 0; c < 64; c += 16) {
+    uint32_t pairs[4];
+    ptx::load_matrices<true>(pairs, ptx::shared_address(panel.at(source_row, c + lane / 16 * 8)));
+    FASTOPS_UNROLL
+    for (int half = 0; half < 2; ++half, destination += 8 * stride) {
+      const uint64_t four = uint64_t{pairs[2 * half + 1]} << 32 | pairs[2 * half];
+      if (first_row < rows && c + 8 * half + lane / 4 < cols) *reinterpret_cast<uint64_t*>(destination) = four;
+    }
+  }
+}
+
 // By cp.async and plain stores.
 template <int kPanels>
 struct CopyPort {

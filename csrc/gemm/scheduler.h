@@ -47,6 +47,9 @@ struct Tiling {
   // If there is more than one, a second kernel adds them up.
   constexpr int64_t row_sum_shares() const { return int64_t{splits} * summing_columns; }
 
+  // A scheduler whose matrices have a bias each declares this again.
+  static constexpr const Bias& bias_of(const Problem& p, const Work&) { return p.epilogue.bias; }
+
   // Up to here, one tile takes less time over the sums than that kernel takes to launch.
   static constexpr int kMostStagesSummedAlone = 8;
 };

@@ -1,90 +1,12 @@
-// The portable GEMM: exact float32 and float64, any strides, any GPU.
-//
-// A block of 256 threads owns a 128x128 tile, and a thread four 4x4 patches of it, so each value read from shared
-// memory feeds eight multiply-adds. The next stage waits in registers meanwhile. Bound by the FMA units: 2 * m * n * k
-// operations.
+// The portable GEMM's kernel. Its mainloop is in simt.cuh.
 #include <utility>
 
-#include "common/memory.cuh"
 #include "common/runtime/launch.cuh"
 #include "gemm/kernels.h"
 #include "gemm/row_epilogue.cuh"
+#include "gemm/simt.cuh"
 
 namespace fastops::gemm {
-
-constexpr int kSide = 128, kThreads = 256;
-
-template <typename T>
-constexpr int kDepth = depth_of(TileName::simt, sizeof(T) == 8 ? DType::f64 : DType::f32);
-
-// One stage of one operand, as [k][m or n].
-template <typename T>
-struct alignas(16) SimtTile {
-  static constexpr int kPitch = kSide + 4;  // The padding spreads a transposing store over the banks.
-  Accumulator<T> values[kDepth<T>][kPitch];
-};
-
-// The first two promise whole, aligned vectors of four along that side.
-enum class Access { along_k, along_outer, any };
-
-// Moves an operand's stages into shared memory, four elements at a time.
-template <typename T, Access kAccess>
-class SimtLoader {
- public:
-  FASTOPS_DEVICE SimtLoader(const Operand& operand, const Work& work, int64_t first, int64_t extent)
-      : operand_(operand), outers_(smaller(extent - first, kSide)) {
-    next_ = tile_start<T>(operand, work, first) + outer(0) * outer_stride() +
-            (int64_t{work.k_begin} * kDepth<T> + k(0)) * k_stride();
-  }
-
-  // `depth` is how much of the stage lies within k.
-  FASTOPS_DEVICE void fetch(int depth) {
-    FASTOPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const T* source = next_ + (transposed() ? 8 * v * k_stride() : 64 * v * outer_stride());
-      const bool exists = outer(v) < outers_ && k(v) < depth;
-      if constexpr (kAccess == Access::any) {
-        const int count = transposed() ? outers_ - outer(v) : depth - k(v);
-        held_[v] = load_packed<4>(source, exists ? count : 0, transposed() ? outer_stride() : k_stride());
-      } else {
-        held_[v] = exists ? load_aligned<4>(source) : Packed<T, 4>{};
-      }
-    }
-    next_ += kDepth<T> * k_stride();
-  }
-
-  FASTOPS_DEVICE void deposit(SimtTile<T>& tile) const {
-    FASTOPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const auto values = held_[v].unpack();
-      Accumulator<T>* place = &tile.values[k(v)][outer(v)];
-      if (transposed()) {
-        store_aligned(place, pack<Accumulator<T>>(values));
-      } else {
-        FASTOPS_UNROLL
-        for (int i = 0; i < 4; ++i) place[i * tile.kPitch] = values[i];
-      }
-    }
-  }
-
- private:
-  static constexpr int kVectors = kSide * kDepth<T> / (4 * kThreads), kLanesAlongK = kDepth<T> / 4;
-
-  FASTOPS_DEVICE bool transposed() const {
-    return kAccess == Access::any ? operand_.transposed : kAccess == Access::along_outer;
-  }
-  FASTOPS_DEVICE int outer(int v) const {
-    return transposed() ? threadIdx.x % 32 * 4 : threadIdx.x / kLanesAlongK + 64 * v;
-  }
-  FASTOPS_DEVICE int k(int v) const { return transposed() ? threadIdx.x / 32 + 8 * v : threadIdx.x % kLanesAlongK * 4; }
-  FASTOPS_DEVICE int64_t outer_stride() const { return kAccess == Access::along_outer ? 1 : operand_.outer_stride; }
-  FASTOPS_DEVICE int64_t k_stride() const { return kAccess == Access::along_k ? 1 : operand_.k_stride; }
-
-  const Operand& operand_;
-  int outers_;
-  const T* next_;
-  Packed<T, 4> held_[kVectors];
-};
 
 template <typename A>
 FASTOPS_DEVICE void finish_patch_row(const Problem& p, Vec<A, 4> z, int64_t matrix, int64_t row, int64_t col) {
@@ -107,52 +29,23 @@ __global__ void __launch_bounds__(kThreads, kAccessA == Access::any ? 1 : 2)
   __syncthreads();
   SimtLoader<T, kAccessA> a(p.a, work, work.m, p.m);
   SimtLoader<T, kAccessB> b(p.b, work, work.n, p.n);
-  // A warp covers 4 by 8 patches. Lanes 1 apart share their B, and lanes 2 apart their A, which is the pattern that
-  // lets a 16-byte read of shared memory serve half a warp at once.
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const int row = (warp / 2 * 4 + lane / 16 * 2 + lane % 2) * 4, col = (warp % 2 * 8 + lane / 2 % 8) * 4;
+  const SimtPatches<T> patches;
   const bool sums_rows = kAccessA != Access::along_k && p.row_sums && work.column == 0 && threadIdx.x < kSide;
   if (sums_rows) row_sums[threadIdx.x] = 0;
 
   // How much of k this split has yet to multiply.
-  int64_t left = smaller(int64_t{work.k_end} * kDepth<T>, p.k) - int64_t{work.k_begin} * kDepth<T>;
-  const auto fetch = [&]() FASTOPS_INLINE { a.fetch(smaller(left, kDepth<T>)), b.fetch(smaller(left, kDepth<T>)); };
+  const int64_t depth = smaller(int64_t{work.k_end} * kDepth<T>, p.k) - int64_t{work.k_begin} * kDepth<T>;
   Vec<A, 4> accumulators[8][2] = {};
-  fetch();
-  for (int buffer = 0; left > 0; buffer ^= 1) {
-    auto &a_tile = a_tiles[buffer], &b_tile = b_tiles[buffer];
-    a.deposit(a_tile), b.deposit(b_tile);
-    __syncthreads();
-    if (sums_rows) {
+  patches.multiply(accumulators, a, b, depth, a_tiles, b_tiles, [&](const SimtTile<T>& a_tile) FASTOPS_INLINE {
+    if (sums_rows)
       row_sums[threadIdx.x] += Vec<A, kDepth<T>>::from([&](int k) { return a_tile.values[k][threadIdx.x]; }).sum();
-    }
-    left -= kDepth<T>;
-    fetch();
-    FASTOPS_UNROLL
-    for (int k = 0; k < kDepth<T>; ++k) {
-      const auto four = [&](const SimtTile<T>& tile, int from) {
-        // The hint in load_aligned() would make sm_80 spill.
-        return reinterpret_cast<const Packed<A, 4>*>(&tile.values[k][from])->unpack();
-      };
-      const Vec<A, 4> a_values[2] = {four(a_tile, row), four(a_tile, row + 64)},
-                      b_values[2] = {four(b_tile, col), four(b_tile, col + 64)};
-      FASTOPS_UNROLL
-      for (int i = 0; i < 16; ++i) accumulators[i / 2][i % 2] += b_values[i % 2] * a_values[i / 8][i / 2 % 4];
-    }
-  }
+  });
 
   if (sums_rows && work.m + threadIdx.x < p.m)
     write<A>(p.row_sums, work.share * p.m + work.m + threadIdx.x, row_sums[threadIdx.x]);
-#pragma unroll 1
-  for (int i = 0; i < 8; ++i) {
-    FASTOPS_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      finish_patch_row(p, accumulators[0][half], work.matrix, work.m + row + i / 4 * 64 + i % 4,
-                       work.n + col + 64 * half);
-      FASTOPS_UNROLL
-      for (int later = 1; later < 8; ++later) accumulators[later - 1][half] = accumulators[later][half];
-    }
-  }
+  patches.each_row(accumulators, work, [&](const Vec<A, 4>& z, int64_t row, int64_t col) FASTOPS_INLINE {
+    finish_patch_row(p, z, work.matrix, row, col);
+  });
 }
 
 static bool has_float_vectors(const Operand& operand, int64_t outers, int64_t k) {

@@ -44,8 +44,10 @@ struct Sm80 {
     }
   };
 
-  template <bool kTransposeA, bool kTransposeB>
-  static FASTOPS_DEVICE void multiply(float (&accumulators)[4][32], const Job& job, const Work& work, int stage_count) {
+  // A may come by another stream, which then takes `arguments` after the usual ones.
+  template <bool kTransposeA, bool kTransposeB, typename StreamA = Stream<kTransposeA>, typename AnyJob>
+  static FASTOPS_DEVICE void multiply(float (&accumulators)[4][32], const AnyJob& job, const Work& work,
+                                      int stage_count, auto... arguments) {
     struct Stage {
       Tile<kTransposeA> a;
       Tile<kTransposeB> b;
@@ -58,7 +60,7 @@ struct Sm80 {
     const int warp = warp_index(), warp_m = warp / 2 * 64;
     const int warp_n = warp % 2 * (gated ? 32 : 64), second_half = gated ? 64 : 32;
 
-    Stream<kTransposeA> a(p.a, work, work.m, p.m);
+    StreamA a(p.a, work, work.m, p.m, arguments...);
     Stream<kTransposeB, kTransposeB ? kSide : 64> b(p.b, work, work.n, p.n);
     Stream<false, 64> b_second(gated ? p.b_up : p.b, work, gated ? work.n : work.n + 64, p.n);
     b_second.stride = b.stride;  // Equal anyway. Saying so spares two registers.

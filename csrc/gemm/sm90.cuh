@@ -54,8 +54,10 @@ struct Sm90 {
     const int warp = warp_index();
     if (threadIdx.x == 0) operands.prefetch();
     if (threadIdx.x == kWarpSize && job.has_aligned_rows) ptx::prefetch(outputs.maps[0]);
-    Pipeline& pipeline =
-        Pipeline::start(4 * (kPingPong ? 1 : kConsumers) + operands.reading_warps(job.p), job.scheduler.cluster);
+    int copying_threads = 0;  // Operands that TMA loads alone need not say so.
+    if constexpr (requires { operands.copying_threads(); }) copying_threads = operands.copying_threads();
+    Pipeline& pipeline = Pipeline::start(4 * (kPingPong ? 1 : kConsumers) + operands.reading_warps(job.p),
+                                         job.scheduler.cluster, copying_threads);
     job.is_independent ? ptx::admit_next_kernel() : ptx::await_previous_kernel();
 
     if (warp >= 4 * kConsumers) {
@@ -68,7 +70,8 @@ struct Sm90 {
     job.scheduler.each_work([&](const Work& work) FASTOPS_INLINE {
       if (!consumer.claim(work.stages())) return;
       const Strips strips{work.matrix, work.m + 16 * (kPingPong ? warp % 4 : warp), work.n, 64};
-      const BiasShare<kN> bias(job.p.epilogue.bias, kHasAllSteps && job.p.epilogue.chain.is_gated, work.n, job.p.n);
+      const BiasShare<kN> bias(job.scheduler.bias_of(job.p, work), kHasAllSteps && job.p.epilogue.chain.is_gated,
+                               work.n, job.p.n);
       float accumulators[kStrips][kN / 2];
       operands.multiply(accumulators, consumer, job.p, work, kPingPong ? 0 : consumer.index);
       bias.add_to(accumulators, job.p.epilogue.bias);

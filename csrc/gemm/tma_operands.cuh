@@ -69,18 +69,23 @@ class TmaOperands {
                                const Work& work, int first_strip) const {
     with_layout<kCanTranspose>(p, [&]<typename TransposeA, typename TransposeB>(TransposeA, TransposeB) FASTOPS_INLINE {
       consumer.multiply(accumulators, work.stages(), [&](const Stage& stage, int, bool accumulate) FASTOPS_INLINE {
-        const PanelDescriptor<TransposeA::value> a(stage.a + first_strip * kSquarePanelBytes);
-        const PanelDescriptor<TransposeB::value> b(stage.b);
-        FASTOPS_UNROLL
-        for (int k = 0; k < 4; ++k) {
-          FASTOPS_UNROLL
-          for (int s = 0; s < kStrips; ++s) {
-            ptx::wgmma<T, kN, TransposeA::value, TransposeB::value>(accumulators[s], a.at(k, s), b.at(k),
-                                                                    k > 0 || accumulate);
-          }
-        }
+        multiply_stage<TransposeA::value, TransposeB::value>(accumulators, stage, first_strip, accumulate);
       });
     });
+  }
+
+  // Starts the wgmmas of one stage, however that was filled.
+  template <bool kTransposeA, bool kTransposeB, int kStrips>
+  static FASTOPS_DEVICE void multiply_stage(float (&accumulators)[kStrips][kN / 2], const Stage& stage, int first_strip,
+                                            bool accumulate) {
+    const PanelDescriptor<kTransposeA> a(stage.a + first_strip * kSquarePanelBytes);
+    const PanelDescriptor<kTransposeB> b(stage.b);
+    FASTOPS_UNROLL
+    for (int k = 0; k < 4; ++k) {
+      FASTOPS_UNROLL
+      for (int s = 0; s < kStrips; ++s)
+        ptx::wgmma<T, kN, kTransposeA, kTransposeB>(accumulators[s], a.at(k, s), b.at(k), k > 0 || accumulate);
+    }
   }
 
  private:

@@ -16,22 +16,7 @@ struct MirroringPort : Port {
   FASTOPS_DEVICE void flush(const gemm::StagingPanel* panel, const gemm::Epilogue& e, const gemm::StripWindow& w,
                             int col) const {
     Port::template flush<kOutputs, kAligned, kFullWidth>(panel, e, w, col);
-    if (!mirror) return;
-    // ldmatrix gives a lane two rows of each block. The rows are dealt to two blocks so that it gets four adjacent
-    // ones, and four lanes then fill a sector.
-    const int lane = threadIdx.x % kWarpSize, source_row = lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
-    const int first_row = lane % 4 * 4;
-    f16* destination = mirror + (col + lane / 4) * w.stride + first_row;
-    FASTOPS_UNROLL
-    for (int c = 0; c < 64; c += 16) {
-      uint32_t pairs[4];
-      ptx::load_matrices<true>(pairs, ptx::shared_address(panel->at(source_row, c + lane / 16 * 8)));
-      FASTOPS_UNROLL
-      for (int half = 0; half < 2; ++half, destination += 8 * w.stride) {
-        const uint64_t four = uint64_t{pairs[2 * half + 1]} << 32 | pairs[2 * half];
-        if (first_row < w.rows) *reinterpret_cast<uint64_t*>(destination) = four;
-      }
-    }
+    if (mirror) gemm::drain_transposed(*panel, mirror + col * w.stride, w.stride, w.rows, 64);
   }
 };
 

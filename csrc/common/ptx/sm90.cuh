@@ -38,6 +38,11 @@ struct Mbarrier {
                  : "memory");
   }
 
+  // Arrives when this thread's cp.async copies so far have landed. It does not wait for them.
+  FASTOPS_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
   // Returns once the phase with this parity has ended. A fresh barrier lets parity 1 through.
   FASTOPS_DEVICE void wait(int parity) {
     for (int tries = 0; !try_wait(parity); ++tries) {

@@ -25,6 +25,8 @@ struct alignas(8) Mbarrier {
   void arrive() { update(1, 0); }
   void arrive_in_block(int rank) { twin_in_block(this, rank)->arrive(); }
   void arrive_expecting(int expected) { update(1, expected); }
+  // The copies land at once, as TMA's loads do.
+  void arrive_after_copies() { commit_copies(), await_copies<0>(), arrive(); }
 
   void wait(int parity) {
     while (phase == parity) emulator::sleep_until_changed(*reinterpret_cast<uint64_t*>(this));
