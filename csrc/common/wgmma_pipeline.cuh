@@ -12,6 +12,11 @@ namespace fastops {
 
 struct NoStaging {};
 
+// A tile's mainloop may run in several parts. In ping-pong it has the tensor cores from the first to the last.
+struct MainloopPart {
+  bool starts = true, ends = true;
+};
+
 // All of a block's dynamic shared memory. Staging is the epilogue's part of it.
 template <typename Stage, int kStages, typename Staging = NoStaging, bool kPingPong = false>
 struct WgmmaPipeline {
@@ -87,8 +92,9 @@ struct WgmmaPipeline {
     // The mainloop of a claimed tile, of at least one step. issue(stage, step in the stage, accumulate) starts a
     // step's wgmmas, of which the first must overwrite the accumulators unless `accumulate`.
     template <typename Accumulators, typename Issue>
-    FASTOPS_DEVICE void multiply(Accumulators& accumulators, int steps, Issue&& issue, int steps_per_stage = 1) {
-      if (kPingPong && tiles_seen > 1) pipeline.turn[index].wait((tiles_seen - 2) / 2 % 2);
+    FASTOPS_DEVICE void multiply(Accumulators& accumulators, int steps, Issue&& issue, int steps_per_stage = 1,
+                                 MainloopPart part = {}) {
+      if (kPingPong && part.starts && tiles_seen > 1) pipeline.turn[index].wait((tiles_seen - 2) / 2 % 2);
       int step = 0, in_stage = 0, previous = 0;
       // A `do` loop, because ptxas serialises wgmma if a path can skip the first one.
 #pragma unroll 1
@@ -103,7 +109,7 @@ struct WgmmaPipeline {
         if (steps_per_stage == 1 || ++in_stage == steps_per_stage)
           in_stage = 0, previous = cursor.stage, cursor.advance();
       } while (++step < steps);
-      if (kPingPong && threadIdx.x % kWarpSize == 0) pipeline.turn[index ^ 1].arrive();
+      if (kPingPong && part.ends && threadIdx.x % kWarpSize == 0) pipeline.turn[index ^ 1].arrive();
       ptx::wgmma_await<0>();
       pin(accumulators);
       pipeline.ring.release(previous, cluster);

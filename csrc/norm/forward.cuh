@@ -12,9 +12,9 @@ namespace fastops {
 
 constexpr RowBudget kForwardBudget{.elements_per_thread = 32, .max_threads = 512, .usual_threads = 128};
 
-template <typename X, typename Residual, typename Row, Variant kVariant>
-__global__ void __launch_bounds__(Row::kMaxThreads, is_plain(kVariant) ? 2 : 1)
-    norm_forward_kernel(NormParams p, RowGrid grid) {
+// The whole kernel. It ends with finish(row, start of the row, result), where result(slot) gives y.
+template <typename X, typename Residual, typename Row, Variant kVariant, typename Finish>
+FASTOPS_DEVICE void normalize_rows(NormParams& p, const RowGrid& grid, Finish&& finish) {
   using A = typename Row::Scalar;
   using Summed = std::conditional_t<(sizeof(X) > sizeof(Residual)), X, Residual>;
   assume_variant<kVariant, X>(p);
@@ -44,22 +44,35 @@ __global__ void __launch_bounds__(Row::kMaxThreads, is_plain(kVariant) ? 2 : 1)
   const A rstd = rsqrt((kCorrects && variance < 0 ? 0 : variance) + A(p.eps));
   if (row.leads(grid)) store(p.mean_rstd.as<A>() + 2 * row.index, Vec<A, 2>{mean + drift, rstd}, 2);
 
-  row.each([&](Slot s) {
-    row.write(p.y, start, s, with_parameters<kVariant, Row, Summed>(p, s, (deviation(s) - drift) * rstd));
+  finish(row, start,
+         [&](Slot s) { return with_parameters<kVariant, Row, Summed>(p, s, (deviation(s) - drift) * rstd); });
+}
+
+template <typename X, typename Residual, typename Row, Variant kVariant>
+__global__ void __launch_bounds__(Row::kMaxThreads, is_plain(kVariant) ? 2 : 1)
+    norm_forward_kernel(NormParams p, RowGrid grid) {
+  normalize_rows<X, Residual, Row, kVariant>(p, grid, [&](Row& row, int64_t start, auto&& result) FASTOPS_INLINE {
+    row.each([&](Slot s) { row.write(p.y, start, s, result(s)); });
   });
+}
+
+// Calls visit(Row*, variant, shape, grid) with what suits the problem.
+template <typename X, typename Residual, typename Visit>
+void with_forward_layout(const Gpu& gpu, const NormParams& p, Visit&& visit) {
+  with_row_layout<Accumulator<X>, kVectorWidth<X, Residual>, kForwardBudget, is_half<X>>(
+      gpu, {p.rows, p.cols, {p.x, p.residual}, {p.weight, p.bias}},
+      [&]<typename Row>(Row* row, LaunchShape shape, RowGrid grid) {
+        if (!p.residual) grid.pace_reads_of(p.x.dtype);
+        shape.starts_early = true;
+        with_variant<X, Residual, Row>(variant_for(p), [&](auto variant) { visit(row, variant, shape, grid); });
+      });
 }
 
 template <typename X, typename Residual>
 void launch_norm_forward(const Gpu& gpu, const NormParams& p) {
-  with_row_layout<Accumulator<X>, kVectorWidth<X, Residual>, kForwardBudget, is_half<X>>(
-      gpu, {p.rows, p.cols, {p.x, p.residual}, {p.weight, p.bias}},
-      [&]<typename Row>(Row*, LaunchShape shape, RowGrid grid) {
-        if (!p.residual) grid.pace_reads_of(p.x.dtype);
-        shape.starts_early = true;
-        with_variant<X, Residual, Row>(variant_for(p), [&](auto variant) {
-          launch(norm_forward_kernel<X, Residual, Row, decltype(variant)::value>, gpu, shape, p, grid);
-        });
-      });
+  with_forward_layout<X, Residual>(gpu, p, [&]<typename Row>(Row*, auto variant, LaunchShape shape, RowGrid grid) {
+    launch(norm_forward_kernel<X, Residual, Row, decltype(variant)::value>, gpu, shape, p, grid);
+  });
 }
 
 }  // namespace fastops
