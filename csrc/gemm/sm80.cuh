@@ -13,9 +13,11 @@
 
 namespace fastops::gemm {
 
-template <typename T>
+// With two strips of 16 rows to a warp, eight warps share the tile, and have registers to spare. kPromotes
+// spends them on summing each stage apart, for an instruction whose own sums are short.
+template <typename T, int kStrips = 4, bool kPromotes = false>
 struct Sm80 {
-  static constexpr int kSide = 128, kThreads = 128;
+  static constexpr int kSide = 128, kThreads = 512 / kStrips;
   static constexpr int kDepth = 128 / sizeof(T), kStep = kDepth / 4;
 
   template <bool kTransposed>
@@ -46,7 +48,7 @@ struct Sm80 {
 
   // A may come by another stream, which then takes `arguments` after the usual ones.
   template <bool kTransposeA, bool kTransposeB, typename StreamA = Stream<kTransposeA>, typename AnyJob>
-  static FASTOPS_DEVICE void multiply(float (&accumulators)[4][32], const AnyJob& job, const Work& work,
+  static FASTOPS_DEVICE void multiply(float (&accumulators)[kStrips][32], const AnyJob& job, const Work& work,
                                       int stage_count, auto... arguments) {
     struct Stage {
       Tile<kTransposeA> a;
@@ -57,7 +59,7 @@ struct Sm80 {
     const Problem& p = job.p;
     // A gated tile has 64 rows of each weight, and a warp takes 32 of both.
     const bool gated = !kTransposeB && p.epilogue.chain.is_gated;
-    const int warp = warp_index(), warp_m = warp / 2 * 64;
+    const int warp = warp_index(), warp_m = warp / 2 * 16 * kStrips;
     const int warp_n = warp % 2 * (gated ? 32 : 64), second_half = gated ? 64 : 32;
 
     StreamA a(p.a, work, work.m, p.m, arguments...);
@@ -74,11 +76,12 @@ struct Sm80 {
       ptx::commit_copies();
     };
 
-    uint32_t a_fragments[2][4][4], b_fragments[2][4][4];
+    uint32_t a_fragments[2][kStrips][4], b_fragments[2][4][4];
     const auto load_fragments = [&](const Stage& stage, int slice) {
       FASTOPS_UNROLL
       for (int i = 0; i < 4; ++i) {
-        stage.a.template load_a<kTransposeA>(a_fragments[slice % 2][i], warp_m + 16 * i, slice * kStep);
+        if (i < kStrips)
+          stage.a.template load_a<kTransposeA>(a_fragments[slice % 2][i], warp_m + 16 * i, slice * kStep);
         stage.b.template load_b<kTransposeB>(b_fragments[slice % 2][i], warp_n + i / 2 * second_half + i % 2 * 16,
                                              slice * kStep);
       }
@@ -93,7 +96,9 @@ struct Sm80 {
     // The tiles that share the row sums take turns, a stage at a time.
     const bool sums_rows = kTransposeA && p.row_sums && work.column < job.scheduler.summing_columns;
     int next_summed = sums_rows ? work.k_begin + work.column : -1;
-    double& row_sum = row_sums[threadIdx.x] = 0;  // There is no register for it.
+    static_assert(kThreads == kSide || !kTransposeA);
+    double& row_sum = row_sums[threadIdx.x];  // There is no register for it.
+    if (kThreads == kSide) row_sum = 0;
     int step = work.k_begin, current = 0;
     const auto run_stage = [&](auto whole) FASTOPS_INLINE {
       if (kTransposeA && step == next_summed) {
@@ -103,6 +108,8 @@ struct Sm80 {
         row_sum += stage_sum;
         next_summed += job.scheduler.summing_columns;
       }
+      float of_stage[kStrips][32] = {};
+      auto& sums = kPromotes ? of_stage : accumulators;
       FASTOPS_UNROLL
       for (int slice = 0; slice < 4; ++slice) {
         Stage& spent = stages[current];
@@ -114,15 +121,17 @@ struct Sm80 {
         }
         load_fragments(stages[current], (slice + 1) % 4);
         FASTOPS_UNROLL
-        for (int i = 0; i < 4; ++i) {
+        for (int i = 0; i < kStrips; ++i) {
           FASTOPS_UNROLL
           for (int j = 0; j < 8; ++j) {
             const uint32_t* pair = b_fragments[slice % 2][j / 2] + j % 2 * 2;
-            ptx::mma<T>(accumulators[i] + 4 * j, a_fragments[slice % 2][i], pair[0], pair[1]);
+            ptx::mma<T>(sums[i] + 4 * j, a_fragments[slice % 2][i], pair[0], pair[1]);
           }
         }
         if (slice == 3) fetch(whole, step + stage_count, spent);
       }
+      if constexpr (kPromotes)
+        each_index<kStrips * 32>([&](int i) { accumulators[i / 32][i % 32] += of_stage[i / 32][i % 32]; });
     };
     // While nothing that is fetched is ragged, a stage has no branch, so its copies interleave with its products.
     const bool is_interior = a.outers == kSide && work.n + job.scheduler.tile_n <= p.n;

@@ -165,7 +165,8 @@ FASTOPS_DEVICE void offer(const AnyStep& step, Fragment<Out, float, 8>& f) {
 }
 
 // Runs the problem's chain on a warp's accumulators, which have their bias. Steps that take strips come first.
-template <typename T, TileName kTile, typename Port, int kStrips, int kValues>
+// A kernel that never meets some chains lists the others.
+template <typename T, TileName kTile, typename List = Chains, typename Port, int kStrips, int kValues>
 FASTOPS_DEVICE void finish_strips(float (&accumulators)[kStrips][kValues], const Problem& p, const Strips& at,
                                   Port& port) {
   if (at.col >= p.n) return;
@@ -190,12 +191,15 @@ FASTOPS_DEVICE void finish_strips(float (&accumulators)[kStrips][kValues], const
     if (__builtin_expect(is_plain_store, true)) {
       stream_strip<T, Chain<>, true>(accumulators[0], p, at.matrix, row, at.col, port, [](auto&) {});
     } else {
-      with_chain(e, [&]<typename Chain>(const Chain& chain) FASTOPS_INLINE {
-        if constexpr (Chain::kIsBasic && is_half<T>) {
-          if (e.dtype == DType::f32) return finish(float{}, chain);
-        }
-        if constexpr (Chain::is_compiled_for(kTile)) finish(T{}, chain);
-      });
+      with_chain(
+          e,
+          [&]<typename Chain>(const Chain& chain) FASTOPS_INLINE {
+            if constexpr (Chain::kIsBasic && is_half<T>) {
+              if (e.dtype == DType::f32) return finish(float{}, chain);
+            }
+            if constexpr (Chain::is_compiled_for(kTile)) finish(T{}, chain);
+          },
+          List{});
     }
     FASTOPS_UNROLL
     for (int i = 0; i < (kStrips - 1) * kValues; ++i)
