@@ -43,6 +43,7 @@ def test_kernel_sources_keep_to_their_layer(folder):
         included = set(re.findall(r'#include ["<](\w+)/', text))
         is_host_code = path.suffix in (".h", ".cpp") and folder != "common"
         foundations = ["common"] if folder in ("common", "binding") else ["common", "gemm"]
+        foundations += ["norm"] if folder == "float8" else []
         assert included <= {*foundations, folder, *(["binding", "torch"] if is_host_code else [])}, path
         assert "torch" not in included or folder == "binding", path
         assert path.parent.name == "ptx" or not re.search(r"\basm\b|__CUDA_ARCH", text), path

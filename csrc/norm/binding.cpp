@@ -1,41 +1,13 @@
-#include "binding/call.h"
-#include "norm/norm.h"
+#include "norm/forward_call.h"
 
 namespace fastops {
 namespace {
-
-Casting casting_named(const Call& call, const std::string& name) {
-  call.require(name == "torch" || name == "llama" || name == "gemma", "a known casting order");
-  return name == "torch" ? Casting::torch : name == "llama" ? Casting::llama : Casting::gemma;
-}
 
 template <bool kCentered>
 std::tuple<Tensor, MaybeTensor, Tensor> forward(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias,
                                                 double eps, std::string casting, ScalarType out_dtype) {
   Call call(kCentered ? "layer_norm_forward" : "rms_norm_forward", x);
-  const auto [rows, cols] = call.as_rows(x);
-  const Sizes shape = x.sizes();
-  const DType dtype = dtype_of(x), accumulator = accumulator_of(dtype);
-  const DType residual_dtype = residual ? dtype_of(*residual) : dtype;
-  call.require_accumulates_in(dtype_of(out_dtype), accumulator);
-
-  Tensor y = call.empty(shape, dtype_of(out_dtype));
-  MaybeTensor summed = call.maybe_empty(residual.has_value(), shape, residual_dtype == dtype ? dtype : DType::f32);
-  Tensor mean_rstd = call.empty({rows, 2}, accumulator);
-  if (rows * cols == 0) return {y, summed, mean_rstd};
-  norm_forward(call.gpu(), {.x = call.contiguous(x, rows * cols),
-                            .residual = {call.contiguous(residual, rows * cols).data, residual_dtype},
-                            .weight = call.side_operand(weight, cols, accumulator),
-                            .bias = call.side_operand(bias, cols, accumulator),
-                            .y = call.buffer(y),
-                            .summed = call.buffer(summed),
-                            .mean_rstd = call.buffer(mean_rstd),
-                            .rows = rows,
-                            .cols = cols,
-                            .eps = eps,
-                            .centered = kCentered,
-                            .casting = casting_named(call, casting)});
-  return {y, summed, mean_rstd};
+  return run_norm_forward(call, x, residual, weight, bias, eps, casting, out_dtype, kCentered, norm_forward);
 }
 
 // Each optional dtype asks for one more result.

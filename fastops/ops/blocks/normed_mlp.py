@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.layer import Layer, Parameters, Wanted, wanted_after
+from fastops.ops.core.recipes import recipe_of
 from fastops.ops.layers import linear, mlp, norm
 from fastops.ops.layers.weight import prepare_all
 
@@ -44,10 +45,10 @@ class Gradients(NamedTuple):
 def forward(
     x: Tensor, unused: MaybeTensor, weights: Weights, options: Options, wanted: Wanted | None
 ) -> tuple[Tensor, Any]:
-    (normed,), saved_norm = norm.forward(x, None, weights.norm, options.norm, wanted)
+    (normed,), saved_norm, scale = norm.forward_for(recipe_of(weights.up), x, None, weights.norm, options.norm, wanted)
     flow, settings = wanted_after(wanted, weights.norm, normed.dtype), mlp.Options(options.activation, x.dtype)
     layers = prepare_all(weights[1:], normed.dtype)
-    y, saved_mlp = mlp.forward(normed, x, layers, settings, flow, keeps_input=not (flow and flow.input))
+    y, saved_mlp = mlp.forward(normed, x, layers, settings, flow, keeps_input=not (flow and flow.input), scale=scale)
     return y, Saved(saved_norm, saved_mlp)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.layer import Layer, Parameters, Wanted, wanted_after
+from fastops.ops.core.recipes import recipe_of
 from fastops.ops.layers import linear, linear_rope, norm, stacked_linear
 
 
@@ -43,10 +44,12 @@ class Gradients(NamedTuple):
 def forward(
     x: Tensor, unused: MaybeTensor, weights: Weights, options: Options, wanted: Wanted | None
 ) -> tuple[tuple[Tensor, ...], Any]:
-    (normed,), saved_norm = norm.forward(x, None, weights.norm, options.norm, wanted)
+    (normed,), saved_norm, scale = norm.forward_for(
+        recipe_of(weights.query), x, None, weights.norm, options.norm, wanted
+    )
     flow = wanted_after(wanted, weights.norm, normed.dtype)
     y, saved_qkv = stacked_linear.forward(
-        normed, weights[1:], options.rope, flow, keeps_input=not (flow and flow.input)
+        normed, weights[1:], options.rope, flow, keeps_input=not (flow and flow.input), scale=scale
     )
     return (y, x.detach()) if options.forked else (y,), Saved(saved_norm, saved_qkv)
 

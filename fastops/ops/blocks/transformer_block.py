@@ -70,10 +70,12 @@ def forward(
     dtype, bias = options.mlp.dtype, weights.scores.weight
     w_qkv, w_out, *w_mlp = prepare_all(weights[3:], dtype)
 
-    (normed, *summed), first_norm = norm.forward(x, update, weights.first_norm, options.first_norm, wanted)
+    (normed, *summed), first_norm, scale = norm.forward_for(
+        w_qkv.recipe, x, update, weights.first_norm, options.first_norm, wanted
+    )
     stream, flow = summed[0] if summed else x, wanted_after(wanted, weights.first_norm, dtype)
     keeps_normed = not (flow and flow.input) or (not is_compiling() and x.numel() <= SMALL_INPUT)
-    packed, qkv = linear_rope.forward(normed, w_qkv, options.rope, flow, keeps_input=keeps_normed)
+    packed, qkv = linear_rope.forward(normed, w_qkv, options.rope, flow, keeps_input=keeps_normed, scale=scale)
     flow = wanted_after(flow, weights.qkv, dtype)
     with_bias = flow and Wanted(flow.input, trained_dtype(bias))
     (mixed, _), attended = attention.forward(packed, bias, NoParameters(), options.attention, with_bias)
@@ -82,9 +84,11 @@ def forward(
     update, first_dropout = dropout.forward(update, options.first_dropout)
 
     flow = wanted and Wanted(stream.dtype if any(wanted) else None, wanted_after(flow, weights.out, dtype).input)
-    (normed, stream), second_norm = norm.forward(stream, update, weights.second_norm, options.second_norm, flow)
+    (normed, stream), second_norm, scale = norm.forward_for(
+        w_mlp[1].recipe, stream, update, weights.second_norm, options.second_norm, flow
+    )
     flow, is_read = wanted_after(flow, weights.second_norm, dtype), any_trained(w_mlp[:2])
-    update, fed = mlp.forward(normed, None, w_mlp, options.mlp, flow, keeps_input=is_read)
+    update, fed = mlp.forward(normed, None, w_mlp, options.mlp, flow, keeps_input=is_read, scale=scale)
     update, second_dropout = dropout.forward(update, options.second_dropout)
     saved = wanted and Saved(first_norm, qkv, attended, out, first_dropout, second_norm, fed, second_dropout)
     return (stream, update, *summed), saved

@@ -10,8 +10,9 @@ from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.layer import FROZEN, Adapted, Layer, Parameters, Wanted
 from fastops.ops.core.torch_internals import allows_tf32
 from fastops.ops.elementwise.arithmetic import mul_op
-from fastops.ops.layers import lora
-from fastops.ops.layers.weight import Training, Weight, fold, prepare
+from fastops.ops.layers import float8, lora
+from fastops.ops.layers.weight import Training, Weight, fold, prepare, quantize
+from fastops.ops.matrix.float8_kernels import float8_linear
 from fastops.ops.matrix.linear_kernels import (
     linear_backward,
     linear_backward_accumulate,
@@ -28,6 +29,7 @@ class Saved(NamedTuple):
     training: Training
     dtype: torch.dtype  # of the product
     folded: lora.Folded | None = None
+    quantized: float8.Saved | None = None
 
 
 class Pending(NamedTuple):
@@ -36,6 +38,7 @@ class Pending(NamedTuple):
     saved: Saved
     grad: MaybeTensor  # for the weight and the bias
     adapters: lora.Gradients | None = None
+    own: Parameters | None = None  # their gradients, if only the adapters' wait
 
 
 class Gradients(NamedTuple):
@@ -43,15 +46,20 @@ class Gradients(NamedTuple):
     residual: MaybeTensor
     weights: Any  # Parameters, or Pending
     second_input: Any  # times the second derivative
+    scales: tuple[MaybeTensor, MaybeTensor] = (None, None)  # the tensorwise ones of those two, if FP8 has found them
 
 
 def save(x: MaybeTensor, weight: Weight, wanted: Wanted | None) -> Any:
     """For the forward of any epilogue. A caller that keeps `x` itself, or will compute it again, gives None."""
     if wanted is None:
         return None
-    matrix, _, training, _, folded = weight
+    matrix, _, training, _, folded, _, quantized = weight
     folded = folded if folded and folded.adapters and (wanted.input or training.is_trained) else None
-    return Saved(x if training.reads_input else None, matrix if wanted.input else None, training, matrix.dtype, folded)
+    x = x if training.reads_input else None
+    if quantized is None:
+        return Saved(x, matrix if wanted.input else None, training, matrix.dtype, folded)
+    is_cast_again = wanted.input and quantized.saved.matrix is None
+    return Saved(x, matrix if is_cast_again else None, training, quantized.dtype, folded, quantized.saved)
 
 
 def with_input(saved: Saved, x: MaybeTensor) -> Saved:
@@ -59,11 +67,20 @@ def with_input(saved: Saved, x: MaybeTensor) -> Saved:
 
 
 def forward(
-    x: Tensor, residual: MaybeTensor, weight: Weight, dtype: torch.dtype, wanted: Wanted | None
+    x: Tensor,
+    residual: MaybeTensor,
+    weight: Weight,
+    dtype: torch.dtype,
+    wanted: Wanted | None,
+    scale: MaybeTensor = None,
 ) -> tuple[Tensor, Saved]:
-    """The residual has `dtype`, as the result will."""
+    """The residual has `dtype`, as the result will. `scale` is the input's, for FP8."""
     (weight,) = fold(x, weight)
-    y = linear_forward(x, weight.matrix, weight.bias, residual, dtype, allows_tf32(), *weight.second_pair)
+    if weight.recipe:
+        (weight,) = quantize(x, [weight], wanted, scale)
+        y = float8_linear(*weight.float8_operands, dtype, 0, weight.bias, residual)
+    else:
+        y = linear_forward(x, weight.matrix, weight.bias, residual, dtype, allows_tf32(), *weight.second_pair)
     return y, save(x, weight, wanted)
 
 
@@ -74,12 +91,15 @@ def backward(
     derivatives: tuple[MaybeTensor, MaybeTensor] = _NO_DERIVATIVES,
     addend: MaybeTensor = None,
     defer: bool = False,
+    scale: MaybeTensor = None,
 ) -> Gradients:
     """The input's gradient comes times each of the `derivatives` of the activation before, or plus the `addend`."""
     if grad is None:
         return Gradients(None, None, FROZEN, None)
+    if saved.quantized is not None:
+        return _float8_backward(saved, saved.quantized, grad, scale, derivatives, addend, defer)
     grad_z = to_dtype(grad, saved.dtype)
-    (x, matrix, training, _, folded), epilogue = saved, (*derivatives, addend, allows_tf32())
+    (x, matrix, training, _, folded, _), epilogue = saved, (*derivatives, addend, allows_tf32())
     if folded is not None:
         grad_x, second, pending = _adapted_backward(saved, folded, grad_z, derivatives, addend)
         return Gradients(grad_x, grad, pending if defer else resolve(pending), second)
@@ -112,6 +132,34 @@ def _adapted_backward(
     return grads_x[0], grads_x[1], Pending(saved, grad if training.weight or training.bias else None, adapters)
 
 
+def _float8_backward(
+    saved: Saved,
+    kept: float8.Saved,
+    grad: Tensor,
+    scale: MaybeTensor,
+    derivatives: Any,
+    addend: MaybeTensor,
+    defer: bool,
+) -> Gradients:
+    """The layer has its own copy of the input, so only its adapters' gradients can wait."""
+    float8.refuse_higher_derivatives(torch.is_grad_enabled())
+    _, matrix, training, dtype, folded, _ = saved
+    has_dgrad, grads_x, grad_weight = matrix is not None or kept.matrix is not None, (None,) * 4, None
+    adapters = folded and lora.backward(folded, to_dtype(grad, dtype), has_dgrad)
+    layouts = (has_dgrad, kept.input is not None)
+    rows, columns, grad_bias = float8.quantize(grad, kept.is_rowwise, scale, *layouts, training.bias)
+    if has_dgrad:
+        second_pair, addend = lora.for_dgrad(folded, adapters, addend) if folded else ((), addend)
+        grads_x = float8.dgrad(kept, rows, matrix, second_pair, dtype, derivatives, addend)
+    del rows  # before wgrad allocates
+    if columns is not None:
+        grad_weight = float8.wgrad(kept, columns, training.weight, training.existing_gradient())
+    weights: Any = training.gradients(grad_weight, grad_bias)
+    if adapters:
+        weights = Pending(saved, None, adapters, weights)
+    return Gradients(grads_x[0], grad, weights if defer else resolve(weights), grads_x[2], grads_x[1::2])
+
+
 def lack_input(*gradients: Parameters | Pending | None) -> bool:
     """Whether any waits for an input that forward did not keep."""
     return any(
@@ -120,7 +168,7 @@ def lack_input(*gradients: Parameters | Pending | None) -> bool:
 
 
 def _input_of(pending: Pending, x: MaybeTensor) -> MaybeTensor:
-    kept, _, training, _, _ = pending.saved
+    kept, _, training = pending.saved[:3]
     return x if kept is None and training.reads_input else kept
 
 
@@ -128,8 +176,8 @@ def resolve(pending: Any, x: MaybeTensor = None) -> Any:
     """`x` is the input, computed again. Gradients that are not pending stay as they are."""
     if type(pending) is not Pending:
         return pending
-    (_, _, training, dtype, folded), x = pending.saved, _input_of(pending, x)
-    own = backward(Saved(x if training.weight else None, None, training, dtype), pending.grad).weights
+    (_, _, training, dtype, folded, _), x = pending.saved, _input_of(pending, x)
+    own = pending.own or backward(Saved(x if training.weight else None, None, training, dtype), pending.grad).weights
     if folded is None:
         return own
     pairs = lora.resolve(folded, pending.adapters, x, training.layers or 1)

@@ -9,7 +9,8 @@ from fastops.ops.core.layer import Layer, Parameters, Wanted
 from fastops.ops.core.torch_internals import allows_tf32
 from fastops.ops.elementwise.arithmetic import mul_op
 from fastops.ops.layers import linear
-from fastops.ops.layers.weight import fold, prepare
+from fastops.ops.layers.weight import fold, prepare, quantize
+from fastops.ops.matrix.float8_kernels import float8_linear_activation
 from fastops.ops.matrix.linear_kernels import linear_activation_forward
 
 
@@ -27,8 +28,12 @@ def forward(
     x: Tensor, unused: MaybeTensor, parameters: Parameters, options: Options, wanted: Wanted | None
 ) -> tuple[Tensor, Saved]:
     (weight,), settings = fold(x, prepare(parameters, x.dtype)), (options.activation, wanted is not None, allows_tf32())
-    y, derivative = linear_activation_forward(x, weight.matrix, weight.bias, *settings, *weight.second_pair)
-    return y, Saved(x, linear.save(None, weight, wanted), derivative)
+    if weight.recipe:
+        (weight,) = quantize(x, [weight], wanted)
+        y, _, derivative = float8_linear_activation(*weight.float8_operands, x.dtype, weight.bias, *settings[:2], False)
+    else:
+        y, derivative = linear_activation_forward(x, weight.matrix, weight.bias, *settings, *weight.second_pair)
+    return y, Saved(x if weight.keeps_input else None, linear.save(None, weight, wanted), derivative)
 
 
 def backward(saved: Saved, grad: Tensor) -> linear.Gradients:

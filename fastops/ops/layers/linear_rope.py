@@ -8,7 +8,8 @@ from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.layer import Layer, Parameters, Wanted
 from fastops.ops.core.torch_internals import allows_tf32
 from fastops.ops.layers import linear
-from fastops.ops.layers.weight import Weight, fold, prepare
+from fastops.ops.layers.weight import Weight, fold, prepare, quantize
+from fastops.ops.matrix.float8_kernels import float8_linear, float8_linear_rope
 from fastops.ops.matrix.linear_kernels import linear_forward, linear_rope_forward
 from fastops.ops.rows.rope import rope_op
 
@@ -33,10 +34,16 @@ class Saved(NamedTuple):
 
 
 def forward(
-    x: Tensor, weight: Weight, rope: Rope, wanted: Wanted | None, *, keeps_input: bool = True
+    x: Tensor, weight: Weight, rope: Rope, wanted: Wanted | None, *, keeps_input: bool = True, scale: MaybeTensor = None
 ) -> tuple[Tensor, Saved]:
     (weight,) = fold(x, weight)
+    if weight.recipe:
+        (weight,) = quantize(x, [weight], wanted, scale)
     saved, rest = linear.save(x if keeps_input else None, weight, wanted), (allows_tf32(), *weight.second_pair)
+    if weight.recipe:
+        if rope.cos is None:
+            return float8_linear(*weight.float8_operands, x.dtype, 0, weight.bias, None), Saved(saved, None)
+        return float8_linear_rope(*weight.float8_operands, x.dtype, weight.bias, *rope), Saved(saved, rope)
     if rope.cos is None:
         return linear_forward(x, weight.matrix, weight.bias, None, x.dtype, *rest), Saved(saved, None)
     return linear_rope_forward(x, weight.matrix, weight.bias, *rope, *rest), Saved(saved, rope)

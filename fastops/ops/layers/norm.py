@@ -9,6 +9,7 @@ from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import MaybeDType, MaybeTensor
 from fastops.ops.core.gradients import trained_dtype
 from fastops.ops.core.layer import FROZEN, Layer, Parameters, Wanted
+from fastops.ops.matrix.float8_kernels import float8_norm
 from fastops.ops.rows.norm_kernels import layer_norm_backward, layer_norm_forward, rms_norm_backward, rms_norm_forward
 
 
@@ -37,17 +38,26 @@ class Gradients(NamedTuple):
 def forward(
     x: Tensor, update: MaybeTensor, parameters: Parameters, options: Options, wanted: Wanted | None
 ) -> tuple[tuple[Tensor, ...], Any]:
+    return forward_for(None, x, update, parameters, options, wanted)[:2]
+
+
+def forward_for(
+    recipe: str | None, x: Tensor, update: MaybeTensor, parameters: Parameters, options: Options, wanted: Wanted | None
+) -> tuple[tuple[Tensor, ...], Any, MaybeTensor]:
+    """Before a linear layer with that FP8 recipe. Also gives the scale of the result, if the layer can use it."""
     (centered, eps, casting, dtype), (weight, bias) = options, parameters
     # The tuned kernel takes a half-precision branch first, and a float32 stream second.
     addends = (x, None) if update is None else (update, x) if update.itemsize < x.itemsize else (x, update)
-    y, summed, mean_rstd = (layer_norm_forward if centered else rms_norm_forward)(
-        *addends, weight, bias, eps, casting, dtype
-    )
+    arguments, scale = (*addends, weight, bias, eps, casting, dtype), None
+    if recipe == "tensorwise" and dtype != torch.float64:
+        y, summed, mean_rstd, scale = float8_norm(*arguments, centered)
+    else:
+        y, summed, mean_rstd = (layer_norm_forward if centered else rms_norm_forward)(*arguments)
     outputs = (y,) if summed is None else (y, summed)
     if wanted is None:
-        return outputs, None
+        return outputs, None, scale
     settings = [options, *wanted, trained_dtype(weight), trained_dtype(bias)]
-    return outputs, Saved(x if summed is None else summed, mean_rstd, weight, bias, settings)
+    return outputs, Saved(x if summed is None else summed, mean_rstd, weight, bias, settings), scale
 
 
 def backward(saved: Saved, grad: MaybeTensor, residual: MaybeTensor = None, *, with_output: bool = False) -> Gradients:

@@ -11,19 +11,21 @@ from torch import Tensor
 from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.layer import Node, Parameters, Wanted
 from fastops.ops.layers import linear
-from fastops.ops.layers.weight import prepare_all
+from fastops.ops.layers.weight import prepare_all, quantize
 
 
 class Saved(NamedTuple):
-    input: Tensor
+    input: MaybeTensor
     layers: tuple[linear.Saved, ...]
 
 
 def forward(
     x: Tensor, unused: MaybeTensor, layers: Sequence[Parameters], options: None, wanted: Wanted | None
 ) -> tuple[tuple[Tensor, ...], Saved]:
-    results = [linear.forward(x, None, weight, x.dtype, wanted) for weight in prepare_all(layers, x.dtype)]
-    return (*[y for y, _ in results], x.detach()), Saved(x, tuple([saved for _, saved in results]))
+    weights = quantize(x, prepare_all(layers, x.dtype), wanted)
+    results = [linear.forward(x, None, weight, x.dtype, wanted) for weight in weights]
+    kept = x if any([weight.keeps_input for weight in weights]) else None
+    return (*[y for y, _ in results], x.detach()), Saved(kept, tuple([saved for _, saved in results]))
 
 
 def backward(saved: Saved, *grads: MaybeTensor) -> tuple[MaybeTensor, None, list[Any]]:

@@ -25,9 +25,15 @@ class Saved(NamedTuple):
 
 
 def forward(
-    x: Tensor, layers: Sequence[Parameters], rope: linear_rope.Rope, wanted: Wanted | None, *, keeps_input: bool = True
+    x: Tensor,
+    layers: Sequence[Parameters],
+    rope: linear_rope.Rope,
+    wanted: Wanted | None,
+    *,
+    keeps_input: bool = True,
+    scale: MaybeTensor = None,
 ) -> tuple[Tensor, Saved]:
-    y, product = linear_rope.forward(x, stack(layers, x.dtype), rope, wanted, keeps_input=keeps_input)
+    y, product = linear_rope.forward(x, stack(layers, x.dtype), rope, wanted, keeps_input=keeps_input, scale=scale)
     if wanted:
         product = linear_rope.Saved(linear.Saved(product.input, None, *product.linear[2:]), product.rope)
     matrices = tuple([layer.weight for layer in layers])

@@ -1,0 +1,5 @@
+#include "float8/sm90.cuh"
+
+namespace fastops::float8 {
+template void launch_sm90<bf16, gemm::TileName::wide>(const Gpu&, gemm::Job, const Scaling&);
+}  // namespace fastops::float8
