@@ -6,7 +6,7 @@ import torch
 from fastops.ops.layers.float8 import INTERVAL, quantize
 from fastops.ops.matrix import float8_kernels as ops
 from fastops.ops.rows.norm_kernels import layer_norm_forward, rms_norm_forward
-from tests.ops.comparison import off_by_one, padded_rows, reversed_strides
+from tests.ops.comparison import as_tuple, off_by_one, padded_rows, reversed_strides
 from tests.ops.float8_reference import RECIPES, assert_same_product, distance, rounded
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -133,6 +133,20 @@ def each_product(m, n, k, recipe, dtype, device, rank=0):
         angles = torch.randn(1, m, size // 2, device=device)
         rope = (angles.cos(), angles.sin(), n // size - 1, size, False)
         yield ops.float8_linear_rope, x.values[None], *operands[1:], bias, *rope
+
+
+def call_every_op(device, m=136, n=128, k=264):
+    """Between them, the calls launch every kernel of the path and the plan. Gives their results."""
+    x, results = uneven(m, k, device), []
+    for recipe in RECIPES:
+        rows, columns, sums = quantize(x, recipe == "rowwise", None, True, True, torch.float32)
+        results += [sums, *[each.values.view(torch.uint8) for each in (rows, columns)]]
+        for op, *arguments in each_product(m, n, k, recipe, torch.bfloat16, device, rank=8 * (recipe == "rowwise")):
+            results += as_tuple(op(*arguments))
+    total, moved = torch.zeros(k, k).to(device), columns.values.view(torch.uint8).T.contiguous().T.view(ops.E4M3)
+    ops.float8_linear_accumulate(moved, columns.scales, *columns, None, None, total, INTERVAL)
+    results += [total, *ops.float8_norm(x, None, x[0], None, 1e-5, "torch", x.dtype, False)]
+    return [each for each in results if each is not None]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

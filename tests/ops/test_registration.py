@@ -15,6 +15,7 @@ from fastops.ops.layers.linear import Options, linear
 from fastops.ops.matrix.linear_kernels import linear_wgrad_pair
 from tests.cases import CASES
 from tests.ops.comparison import gradients, upstream_for
+from tests.ops.test_float8_kernels import call_every_op
 from tests.patching.comparison import patched_copy
 from tests.patching.language_models import tiny_model
 
@@ -26,6 +27,8 @@ def snapshot(x):
         if 0 not in x.stride()
         else torch.empty_like(x)
     )
+    if x.dtype == torch.float8_e4m3fn:
+        return copy.copy_(x)
     return copy.copy_(x.detach().nan_to_num()).requires_grad_(x.requires_grad and torch.is_grad_enabled())
 
 
@@ -80,6 +83,7 @@ def first_calls(backend_name, device):
             fastops.nn.KVCache(8).append(*torch.randn(2, 1, 3, 2, 8, device=device))
         grad = torch.randn(6, 8, device=device)
         linear_wgrad_pair(*[grad, grad, torch.float32, torch.float32] * 2, False)
+        call_every_op(device, 5, 128, 24)
     return {"copy_into": (torch.zeros(3, 5, device=device), torch.randn(5, device=device)), **calls}
 
 

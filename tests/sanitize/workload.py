@@ -14,7 +14,7 @@ from fastops.models import GPT, GPTConfig, ResNet
 from tests.cases import CASES, matrix
 from tests.cases.attention import heads
 from tests.cases.spec import Indices, Random, Sample
-from tests.ops import test_lora
+from tests.ops import test_float8_kernels, test_lora
 from tests.ops.comparison import (
     DTYPES,
     HALF_DTYPES,
@@ -156,6 +156,11 @@ def lora(device):
         read([*outputs, *gradients(outputs, tensors, upstream_for(outputs))])
 
 
+def float8(device):
+    if device == "cpu" or torch.cuda.get_device_capability() >= (8, 9):
+        read(test_float8_kernels.call_every_op(device))
+
+
 def fused_function(device):
     function = fastops.fuse(lambda x, y, b: torch.relu(x * y + b))
     for cols in (64, 67):
@@ -188,4 +193,6 @@ def calls():
     yield Call("Muon", compact_optimizers, "simt")
     for plan in ("wide,1,2", "ping_pong,1,2"):
         yield Call("Muon", compact_optimizers, plan=plan, may_store_by_tma=True)
+    for path, plan in test_float8_kernels.PLANS:
+        yield Call("FP8", float8, path, plan, may_store_by_tma=path == "sm90")
     yield Call("fuse", fused_function)

@@ -34,7 +34,7 @@ def checked_recipe(op: str, float8: Any, argument: str = "float8") -> str | None
 
 
 def recipe_of(layer: Any) -> str | None:
-    return _NAMES.get(type(layer)) if layer is None or len(layer) == 2 else layer.float8
+    return _NAMES.get(type(layer))
 
 
 def in_recipe(layer: Any, recipe: str | None) -> Any:
