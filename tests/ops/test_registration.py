@@ -89,7 +89,9 @@ def first_calls(backend_name, device):
 
 @pytest.mark.parametrize("name", sorted(OPERATORS))
 @pytest.mark.slow
-def test_opcheck(backend, name):
+def test_opcheck(backend, name, monkeypatch):
+    if name.startswith("float8"):  # The check of the schema compares inputs by allclose, which takes no FP8.
+        monkeypatch.setattr(torch, "allclose", lambda a, b, **_: torch.equal(a.double(), b.double()))
     backend.must_launch = name != "fused"  # The emulator runs no generated kernel.
     is_eager_only = name == "linear_backward_accumulate"  # A compiler is never shown a `.grad`.
     only = {"test_utils": ("test_schema", "test_faketensor")} if is_eager_only else {}
