@@ -27,6 +27,8 @@ from fastops.ops.elementwise.activation import (
 from fastops.ops.elementwise.arithmetic import add, mul
 from fastops.ops.elementwise.dropout import dropout, dropout2d
 from fastops.ops.elementwise.gate import geglu, swiglu
+from fastops.ops.experts.grouped_mm import grouped_mm
+from fastops.ops.experts.moe import moe
 from fastops.ops.image.batch_norm import batch_norm
 from fastops.ops.image.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d
 from fastops.ops.image.group_norm import group_norm
@@ -74,6 +76,7 @@ __all__ = [
     "geglu",
     "gelu",
     "group_norm",
+    "grouped_mm",
     "hardsigmoid",
     "hardswish",
     "l1_loss",
@@ -89,6 +92,7 @@ __all__ = [
     "mean",
     "mish",
     "mlp",
+    "moe",
     "mse_loss",
     "mul",
     "narrow_mlp",

@@ -151,7 +151,7 @@ def test_autocast(backend, case, half, first_is_half):
     """Float32 parameters, and an input that is float32 or comes from a half-precision layer."""
     tensors, call = case.samples[0].make(torch.float32, backend.device)
     if first_is_half:
-        halves = 2 if case.op in (F.swiglu, F.geglu) else 1
+        halves = 2 if case.op in (F.swiglu, F.geglu, F.grouped_mm) else 1
         tensors[:halves] = leaves(tensors[:halves], lambda x: x.to(half) if x.is_floating_point() else x)
     backend.must_launch = case.op is not F.cast
     exact_in = leaves(tensors, lambda x: x.double() if x.is_floating_point() else x)

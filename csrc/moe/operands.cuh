@@ -1,0 +1,196 @@
+// The operands of a grouped product on Hopper, in a half type.
+//
+// B comes by TMA, and so does A unless its rows are gathered. Then the producer's whole warpgroup copies them by
+// cp.async, into the layout that TMA would have made.
+#pragma once
+
+#include "gemm/tma_operands.cuh"
+#include "moe/scheduler.cuh"
+
+namespace fastops::moe {
+
+template <typename T, gemm::TileName kName, Grouping kGrouping>
+class GroupedOperands {
+  using Dense = gemm::TmaOperands<T, kName>;
+  static constexpr int kN = tile_shape(kName).n, kDepth = kPanelCols;
+  static constexpr bool kByRows = kGrouping == Grouping::rows;
+  static_assert(tile_shape(kName).m == kTileRows);
+
+ public:
+  using Output = T;
+  using Stage = typename Dense::Stage;
+  static constexpr gemm::TileName kTile = kName;
+
+  GroupedOperands(const Gpu& gpu, const GroupedProblem& grouped) : tokens_(grouped.tokens) {
+    const gemm::Problem& p = grouped.p;
+    if (!tokens_) a_ = kByRows ? map_of(gpu, p, p.a, p.m, 1, kTileRows) : window_map(gpu, p, p.a, p.m);
+    // The two halves of a gated tile are rows of one matrix.
+    const bool gated = p.epilogue.chain.is_gated;
+    b_ = kByRows ? map_of(gpu, p, p.b, gated ? 2 * p.n : p.n, grouped.groups.count, kN / 2)
+                 : window_map(gpu, p, p.b, p.n);
+    to_second_box_ = gated ? p.n : kN / 2;
+  }
+
+  FASTOPS_DEVICE void prefetch() const {
+    if (!tokens_) ptx::prefetch(a_);
+    ptx::prefetch(b_);
+  }
+
+  static FASTOPS_DEVICE int reading_warps(const gemm::Problem&) { return 0; }
+  FASTOPS_DEVICE int copying_threads() const { return tokens_ ? kWarpgroupSize : 0; }
+
+  template <typename Pipeline>
+  FASTOPS_DEVICE void produce(Pipeline& pipeline, const GroupedJob<kGrouping>& job, int warp) const {
+    if (warp > 0 && !tokens_) return;
+    with_layout(job.p, [&](auto transpose_b, auto gathers)
+                           FASTOPS_INLINE { load<transpose_b.value, gathers.value>(pipeline, job, warp); });
+  }
+
+  template <typename Consumer, int kStrips>
+  FASTOPS_DEVICE void multiply(float (&accumulators)[kStrips][kN / 2], Consumer& consumer, const gemm::Problem& p,
+                               const gemm::Work& work, int first_strip) const {
+    // wgmma names them as inputs. Left undefined, they would hold their registers through the last tile's epilogue.
+    if constexpr (kStrips > 1)
+      each_index<kStrips * kN / 2>([&](int i) { accumulators[i / (kN / 2)][i % (kN / 2)] = 0; });
+    with_layout(p, [&]<typename TransposeB, typename Gathers>(TransposeB, Gathers) FASTOPS_INLINE {
+      consumer.multiply(accumulators, work.stages(), [&](const Stage& stage, int, bool accumulate) FASTOPS_INLINE {
+      // cp.async writes through another proxy than wgmma reads by, and its threads do not wait for it to land.
+#ifndef MOE_NO_FENCE
+        if constexpr (Gathers::value) ptx::publish_shared_writes();
+#endif
+        Dense::template multiply_stage<!kByRows, TransposeB::value>(accumulators, stage, first_strip, accumulate);
+      });
+    });
+  }
+
+ private:
+  // A thread's share of a gathered A: 16 bytes of every sixteenth row, in each panel.
+  struct Gather {
+    static constexpr int kRows = (kByRows ? kTileRows : kDepth) / 16, kPanels = kByRows ? 1 : kTileRows / kPanelCols;
+    int tokens[kRows];  // By depth, -1 for a row of zeros.
+
+    static FASTOPS_DEVICE int first_row() { return threadIdx.x % kWarpgroupSize / 8; }
+
+    // The stage's rows are those from `first` on, of which only the span's exist. By rows the others are never stored,
+    // and repeat the last.
+    FASTOPS_DEVICE void look_up(const int* all_tokens, int first, const Span& span) {
+      each_index<kRows>([&](int i) {
+        const int row = first + first_row() + 16 * i;
+        tokens[i] = kByRows             ? all_tokens[larger(smaller(row, span.end - 1), 0)]
+                    : row >= span.begin ? all_tokens[row]
+                                        : -1;
+      });
+    }
+
+    // From `col` on, in a matrix with `cols`.
+    FASTOPS_DEVICE void copy(Stage& stage, const T* matrix, uint32_t row_bytes, int col, int cols) const {
+      const int chunk = threadIdx.x % 8;
+      const uint32_t place =
+          ptx::shared_address(stage.a) + first_row() * kPanelRowBytes + (chunk ^ first_row() % 8) * 16;
+      col += 8 * chunk;
+      each_index<kPanels>([&](int panel) {
+        const int bytes = larger(smaller(cols - col - kPanelCols * panel, 8), 0) * sizeof(T);
+        const char* source = reinterpret_cast<const char*>(matrix + (bytes ? col + kPanelCols * panel : 0));
+        each_index<kRows>([&](int i) {
+          const bool exists = kByRows || tokens[i] >= 0;
+          ptx::copy_async(place + panel * kSquarePanelBytes + 16 * i * kPanelRowBytes,
+                          source + uint64_t{uint32_t(exists ? tokens[i] : 0)} * row_bytes, exists ? bytes : 0);
+        });
+      });
+    }
+  };
+
+  // Calls visit(transpose B, gather A) with constants.
+  template <typename Visit>
+  FASTOPS_DEVICE void with_layout(const gemm::Problem& p, Visit&& visit) const {
+    if constexpr (kByRows) {
+      if (!p.b.transposed)
+        return tokens_ ? visit(Constant<false>{}, Constant<true>{}) : visit(Constant<false>{}, Constant<false>{});
+    }
+    tokens_ ? visit(Constant<true>{}, Constant<true>{}) : visit(Constant<true>{}, Constant<false>{});
+  }
+
+  static TensorMap map_of(const Gpu& gpu, const gemm::Problem& p, const gemm::Operand& operand, int64_t outer,
+                          int64_t matrices, int box_rows) {
+    const bool transposed = operand.transposed;
+    return make_tensor_map(
+        gpu, {.data = operand.data,
+              .sizes = {transposed ? outer : p.k, transposed ? p.k : outer, matrices, 1},
+              .strides = {transposed ? operand.k_stride : operand.outer_stride, operand.batch_strides[1], 0},
+              .box_rows = transposed ? kDepth : box_rows,
+              .dtype = p.dtype});
+  }
+
+  // By depth, a stage must hold no row of another group, which may be anything. So the third coordinate picks the first
+  // row of a window, and the second moves the box within it: what sticks out above the window arrives as zeros.
+  static TensorMap window_map(const Gpu& gpu, const gemm::Problem& p, const gemm::Operand& operand, int64_t outer) {
+    return make_tensor_map(gpu, {.data = operand.data,
+                                 .sizes = {outer, kDepth, p.k, 1},
+                                 .strides = {operand.k_stride, operand.k_stride, 0},
+                                 .box_rows = kDepth,
+                                 .dtype = p.dtype});
+  }
+
+  // `k` is the stage's first. By depth the last stage ends with the group, so that the first may start before it.
+  template <bool kTransposeB, bool kGathers>
+  FASTOPS_DEVICE void load_boxes(Stage& stage, ptx::Mbarrier& full, const GroupedWork& work, int k, bool shares_b,
+                                 int turn) const {
+    const int m = work.m, n = work.n, group = work.span.group, window = larger(k, work.span.begin);
+    const auto in_window = [&](int col) { return Coordinates{col, k - window, window, 0}; };
+    if constexpr (!kGathers && kByRows) ptx::tma_load(stage.a, a_, {k, m, 0, 0}, full);
+    if constexpr (!kGathers && !kByRows) {
+      each_index<kTileRows / 64>(
+          [&](int i) { ptx::tma_load(stage.a + i * kSquarePanelBytes, a_, in_window(m + 64 * i), full); });
+    }
+    constexpr int kBoxes = kTransposeB ? kN / 64 : 2;
+    const auto load_b = [&](int i, auto load) FASTOPS_INLINE {
+      const Coordinates at = !kByRows      ? in_window(n + 64 * i)
+                             : kTransposeB ? Coordinates{n + 64 * i, k, group, 0}
+                                           : Coordinates{k, n + i * to_second_box_, group, 0};
+      load(stage.b + i * int(sizeof(stage.b) / kBoxes), b_, at, full);
+    };
+    if (shares_b) {
+      each_index<ceil_div(kBoxes, 2)>([&](int i) {
+        if (kBoxes % 2 == 0 || turn + 2 * i < kBoxes)
+          load_b(turn + 2 * i, [](auto&&... box) FASTOPS_INLINE { ptx::tma_load_to_pair(box...); });
+      });
+    } else {
+      each_index<kBoxes>([&](int i) { load_b(i, [](auto&&... box) FASTOPS_INLINE { ptx::tma_load(box...); }); });
+    }
+  }
+
+  template <bool kTransposeB, bool kGathers, typename Pipeline>
+  FASTOPS_DEVICE void load(Pipeline& pipeline, const GroupedJob<kGrouping>& job, int warp) const {
+    const gemm::Problem& p = job.p;
+    typename Pipeline::Cursor cursor;
+    job.scheduler.each_work([&](const GroupedWork& work) FASTOPS_INLINE {
+      const bool shares_b = job.scheduler.cluster == 2 && work.span.pair == Span::together;
+      Gather gather;
+      if constexpr (kGathers && kByRows) gather.look_up(tokens_, work.m, work.span);
+      int k = kByRows ? 0 : work.span.end - work.k_end * kDepth;
+      _Pragma("unroll 1") for (int left = work.k_end; left > 0; --left, k += kDepth, cursor.advance()) {
+        if constexpr (kGathers && !kByRows) gather.look_up(tokens_, k, work.span);  // The wait hides it.
+        pipeline.ring.await_free(cursor);
+        Stage& stage = pipeline.stages[cursor.stage];
+        if (warp == 0 && ptx::elect_one()) {
+          ptx::Mbarrier& full = pipeline.ring.expect(cursor, kGathers ? sizeof(stage.b) : sizeof(stage));
+          load_boxes<kTransposeB, kGathers>(stage, full, work, k, shares_b, (blockIdx.x ^ left) % 2);
+        }
+        __syncwarp();
+        if constexpr (kGathers) {
+          const uint32_t row_bytes = (kByRows ? p.a.outer_stride : p.a.k_stride) * sizeof(T);
+          gather.copy(stage, static_cast<const T*>(p.a.data), row_bytes, kByRows ? k : work.m, kByRows ? p.k : p.m);
+          pipeline.ring.full[cursor.stage].arrive_after_copies();
+        }
+      }
+    });
+    // The copies of a thread that has left would have nobody to report them.
+    if (kGathers || job.scheduler.cluster > 1) pipeline.ring.drain(cursor);
+  }
+
+  TensorMap a_ = {}, b_;
+  const int* tokens_;
+  int to_second_box_;  // in rows of B
+};
+
+}  // namespace fastops::moe

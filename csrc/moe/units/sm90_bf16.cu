@@ -1,0 +1,5 @@
+#include "moe/sm90.cuh"
+
+namespace fastops::moe {
+template void launch_sm90<bf16>(const Gpu&, const GroupedTask&);
+}

@@ -1,0 +1,1 @@
+"""Grouped products, and the mixture of experts that is made of them."""
