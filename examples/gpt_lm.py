@@ -135,6 +135,7 @@ def train(
 @torch.no_grad()
 def evaluate(model: torch.nn.Module, tokens: Tensor, length: int) -> float:
     windows = tokens.unfold(0, length + 1, length)
+    model.eval()  # which leaves the balancing loss out
     with mixed_precision(tokens.device):
         totals = [model(part[:, :-1], part[:, 1:]) * len(part) for part in windows.split(64)]
     return float(sum(totals)) / len(windows)
@@ -158,11 +159,14 @@ def main() -> None:
     parser.add_argument("--encoding", metavar="NAME", help="of FILE, such as utf-8; default: detected")
     parser.add_argument("--device", metavar="D", help="default: cuda if there is a GPU, otherwise cpu")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw", help="default: adamw")
+    parser.add_argument("--experts", type=int, metavar="N", help="make each MLP a mixture, of which a token gets two")
     parser.add_argument("--fsdp", action="store_true", help="under torchrun: shard the model; the default is DDP")
     TrainingRun.add_arguments(parser)
     arguments = parser.parse_args()
     if arguments.steps is not None and arguments.steps < 1:
         sys.exit("gpt_lm: --steps must be at least 1")
+    if arguments.experts is not None and arguments.experts < 2:
+        sys.exit("gpt_lm: --experts must be at least 2")
     text = chosen_text("gpt_lm", arguments)
 
     torch.manual_seed(0)
@@ -170,7 +174,11 @@ def main() -> None:
     corpus = Corpus(text, device)
     run = GPU_RUN if device.type == "cuda" else CPU_RUN
     length = min(run["context_length"], len(corpus.validation) - 1)
-    model = GPT(GPTConfig(len(corpus.alphabet), length, run["layers"], run["width"], run["heads"])).to(device)
+    # Two gated experts of this width take about as long as the MLP that they replace.
+    mixture = {"experts": arguments.experts, "mlp_width": run["width"] * 4 // 3} if arguments.experts else {}
+    model = GPT(GPTConfig(len(corpus.alphabet), length, run["layers"], run["width"], run["heads"], **mixture)).to(
+        device
+    )
     size = sum(parameter.numel() for parameter in model.parameters())
     print(f"{size / 1e6:.2f}M parameters, {len(text):,} characters, on {device}")
 

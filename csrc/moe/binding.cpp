@@ -185,12 +185,13 @@ TopKParams top_k_params(Call& call, const Tensor& scores, int64_t k, bool normal
           .normalizes = normalizes};
 }
 
-std::tuple<Tensor, Tensor, Tensor> top_k_experts(Tensor scores, int64_t k, bool normalizes) {
+std::tuple<Tensor, Tensor, Tensor> top_k_experts(Tensor scores, int64_t k, bool normalizes, double mark) {
   Call call("top_k_experts", scores);
   TopKParams p = top_k_params(call, scores, k, normalizes);
   const Tensor weights = call.empty({p.tokens, k}, p.scores.dtype), ids = call.empty({p.tokens, k}, DType::i64);
   const Tensor chosen = call.empty(scores.sizes(), p.scores.dtype);
   p.weights = call.buffer(weights), p.ids = call.buffer(ids).as<int64_t>(), p.dense = call.buffer(chosen);
+  p.mark = mark;
   top_k_forward(call.gpu(), p);
   return {weights, ids, chosen};
 }

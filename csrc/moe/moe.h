@@ -111,10 +111,11 @@ struct TopKParams {
   Buffer scores;   // [tokens][experts]
   Buffer weights;  // [tokens][k]. In backward, their gradient.
   int64_t* ids;    // [tokens][k]
-  Buffer dense;    // [tokens][experts]: 1 for a chosen expert and otherwise 0. In backward, the scores' gradient.
+  Buffer dense;    // [tokens][experts]: `mark` for a chosen expert, or else 0. In backward, the scores' gradient.
   int64_t tokens;
   int experts, k;
   bool normalizes;
+  double mark;
 };
 
 void top_k_forward(const Gpu& gpu, const TopKParams& p);

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) top_k_kernel(TopKParams p) 
   for (int j = threadIdx.x; j < p.k; j += kWarpSize)
     write<A>(p.weights, token * p.k + j, candidate(ids[j]).score / (p.normalizes ? total : 1));
   for (int expert = threadIdx.x; expert < p.experts; expert += kWarpSize)
-    write<A>(p.dense, token * p.experts + expert, !last.comes_before(candidate(expert)));
+    write<A>(p.dense, token * p.experts + expert, last.comes_before(candidate(expert)) ? 0 : A(p.mark));
 }
 
 template <typename A>

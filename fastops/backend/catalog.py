@@ -12,7 +12,7 @@ from fastops.ops.core.checks import complaint
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # The larger patterns come first, and take the pieces that a smaller one would.
-BUILT_IN = ["loss", "attention", "rope", "qkv", "norm", "mlp", "stacked", "linear"]
+BUILT_IN = ["experts", "loss", "attention", "rope", "qkv", "norm", "mlp", "stacked", "linear"]
 BUILT_IN += ["batch_norm", "group_norm", "conv", "pool", "embedding"]
 
 
@@ -21,6 +21,8 @@ class Rewrite(NamedTuple):
     ops: tuple[Op, ...]
     rule: Rule
     kernels: tuple[str, ...] = ()  # the families that it runs, which a cold cache builds together
+    # It starts from calls of these names in Dynamo's own spelling, changes the graph itself, and says whether it has.
+    is_before_reading: bool = False
 
 
 _registered: dict[str, Rewrite] = {}
@@ -45,5 +47,8 @@ def register(*ops: str, name: str | None = None) -> Callable[[_F], _F]:
 
 def rewrites() -> list[Rewrite]:
     modules = {name: importlib.import_module(f"fastops.backend.rewrites.{name}") for name in BUILT_IN}
-    ours = [Rewrite(name, each.OPS, each.rewrite, each.KERNELS) for name, each in modules.items()]
+    ours = [
+        Rewrite(name, each.OPS, each.rewrite, each.KERNELS, getattr(each, "IS_BEFORE_READING", False))
+        for name, each in modules.items()
+    ]
     return [*_registered.values(), *[each for each in ours if each.name not in _registered]]

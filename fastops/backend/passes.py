@@ -12,6 +12,7 @@ from fastops.backend.graph import Graph
 from fastops.backend.outcome import Entry, Report
 from fastops.backend.reading import activations
 from fastops.backend.reading.calls import read
+from fastops.backend.reading.modes import follow_modes
 from fastops.backend.reading.simplify import simplify
 from fastops.backend.regions import bodies_of, is_checkpoint
 from fastops.backend.replacing import attempt
@@ -30,6 +31,9 @@ class Passes:
         self._refused_by: dict[Node, str] = {}
 
     def run(self, graph: Graph) -> None:
+        for rewrite in self._rewrites:
+            if rewrite.is_before_reading:
+                self._apply_before_reading(graph, rewrite)
         read(graph)
         marks = boundary.mark(graph)
         simplify(graph, graph.fx.nodes)
@@ -48,6 +52,23 @@ class Passes:
             self._record(graph, node)
         graph.fx.lint()
         graph.module.recompile()
+
+    def _apply_before_reading(self, graph: Graph, rewrite: Rewrite) -> None:
+        for node in [node for node in graph.fx.nodes if name_of(node)[1] in rewrite.ops]:
+            if node not in graph.states:
+                follow_modes(graph)
+            entry = Entry(rewrite.name, _place(node))
+            try:
+                if rewrite.rule(graph, node):
+                    self.report.rewritten.append(entry)
+                    toolchain.expect("copy", *rewrite.kernels)
+            except Leave as reason:
+                self._note_left(entry.what, node, reason)
+
+    def _note_left(self, what: str, node: Node, reason: Leave) -> None:
+        self.report.left.append(Entry(what, _place(node), str(reason)))
+        if not isinstance(reason, NoGain):
+            self.missed.append(self.report.left[-1])
 
     def _apply(self, graph: Graph, rewrite: Rewrite, node: Node) -> None:
         entry, had_reason = Entry(rewrite.name, _place(node)), node in graph.why_left
@@ -68,9 +89,7 @@ class Passes:
         if not (node in self._refused_by or isinstance(reason, Fault)):
             reason = self._why_heavy_call_is_left(graph, node) if _HEAVY.fullmatch(name) else None
         if reason:
-            self.report.left.append(Entry(self._refused_by.get(node, name), _place(node), str(reason)))
-            if not isinstance(reason, NoGain):
-                self.missed.append(self.report.left[-1])
+            self._note_left(self._refused_by.get(node, name), node, reason)
         elif (is_float(node) and not graph.is_view(node) and name not in ("item", "getitem")) or (
             bodies_of(graph.module, node) and not is_checkpoint(node)
         ):

@@ -1,5 +1,6 @@
 """A decoder-only transformer, in the style of GPT-2 or of Llama."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -20,7 +21,7 @@ from fastops.ops.rows.embedding import tied_embedding
 @dataclass(frozen=True)
 class GPTConfig:
     """The defaults are GPT-2 124M's. The styles are `nn.TransformerBlock`'s: "gpt2" learns its positions, and "llama"
-    has RoPE.
+    has RoPE. With `experts`, each MLP is an `nn.MoE`, and in training the loss has their mean balancing loss added.
     """
 
     vocab_size: int = 50257
@@ -36,10 +37,13 @@ class GPTConfig:
     norm_eps: float = 1e-5
     rope_base: float = 10000.0
     dropout: float = 0.0
+    experts: int | None = None
+    top_k: int = 2
+    balancing_weight: float = 0.01
 
     def __post_init__(self) -> None:
         check_choice("models.GPTConfig", "style", self.style, tuple(NORMS))
-        for name in ("vocab_size", "context_length", "layers", "width", "heads", "kv_heads", "mlp_width"):
+        for name in ("vocab_size", "context_length", "layers", "width", "heads", "kv_heads", "mlp_width", "experts"):
             value = getattr(self, name)
             if value is not None and value < 1:
                 raise ValueError(complaint("models.GPTConfig", name, value, "a positive integer"))
@@ -64,6 +68,8 @@ class GPT(torch.nn.Module):
             self.position_embedding = nn.Embedding(config.context_length, config.width)
         self.dropout = nn.Dropout(config.dropout)
         shared = {name: getattr(config, name) for name in ("style", "kv_heads", "mlp_width", "norm_eps", "dropout")}
+        shared |= {"experts": config.experts, "top_k": config.top_k}
+        shared["balancing_weight"] = config.balancing_weight / config.layers
         self.blocks = torch.nn.ModuleList(
             nn.TransformerBlock(config.width, config.heads, causal=True, rotary=rotary, **shared)
             for _ in range(config.layers)
@@ -77,12 +83,13 @@ class GPT(torch.nn.Module):
         self._initialise()
         toolchain.expect("embedding", "norm", "gemm", "attention", "linear_loss", "loss", "copy")
         toolchain.expect(*(["rope"] if rotary else ["elementwise", "reduce"]), *(["dropout"] if config.dropout else []))
+        toolchain.expect(*(["moe", "softmax", "elementwise", "reduce"] if config.experts else []))
 
     def _initialise(self) -> None:
         """GPT-2's scheme: layers that write to the residual stream start smaller, the more there are."""
         for name, parameter in self.named_parameters():
-            if parameter.dim() == 2:
-                writes_stream = name.endswith(("attention.out.weight", "mlp.down.weight"))
+            if parameter.dim() >= 2:
+                writes_stream = name.endswith(("attention.out.weight", "mlp.down.weight", "mlp.down"))
                 torch.nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * self.config.layers if writes_stream else 1))
             elif name.endswith("bias"):
                 torch.nn.init.zeros_(parameter)
@@ -95,11 +102,22 @@ class GPT(torch.nn.Module):
         Targets of -100 are ignored. With a `cache` from `new_cache`, the tokens continue those of earlier calls.
         """
         self._check(tokens, cache)
+        if targets is None or not self.training or not self.config.experts:
+            return self._predict(tokens, targets, cache, None)
+        balancing_losses: list[Tensor] = []
+        loss = self._predict(tokens, targets, cache, balancing_losses)
+        return functools.reduce(F.add, balancing_losses, loss)
+
+    def _predict(
+        self, tokens: Tensor, targets: Tensor | None, cache: Sequence[nn.KVCache] | None, losses: list[Tensor] | None
+    ) -> Tensor:
         if targets is not None and self._may_tie_gradients():
             check_indices("embedding", "input", tokens, self.head.weight.device)
             embedded, weight = tied_embedding(tokens, self.head.weight)
-            return F.linear_cross_entropy(self._features(embedded, cache), weight, targets, linear_bias=self.head.bias)
-        features = self._features(self.token_embedding(tokens), cache)
+            return F.linear_cross_entropy(
+                self._features(embedded, cache, losses), weight, targets, linear_bias=self.head.bias
+            )
+        features = self._features(self.token_embedding(tokens), cache, losses)
         if isinstance(self.head, nn.LinearCrossEntropy):
             return self.head(features, targets)
         logits = self.head(features)  # An adapter knows nothing of targets.
@@ -134,7 +152,11 @@ class GPT(torch.nn.Module):
         if cache is not None and len(cache) != len(self.blocks):
             raise ValueError(complaint("models.GPT", "the length of cache", len(cache), f"{len(self.blocks)} layers"))
 
-    def _features(self, embedded: Tensor, cache: Sequence[nn.KVCache] | None) -> Tensor:
+    def _features(
+        self, embedded: Tensor, cache: Sequence[nn.KVCache] | None, losses: list[Tensor] | None = None
+    ) -> Tensor:
+        """The blocks' balancing losses are appended to `losses`."""
+        asks = {} if losses is None else {"return_balancing_loss": True}
         update, stream, length = None, embedded, embedded.shape[1]
         positions = None if cache is None else cache[0].next_positions(length)
         if self.position_embedding is not None:
@@ -143,7 +165,11 @@ class GPT(torch.nn.Module):
         stream = self.dropout(stream)
         for layer, block in enumerate(self.blocks):
             memory = None if cache is None else cache[layer]
-            stream, update = block(stream, update=update, defer_add=True, positions=positions, cache=memory)
+            stream, update, *loss = block(
+                stream, update=update, defer_add=True, positions=positions, cache=memory, **asks
+            )
+            if losses is not None:
+                losses += loss
         return add_and_norm(self.final_norm, update, stream)[0]
 
     @torch.no_grad()

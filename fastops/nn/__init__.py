@@ -38,6 +38,7 @@ from fastops.nn.encoder_decoder import TransformerDecoderLayer, TransformerEncod
 from fastops.nn.feed_forward import MLP, GatedMLP, SwiGLU
 from fastops.nn.kv_cache import KVCache
 from fastops.nn.loss import LinearCrossEntropy
+from fastops.nn.moe import MoE
 from fastops.nn.multihead import MultiheadAttention
 from fastops.nn.narrow_mlp import NarrowMLP
 from fastops.nn.pool import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
@@ -78,6 +79,7 @@ __all__ = [
     "MSELoss",
     "MaxPool2d",
     "Mish",
+    "MoE",
     "MultiheadAttention",
     "NLLLoss",
     "NarrowMLP",

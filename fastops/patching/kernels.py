@@ -17,6 +17,7 @@ _BY_RULE = {
     "attention": ("attention",),
     "rope": ("rope",),
     "mlp": ("gemm",),
+    "experts": ("moe",),
 }
 # These classes share a family of rules with others, but not its kernels.
 _BY_CLASS = {

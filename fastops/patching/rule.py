@@ -8,7 +8,7 @@ from torch import nn
 
 FAMILIES = (
     *("linear", "embedding", "norm", "activation", "dropout", "conv", "pool", "loss"),
-    *("attention", "rope", "mlp", "block", "custom"),
+    *("attention", "rope", "mlp", "experts", "block", "custom"),
 )
 # In later versions of transformers, a layer checkpoints itself in a decorator of its forward.
 CHECKPOINTING = "transformers.modeling_layers.forward_with_checkpointing"

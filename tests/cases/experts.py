@@ -173,7 +173,7 @@ CASES = [
     Case(
         F.moe,
         moe_reference,
-        small=experts(3, 3, 2, 2, 2, biased=True, ids={"ignored": 2}, **CLAMPED),
+        small=experts(3, 3, 2, 2, 2, biased=True, **CLAMPED),
         samples=[
             experts(50, 64, 40, 4, 2),
             experts((2, 150), 136, 200, 3, 2, biased=True, wide=True, activation="gelu_tanh"),

@@ -61,15 +61,15 @@ def combine_experts(rows: Tensor, row_of_slot: Tensor, weights: MaybeTensor) -> 
 combine_experts.outputs(lambda rows, row_of_slot, weights: rows.new_empty((row_of_slot.shape[0], rows.shape[1])))
 
 
-@kernel("moe", "(Tensor scores, SymInt k, bool normalizes) -> (Tensor, Tensor, Tensor)")
-def top_k_experts(scores: Tensor, k: int, normalizes: bool) -> tuple[Tensor, ...]:
-    """Each token's k largest scores, their experts, and a matrix like the scores with 1 for these and 0 elsewhere.
+@kernel("moe", "(Tensor scores, SymInt k, bool normalizes, float mark) -> (Tensor, Tensor, Tensor)")
+def top_k_experts(scores: Tensor, k: int, normalizes: bool, mark: float) -> tuple[Tensor, ...]:
+    """Each token's k largest scores, their experts, and a matrix like the scores with `mark` for these, and else 0.
 
     Among equals the lower expert wins. If it `normalizes`, the k scores are divided by their sum.
     """
     ids = scores.argsort(dim=1, descending=True, stable=True)[:, :k]
     weights = widen(scores).gather(1, ids)
-    chosen = torch.zeros_like(scores).scatter(1, ids, 1)
+    chosen = torch.zeros_like(scores).scatter(1, ids, mark)
     return weights / weights.sum(1, keepdim=True) if normalizes else weights, ids, chosen
 
 
@@ -84,7 +84,7 @@ def top_k_experts_backward(grad: Tensor, scores: Tensor, ids: Tensor, normalizes
 
 
 @top_k_experts.outputs
-def _(scores: Tensor, k: int, normalizes: bool) -> tuple[Tensor, ...]:
+def _(scores: Tensor, k: int, normalizes: bool, mark: float) -> tuple[Tensor, ...]:
     slots = (scores.shape[0], k)
     return scores.new_empty(slots), scores.new_empty(slots, dtype=torch.int64), scores.new_empty(scores.shape)
 

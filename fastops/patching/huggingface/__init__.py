@@ -15,6 +15,7 @@ from fastops.patching.huggingface import (
     backbone,
     carriers,
     decoder,
+    experts,
     layers,
     linears,
     loss,
@@ -22,7 +23,13 @@ from fastops.patching.huggingface import (
     switch,
     trl_head,
 )
-from fastops.patching.huggingface.internals import DECORATORS, MASK, PASSED_DOWN, TRAINERS_WRAPPERS
+from fastops.patching.huggingface.internals import (
+    DECORATORS,
+    MASK,
+    PASSED_DOWN,
+    TRAINERS_WRAPPERS,
+    uses_experts_interface,
+)
 from fastops.patching.huggingface.reading.attention import attention_form
 from fastops.patching.huggingface.reading.layer import layer_form
 from fastops.patching.huggingface.reading.mlp import mlp_form
@@ -89,6 +96,7 @@ _NORM = _read(
 _MLP = _read(
     ("mlp",), layers.mlp, is_pure=True, concerns=layers.is_known_mlp, obstacle=mlp_form.obstacle, parts=layers.mlp_parts
 )
+_EXPERTS = _read(("experts",), experts.forward, is_pure=True, obstacle=experts.obstacle)
 SCALED_EMBEDDING = Rule(
     ("embedding",),
     layers.scaled_embedding,
@@ -111,6 +119,8 @@ RULES = {
 def rule_for(cls: type[nn.Module]) -> Rule | None:
     if (rule := RULES.get(qualified_name(cls))) or cls.__module__.startswith("peft."):
         return rule
+    if uses_experts_interface(cls):
+        return _EXPERTS
     code = getattr(inspect.unwrap(cls.forward), "__code__", None)
     if code is None or cls.forward is nn.Module.forward:
         return None

@@ -3,10 +3,12 @@
 import inspect
 from typing import Any
 
+from transformers.integrations import moe
 from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.utils import output_capturing
 
 from fastops.nn.fusable import IDLE_HOOK_TESTS
+from fastops.ops.core.torch_internals import not_traced
 from fastops.patching.proof import name_of
 from fastops.patching.rule import CHECKPOINTING
 
@@ -37,6 +39,32 @@ PASSED_DOWN = frozenset(
     | {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict"}
     | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 )
+
+APPLY_GATE = "_apply_gate"
+_EXPERT_FLAGS = ("experts_class", "experts_interface", "is_concatenated", "is_transposed", "has_bias", "has_gate")
+# What else a class of experts may declare, with the values that ask for nothing.
+OTHER_EXPERT_FLAGS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(moe.use_experts_implementation).parameters.items()
+    if name not in _EXPERT_FLAGS
+}
+
+
+def uses_experts_interface(cls: type[Any]) -> bool:
+    """The quantised experts have interfaces of their own."""
+    if name_of(cls.forward) != "transformers.integrations.moe.forward":
+        return False
+    return inspect.getclosurevars(cls.forward).nonlocals.get("experts_interface") is moe.ALL_EXPERTS_FUNCTIONS
+
+
+def experts_name(config: Any) -> str:
+    return config._experts_implementation or "eager"
+
+
+@not_traced
+def is_stock_experts_function(name: str) -> bool:
+    function = moe.ALL_EXPERTS_FUNCTIONS.get(name)
+    return name == "eager" if function is None else name_of(function).startswith("transformers.integrations.")
 
 
 def attention_name(config: Any) -> str:
