@@ -40,7 +40,7 @@ def test_a_known_gate_is_fused(family, how, dynamic):
     experts = some_experts(family)
     experts.gate_up_proj.data *= 12
     assert FUSED in compare(experts, on_routing(routed_tokens(experts, "cpu")), how, dynamic=dynamic)
-    assert rewrites() == {"experts": 1}
+    assert rewrites().keys() == {"experts"}  # Dynamo may trace again, to fix a float.
 
 
 def test_in_half_precision_it_is_as_accurate_as_eager_mode():

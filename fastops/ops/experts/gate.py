@@ -84,7 +84,7 @@ def expert_gate_backward(
     grad_weights = by_slot((grad_hidden * hidden).sum(1), row_of_slot)
     if bias is not None:
         biases = by_slot(widen(bias), ids.where(row_of_slot >= 0, -1))
-        grad_weights = grad_weights + (biases * grad[:, None]).sum(2)
+        grad_weights = grad_weights + (biases * grad[:, None]).sum(2).where(row_of_slot >= 0, 0)
     return grad_preactivations, hidden * weight, grad_weights
 
 
