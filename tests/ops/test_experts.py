@@ -63,7 +63,7 @@ def test_tf32_is_used_if_it_is_allowed(kernels, problem):
         ours = results_of(partial(call, op), tensors, upstream)
     finally:
         torch.set_float32_matmul_precision("highest")
-    errors = [float((mine - truth).detach().norm() / truth.norm()) for mine, truth in zip(ours, exact, strict=True)]
+    errors = [float(((mine - truth).norm() / truth.norm()).detach()) for mine, truth in zip(ours, exact, strict=True)]
     # TF32 keeps 11 bits, and a gradient passes three products.
     assert max(errors) < 3 * 2**-11 and (errors[0] > 2**-16 or not has_tensor_cores(kernels))
 
