@@ -51,6 +51,12 @@ def test_the_quick_start_runs(device, monkeypatch, capsys):
     assert names["report"].replaced and not names["report"].left
 
 
+@pytest.mark.cpu
+def test_the_experts_page_runs():
+    names = run_snippets("docs/moe.md")
+    assert names["y"].shape == names["z"].shape == names["x"].shape and names["balancing_loss"].requires_grad
+
+
 def test_the_api_page_names_everything_public():
     page = read("docs/api.md")
     modules = (fastops.functional, fastops.nn, fastops.optim, fastops.models, fastops.data, fastops.patching)
@@ -85,7 +91,8 @@ def test_the_support_table_s_paths_are_those_in_the_sources():
         text += text_of("gemm") if '#include "gemm/' in text else ""
         sm90, sm80 = ["sm90"] * ("wgmma" in text), ["sm80"] * bool(re.search(r"ptx::mma\b", text))
         assert half == [*sm90, *sm80, "simt"], family
-        assert single == [*sm90 * ("rounds_to_tf32" in text), *sm80 * ("allow_tf32" in text), "simt"], family
+        has_tf32_wgmma = "rounds_to_tf32" in text and family != "moe"  # Only TMA rounds, and it cannot gather.
+        assert single == [*sm90 * has_tf32_wgmma, *sm80 * ("allow_tf32" in text), "simt"], family
         assert double == ["simt"], family
 
 

@@ -102,7 +102,7 @@ class _Reading:
 
 
 def read_gate(row: Node, hidden: Any, number: Callable[[Any], Any] = lambda argument: argument) -> Gate | None:
-    """The gate that makes `hidden` of `row`, if it is a known one. `number` turns an argument into a constant if it can."""
+    """The gate that makes `hidden` of `row`, if it is a known one. `number` makes constants of symbolic arguments."""
     reading = _Reading(row, number)
     factors = reading.factors(hidden)
     gates = [reading.gate(factors[:place] + factors[place + 1 :], up) for place, up in enumerate(factors)]

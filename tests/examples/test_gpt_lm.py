@@ -25,7 +25,7 @@ def detector():
         skip_except_in_ci("chardet is not installed")
 
 
-@pytest.mark.parametrize("more", [[], ["--optimizer", "muon"]], ids=["adamw", "muon"])
+@pytest.mark.parametrize("more", [[], ["--optimizer", "muon"], ["--experts", 4]], ids=["adamw", "muon", "experts"])
 def test_trains_on_the_built_in_text(device, monkeypatch, capsys, more):
     run_example(monkeypatch, gpt_lm, "--steps", 40, "--device", device, *more)
     output = capsys.readouterr().out

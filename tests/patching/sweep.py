@@ -32,6 +32,7 @@ _SIGNS = {
     "norm": "fastops::(rms|layer)_norm",
     "mlp": "fastops::linear_(gate|activation)",
     "rope": "fastops::(linear_)?rope",
+    "experts": "fastops::sort_by_expert",
 }
 
 
@@ -124,7 +125,7 @@ def write_docs(causal, others, summary):
         f"`python -m tests.patching.sweep --docs` wrote this page, with transformers {transformers.__version__}."
         " It trains a tiny model of each architecture for a step, and compares the loss, the logits and every gradient"
         f" with the stock model's. {summary} The tables say which of a model's parts ran on our kernels, beside its"
-        " linear layers and embeddings; a mixture's experts stay PyTorch's. An architecture that is missing does"
+        " linear layers and embeddings. An architecture that is missing does"
         " not train at a tiny size. `patch` [has no list](patching.md#hugging-face-models), so try yours."
     )
     tables = [*_table("Causal language models", causal), *_table("Encoders and multimodal models", others)]

@@ -1,4 +1,4 @@
-"""Mixtures of experts from transformers, patched against stock. The backend's tests take their models from here."""
+"""Mixtures of experts from transformers, patched against stock."""
 
 import copy
 import warnings
@@ -16,7 +16,7 @@ from tests.patching.comparison import (
     patched_copy,
     results_of,
 )
-from tests.patching.expert_models import FAMILIES, experts_of, expert_model, routed_tokens
+from tests.patching.expert_models import FAMILIES, expert_model, experts_of, routed_tokens
 from tests.patching.language_models import loss_on, padded_batch, plain_batch, transformers
 
 FUSED, IN_HALVES = "fastops::expert_gate_forward", "calls its activation between two grouped products"
