@@ -23,18 +23,15 @@ _FUNCTIONS = {
     **{getattr(T, name): name for name in ("gelu", "relu", "silu", "sigmoid")},
     operator.getitem: "getitem",
 }
-_SIGNATURES = {
-    name: inspect.signature(function)
-    for names, function in {
-        "add mul getitem": lambda input, other: None,
-        "chunk": lambda input, chunks, dim=0: None,
-        "clamp": lambda input, min=None, max=None: None,
-        "relu silu": lambda input, inplace=False: None,
-        "gelu": lambda input, approximate="none": None,
-        f"sigmoid square {LAYER}": lambda input: None,
-    }.items()
-    for name in names.split()
+_PARAMETERS: dict[str, Any] = {
+    "add mul getitem": lambda input, other: None,
+    "chunk": lambda input, chunks, dim=0: None,
+    "clamp": lambda input, min=None, max=None: None,
+    "relu silu": lambda input, inplace=False: None,
+    "gelu": lambda input, approximate="none": None,
+    f"sigmoid square {LAYER}": lambda input: None,
 }
+_SIGNATURES = {name: inspect.signature(each) for names, each in _PARAMETERS.items() for name in names.split()}
 
 
 class _Reading:
@@ -81,7 +78,8 @@ class _Reading:
                     return x, "silu", alpha
         node = factors[0] if len(factors) == 1 else None
         (squared,) = self.call(node, "square") or [None]
-        known = [(name, node, name, [False]) for name in ("relu", "silu")] + [("relu2", squared, "relu", [False])]
+        known: list[Any] = [(name, node, name, [False]) for name in ("relu", "silu")]
+        known.append(("relu2", squared, "relu", [False]))
         known += [("gelu", node, "gelu", ["none"]), ("gelu_tanh", node, "gelu", ["tanh"]), (LAYER, node, LAYER, [])]
         for name, result, function, options in known:
             if (arguments := self.call(result, function)) and arguments[1:] == options:

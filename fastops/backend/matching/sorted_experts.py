@@ -112,6 +112,8 @@ class SortedExperts:
         gate: the calls that depend on `preactivations`, the last of which is `hidden`.
     """
 
+    inputs: dict[str, Node]
+
     def __init__(self, sort: Node) -> None:
         self.k: Any = None
         self.experts: Any = None
