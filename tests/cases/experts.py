@@ -176,12 +176,12 @@ CASES = [
         small=experts(3, 3, 2, 2, 2, biased=True, **CLAMPED),
         samples=[
             experts(50, 64, 40, 4, 2),
+            experts(40, 24, 16, 4, 2, biased=True, ids={"ignored": 4}, activation=unusual_gate),
             experts((2, 150), 136, 200, 3, 2, biased=True, wide=True, activation="gelu_tanh"),
             experts(90, 72, 104, 5, 3, kind=Transposed, biased=True, ids={"ignored": 5}, **CLAMPED),
             experts(33, 40, 24, 6, 2, kind=Transposed, ids={"limit": 1, "dtype": torch.int32}, activation="relu2"),
             experts(21, 13, 7, 3, 5, biased=True, out=9, activation="gelu", limit=1.0),
             experts(21, 16, 5, 3, 1, interleaved=True),
-            experts(40, 24, 16, 4, 2, biased=True, ids={"ignored": 4}, activation=unusual_gate),
             experts(300, 8, 8, 270, 2),  # longer runs in the sort
         ],
         empty=[experts(0, 8, 8, 3, 2, biased=True), experts(4, 8, 8, 3, 0), experts(4, 8, 0, 3, 2, biased=True)],

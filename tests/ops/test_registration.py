@@ -72,6 +72,7 @@ def first_calls(backend_name, device):
         for _ in range(2):
             with torch.autocast(device, torch.bfloat16):
                 gpt(tokens, tokens).backward()
+        fastops.nn.MoE(8, 8, 3).to(device)(torch.randn(5, 8, device=device)).sum().backward()
         llama = patched_copy(tiny_model("llama", device))
         llama(tokens)
         torch.no_grad()(llama)(tokens)

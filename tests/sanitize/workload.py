@@ -14,7 +14,7 @@ from fastops.models import GPT, GPTConfig, ResNet
 from tests.cases import CASES, matrix
 from tests.cases.attention import heads
 from tests.cases.spec import Indices, Random, Sample
-from tests.ops import test_float8_kernels, test_lora
+from tests.ops import test_experts, test_float8_kernels, test_lora
 from tests.ops.comparison import (
     DTYPES,
     HALF_DTYPES,
@@ -29,6 +29,7 @@ from tests.ops.comparison import (
 from tests.ops.test_gemm import SM90_PLANS, TF32_PLANS
 
 TMA_WRITERS = ("linear", "matmul", "mlp", "gated_mlp", "linear_cross_entropy", "linear_log_probs", "linear_divergence")
+TMA_WRITERS += ("grouped_mm", "moe")
 TMA_WRITERS += ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
 TMA_WRITERS += ("flash_attention", "packed_flash_attention", "scaled_dot_product_attention")
 
@@ -102,8 +103,8 @@ def train(model, loss_of, optimizer_class=fastops.optim.AdamW, **options):
     read(parameters)
 
 
-def language_model(style, dropout, device):
-    model = GPT(GPTConfig(300, 160, layers=1, width=128, heads=2, style=style, dropout=dropout)).to(device)
+def language_model(style, dropout, device, **options):
+    model = GPT(GPTConfig(300, 160, layers=1, width=128, heads=2, style=style, dropout=dropout, **options)).to(device)
     tokens = torch.randint(300, (2, 161)).to(device)
     train(model, lambda model: model(tokens[:, :-1], tokens[:, 1:]), max_grad_norm=1.0)
     read([model.eval().bfloat16().generate(tokens[:, :140], 2, temperature=0)])
@@ -185,6 +186,7 @@ def calls():
         "attention variants": attention_variants,
         "GPT-2": partial(language_model, "gpt2", 0.0),
         "Llama with dropout": partial(language_model, "llama", 0.1),
+        "GPT with experts": partial(language_model, "llama", 0.0, experts=4),
         "ResNet with SGD": partial(image_model, fastops.optim.SGD),
         "ResNet with RMSprop": partial(image_model, fastops.optim.RMSprop),
     }
@@ -195,4 +197,7 @@ def calls():
         yield Call("Muon", compact_optimizers, plan=plan, may_store_by_tma=True)
     for path, plan in test_float8_kernels.PLANS:
         yield Call("FP8", float8, path, plan, may_store_by_tma=path == "sm90")
+    for name, (op, _, sample) in test_experts.PROBLEMS.items():
+        grouped = partial(differentiate, op, sample, torch.bfloat16)
+        yield from (Call(f"experts, {name}", grouped, plan=plan, may_store_by_tma=True) for plan in test_experts.PLANS)
     yield Call("fuse", fused_function)
