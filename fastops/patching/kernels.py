@@ -4,6 +4,7 @@ from torch import nn
 
 from fastops import toolchain
 from fastops.patching.rule import Rule
+from fastops.patching.squeeze_excite import excite
 
 _BY_RULE = {
     "linear": ("gemm",),
@@ -17,6 +18,7 @@ _BY_RULE = {
     "attention": ("attention",),
     "rope": ("rope",),
     "mlp": ("gemm",),
+    "experts": ("moe",),
 }
 # These classes share a family of rules with others, but not its kernels.
 _BY_CLASS = {
@@ -30,5 +32,7 @@ _BY_CLASS = {
 def expect_kernels(module: nn.Module, rule: Rule) -> None:
     if not rule.is_reported:
         return
+    if rule.forward is excite:
+        return toolchain.expect("copy", "gemm", "elementwise", "reduce")
     by_class = next((families for classes, families in _BY_CLASS.items() if isinstance(module, classes)), None)
     toolchain.expect("copy", *(by_class or _BY_RULE.get(rule.families[0], ())))

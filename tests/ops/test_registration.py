@@ -15,6 +15,7 @@ from fastops.ops.layers.linear import Options, linear
 from fastops.ops.matrix.linear_kernels import linear_wgrad_pair
 from tests.cases import CASES
 from tests.ops.comparison import gradients, upstream_for
+from tests.ops.test_float8_kernels import call_every_op
 from tests.patching.comparison import patched_copy
 from tests.patching.language_models import tiny_model
 
@@ -26,6 +27,8 @@ def snapshot(x):
         if 0 not in x.stride()
         else torch.empty_like(x)
     )
+    if x.dtype == torch.float8_e4m3fn:
+        return copy.copy_(x)
     return copy.copy_(x.detach().nan_to_num()).requires_grad_(x.requires_grad and torch.is_grad_enabled())
 
 
@@ -69,6 +72,7 @@ def first_calls(backend_name, device):
         for _ in range(2):
             with torch.autocast(device, torch.bfloat16):
                 gpt(tokens, tokens).backward()
+        fastops.nn.MoE(8, 8, 3).to(device)(torch.randn(5, 8, device=device)).sum().backward()
         llama = patched_copy(tiny_model("llama", device))
         llama(tokens)
         torch.no_grad()(llama)(tokens)
@@ -80,12 +84,15 @@ def first_calls(backend_name, device):
             fastops.nn.KVCache(8).append(*torch.randn(2, 1, 3, 2, 8, device=device))
         grad = torch.randn(6, 8, device=device)
         linear_wgrad_pair(*[grad, grad, torch.float32, torch.float32] * 2, False)
+        call_every_op(device, 5, 128, 24)
     return {"copy_into": (torch.zeros(3, 5, device=device), torch.randn(5, device=device)), **calls}
 
 
 @pytest.mark.parametrize("name", sorted(OPERATORS))
 @pytest.mark.slow
-def test_opcheck(backend, name):
+def test_opcheck(backend, name, monkeypatch):
+    if name.startswith("float8"):  # The check of the schema compares inputs by allclose, which takes no FP8.
+        monkeypatch.setattr(torch, "allclose", lambda a, b, **_: torch.equal(a.double(), b.double()))
     backend.must_launch = name != "fused"  # The emulator runs no generated kernel.
     is_eager_only = name == "linear_backward_accumulate"  # A compiler is never shown a `.grad`.
     only = {"test_utils": ("test_schema", "test_faketensor")} if is_eager_only else {}
