@@ -88,7 +88,7 @@ class ThinPass {
   static Placement summed(const Call& call, const Region& out, float* shares, int64_t stride, double scale) {
     call.require_accumulates_in(dtype_of(out.matrix), DType::f32);
     Placement result = placement(call, out, out, scale);
-    result.source = {shares, DType::f32}, result.source_strides[0] = stride;
+    result.source = {shares, DType::f32}, result.source_strides[0] = stride, result.source_strides[1] = 1;
     return result;
   }
 
