@@ -12,7 +12,7 @@ from benchmarks.harness import add_arguments, group_rows, require_gpu, run_race,
 
 SUITES = ("gemm", "mlp", "attention", "varlen", "memory_bound", "loss", "optimizers", "steps", "conv", "cnn")
 SUITES += ("patched", "captured", "scaling", "fusion", "specialised", "host", "stock_ops", "any_model", "fine_tuning")
-SUITES += ("moe",)
+SUITES += ("moe", "float8")
 OTHER_NAMES = {"ragged": "varlen"}
 
 

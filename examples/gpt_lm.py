@@ -30,6 +30,7 @@ CPU_RUN = {"steps": 300, "batch": 16, "context_length": 64, "layers": 2, "width"
 PEAK_LEARNING_RATE = 1.5e-3
 SHORTEST_TEXT = 200
 OPTIMIZERS = ("adamw", "muon")
+RECIPES, FLOAT8_SIZES = ("tensorwise", "rowwise"), {"width": 768, "heads": 12}  # Narrower layers gain nothing from FP8.
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -160,6 +161,7 @@ def main() -> None:
     parser.add_argument("--device", metavar="D", help="default: cuda if there is a GPU, otherwise cpu")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw", help="default: adamw")
     parser.add_argument("--experts", type=int, metavar="N", help="make each MLP a mixture, of which a token gets two")
+    parser.add_argument("--float8", nargs="?", const=True, choices=RECIPES, help="train a wider model in FP8")
     parser.add_argument("--fsdp", action="store_true", help="under torchrun: shard the model; the default is DDP")
     TrainingRun.add_arguments(parser)
     arguments = parser.parse_args()
@@ -173,12 +175,19 @@ def main() -> None:
     device = ranks.join(choose_device(arguments.device))
     corpus = Corpus(text, device)
     run = GPU_RUN if device.type == "cuda" else CPU_RUN
+    run = run | FLOAT8_SIZES if arguments.float8 else run
     length = min(run["context_length"], len(corpus.validation) - 1)
     # Two gated experts of this width take about as long as the MLP that they replace.
     mixture = {"experts": arguments.experts, "mlp_width": run["width"] * 4 // 3} if arguments.experts else {}
     model = GPT(GPTConfig(len(corpus.alphabet), length, run["layers"], run["width"], run["heads"], **mixture)).to(
         device
     )
+    if arguments.float8:
+        try:
+            report = fastops.patch(model, float8=arguments.float8)
+        except RuntimeError as error:  # The card has no FP8.
+            sys.exit(f"gpt_lm: {error}")
+        print(f"{len(report.float8)} layers are in FP8, and {len(report.not_float8)} are not")
     size = sum(parameter.numel() for parameter in model.parameters())
     print(f"{size / 1e6:.2f}M parameters, {len(text):,} characters, on {device}")
 

@@ -33,6 +33,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: sweeps, compiles, installs, downloads or starts other programs")
     torch.backends.cudnn.allow_tf32 = False  # for us and for the peer; a test of TF32 switches it on
     speed.DEVICES = ()  # Most patched models here are in float64, and must still reach our kernels.
+    config.addinivalue_line("markers", "float8: on a GPU, needs one with FP8")
     for name in ("cpu", "emulator", "cuda"):
         config.addinivalue_line("markers", f"{name}: runs on the {name} backend")
     if hasattr(config, "workerinput"):
@@ -66,6 +67,8 @@ def _run_on(request, monkeypatch):
     else:
         if not torch.cuda.is_available():
             pytest.skip("no GPU")
+        if request.node.get_closest_marker("float8") and torch.cuda.get_device_capability() < (8, 9):
+            pytest.skip("this GPU has no FP8")
         families, dispatch = set(), Operator.run
         monkeypatch.setattr(Operator, "run", lambda op, *args: (families.add(op.family), dispatch(op, *args))[1])
         _poison_free_memory()

@@ -12,6 +12,7 @@ from fastops.backend.outcome import history
 from fastops.nn.fallback import FallbackWarning
 from fastops.ops.core.cache_key import source_digest
 from fastops.ops.core.checks import check_choice, complaint
+from fastops.ops.core.recipes import checked_recipe
 from fastops.ops.core.torch_internals import inductor
 
 
@@ -25,7 +26,7 @@ def _checked(mode: str | None, options: Mapping[str, Any]) -> tuple[set[str], di
     for name in skip:
         check_choice("backend", 'the option "skip"', name, [rewrite.name for rewrite in catalog.rewrites()])
     if unknown := config and config.keys() - (inductor().list_options() if uses_inductor else ()):
-        accepted = '"inductor", "skip" or, unless "inductor" is False, an option of Inductor'
+        accepted = '"inductor", "skip", "float8" or, unless "inductor" is False, an option of Inductor'
         raise ValueError(complaint("backend", "an option", repr(min(unknown)), accepted))
     return skip, {**inductor().list_mode_options(mode or "default"), **config} if uses_inductor else None
 
@@ -45,19 +46,24 @@ def compile_graph(
     Options:
         inductor: False runs what is left in eager mode, so that nothing is generated or compiled.
         skip: names of rewrites to switch off.
+        float8: True, "tensorwise" or "rowwise" trains the large linear layers in FP8.
 
     Any other option, and `mode`, go to Inductor.
     """
     # These import sympy, which `import fastops` should not wait for.
-    from fastops.backend import passes, tail
+    from fastops.backend import float8, passes, tail
     from fastops.backend.reading import modes, writes
     from fastops.backend.rewrites.loss import logits_and_loss
 
-    skip, config = _checked(mode, options or {})
+    options = dict(options or {})
+    recipe = checked_recipe("backend", options.pop("float8", False), 'the option "float8"')
+    skip, config = _checked(mode, options)
     rewrites = catalog.rewrites()
     work = passes.Passes(*([each for each in rewrites if (each.name in skip) == side] for side in (False, True)))
     written = {body: writes.written_inputs(body) for body in regions.all_graphs(module)[1:] if config is None}
     work.run(Graph(module, modes.present_state(), config is not None))
+    if recipe:
+        float8.apply(module, recipe, work.report)
     if config is None:
         regions.checkpoint_eagerly(module, written)
         compiled = module.forward

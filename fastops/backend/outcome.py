@@ -19,17 +19,22 @@ class Report:
     rewritten: list[Entry] = field(default_factory=list)
     left: list[Entry] = field(default_factory=list)  # calls for which fastops has a kernel
     on_pytorch: Counter[str] = field(default_factory=Counter)  # the other calls that compute something
+    float8: list[Entry] = field(default_factory=list)
+    not_float8: list[Entry] = field(default_factory=list)  # the other linear layers, under that option
 
     def extend(self, other: "Report") -> None:
         self.graphs += other.graphs
         self.rewritten += other.rewritten
         self.left += other.left
         self.on_pytorch += other.on_pytorch
+        self.float8 += other.float8
+        self.not_float8 += other.not_float8
 
     def __repr__(self) -> str:
         graphs = f"{self.graphs} graph{'s' * (self.graphs != 1)}"
         lines = [f"The fastops backend made {len(self.rewritten)} rewrites in {graphs}"]
-        for title, entries in (("Rewritten:", self.rewritten), ("Left:", self.left)):
+        sections = {"Rewritten:": self.rewritten, "Left:": self.left}
+        for title, entries in {**sections, "In FP8:": self.float8, "Not in FP8:": self.not_float8}.items():
             lines += [title, *_rows(entries)] if entries else []
         if self.on_pytorch:
             counts = ", ".join(f"{count} {name}" for name, count in self.on_pytorch.most_common())

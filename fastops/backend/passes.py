@@ -57,7 +57,7 @@ class Passes:
         for node in [node for node in graph.fx.nodes if name_of(node)[1] in rewrite.ops]:
             if node not in graph.states:
                 follow_modes(graph)
-            entry = Entry(rewrite.name, _place(node))
+            entry = Entry(rewrite.name, place_of(node))
             try:
                 if rewrite.rule(graph, node):
                     self.report.rewritten.append(entry)
@@ -66,12 +66,12 @@ class Passes:
                 self._note_left(entry.what, node, reason)
 
     def _note_left(self, what: str, node: Node, reason: Leave) -> None:
-        self.report.left.append(Entry(what, _place(node), str(reason)))
+        self.report.left.append(Entry(what, place_of(node), str(reason)))
         if not isinstance(reason, NoGain):
             self.missed.append(self.report.left[-1])
 
     def _apply(self, graph: Graph, rewrite: Rewrite, node: Node) -> None:
-        entry, had_reason = Entry(rewrite.name, _place(node)), node in graph.why_left
+        entry, had_reason = Entry(rewrite.name, place_of(node)), node in graph.why_left
         changed = attempt(graph, rewrite.rule, node, is_reported=True)
         if changed is not None:
             simplify(graph, changed)
@@ -115,7 +115,7 @@ def _region(graph: Graph, node: Node) -> Graph:
     return inner
 
 
-def _place(node: Node) -> str:
+def place_of(node: Node) -> str:
     """The module's name in the model, or else the line's."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path.startswith("L[")]
     if paths:

@@ -11,10 +11,12 @@ from torch import Tensor
 from fastops import functional as F
 from fastops import nn, toolchain
 from fastops.models.sampling import sample_next
+from fastops.nn import float8 as float8_layers
 from fastops.nn.fusable import is_plain, may_fuse
 from fastops.nn.transformer import NORMS, add_and_norm
 from fastops.ops.core.checks import check_choice, check_indices, complaint, shape_error
 from fastops.ops.core.gradients import adds_own_gradients
+from fastops.ops.core.recipes import checked_recipe
 from fastops.ops.rows.embedding import tied_embedding
 
 
@@ -56,7 +58,9 @@ class GPTConfig:
 
 
 class GPT(torch.nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
+    """`float8` is that of `fastops.patch`. It is no part of the configuration, since the weights are the same."""
+
+    def __init__(self, config: GPTConfig, *, float8: bool | str = False) -> None:
         super().__init__()
         self.config = config
         self.token_embedding = nn.Embedding(config.vocab_size, config.width)
@@ -81,6 +85,8 @@ class GPT(torch.nn.Module):
         self.positions: Tensor
         self.register_buffer("positions", torch.arange(config.context_length), persistent=False)
         self._initialise()
+        if recipe := checked_recipe("models.GPT", float8):
+            float8_layers.set_recipe(self, recipe, float8_layers.plan("models.GPT", self, lambda _: True))
         toolchain.expect("embedding", "norm", "gemm", "attention", "linear_loss", "loss", "copy")
         toolchain.expect(*(["rope"] if rotary else ["elementwise", "reduce"]), *(["dropout"] if config.dropout else []))
         toolchain.expect(*(["moe", "softmax", "elementwise", "reduce"] if config.experts else []))

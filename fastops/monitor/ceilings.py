@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from fastops.ops.core.torch_internals import allows_tf32
+from fastops.ops.core.torch_internals import allows_tf32, scaled_mm
 
 _COPY_BYTES = 256 << 20  # several times the largest L2 cache
 _TRIALS = 5
@@ -36,8 +36,13 @@ def flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
 
 @functools.cache
 def _product_rate(device: torch.device, dtype: torch.dtype, tf32: bool) -> float:
-    side = 16384 // dtype.itemsize
+    drawn = torch.bfloat16 if dtype == torch.float8_e4m3fn else dtype
+    side = 16384 // drawn.itemsize
     # Zeros would draw less power, and so run faster. A generator of its own leaves the run's random numbers alone.
-    a = torch.randn(side, side, dtype=dtype, device=device, generator=torch.Generator(device))
+    a = torch.randn(side, side, dtype=drawn, device=device, generator=torch.Generator(device))
+    if drawn != dtype:
+        a, one = a.to(dtype), torch.ones((), device=device)
+        multiply = functools.partial(scaled_mm, a, a.T, one, one, out_dtype=drawn, use_fast_accum=True)
+        return 2 * side**3 / _best_seconds(multiply, device)
     out = torch.empty_like(a)
     return 2 * side**3 / _best_seconds(lambda: torch.mm(a, a.T, out=out), device)

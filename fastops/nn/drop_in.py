@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from fastops import functional as F
-from fastops.nn.fusable import fusable, parameters_of
+from fastops.nn.fusable import fusable, parameters_of, recipe_for
 
 
 @fusable
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, *parameters_of(self))  # type: ignore[arg-type]
+        return F.linear(input, *parameters_of(self), float8=recipe_for(self))  # type: ignore[arg-type]
 
 
 @fusable

@@ -14,7 +14,7 @@ from fastops.nn.fusable import fusable, may_fuse, parameters_of
 from fastops.ops.core.checks import check_choice
 from fastops.ops.elementwise.activation import ACTIVATIONS, activation
 from fastops.ops.layers.mlp import Weights
-from fastops.ops.matrix.mlp import gated_mlp_with_biases
+from fastops.ops.matrix.mlp import gated_mlp_with_biases, mlp_of
 
 
 def activate(op: str, x: Tensor, name: str) -> Tensor:
@@ -40,7 +40,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         up, down = self.up, self.down
         if may_fuse(self, [(up, Linear), (down, Linear)]):
-            return F.mlp(x, up.weight, up.bias, down.weight, down.bias, activation=self.activation)
+            return mlp_of(x, Weights(None, parameters_of(up), parameters_of(down)), self.activation)
         return down(activate("nn.MLP", up(x), self.activation))
 
 

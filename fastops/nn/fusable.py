@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fastops.nn.fallback import PATCH, say_once
 from fastops.ops.core.dtypes import FLOAT_DTYPES
 from fastops.ops.core.layer import Parameters
+from fastops.ops.core.recipes import RECIPES
 from fastops.ops.core.torch_internals import TRACING_TENSORS, checkpointed_region, has_global_hooks
 
 # What a fused op takes a module for: a class of ours, the forward of a rule, or a key of KIND_TESTS.
@@ -25,6 +26,9 @@ PLAIN_TYPES = (nn.Parameter, Tensor, *TRACING_TENSORS)
 IDLE_HOOK_TESTS: list[Callable[[Any], bool]] = []
 # For kinds that need not be patched: why a module may not be taken for one.
 KIND_TESTS: dict[Kind, Callable[[Any], str | None]] = {}
+
+# In a linear layer that runs in FP8: its recipe.
+FLOAT8 = "_fastops_float8"
 
 ONE_BY_ONE = "calls its layers one by one"
 _GLOBAL_HOOK = "a global hook is to see it"
@@ -127,11 +131,18 @@ def may_fuse(owner: nn.Module, parts: Sequence[Part]) -> bool:
     return reason is None
 
 
+def recipe_for(layer: Any) -> str | None:
+    """Its FP8 recipe, except in inference, whose few tokens would not repay casting the weight."""
+    recipe = layer.__dict__.get(FLOAT8)
+    return recipe if recipe and (layer.training or torch.is_grad_enabled()) else None
+
+
 def parameters_of(module: Any) -> Parameters:
     """Its weight and its bias, if it has one. Attributes take ten times as long as the table that holds them."""
-    held = module._parameters
+    held, recipe = module._parameters, recipe_for(module) if FLOAT8 in module.__dict__ else None
+    pair = RECIPES[recipe] if recipe else Parameters
     if "weight" in held and "bias" in held:
-        return Parameters(held["weight"], held["bias"])
+        return pair(held["weight"], held["bias"])
     if "weight" in held and "bias" not in module.__dict__ and not module._buffers:
-        return Parameters(held["weight"], None)
-    return Parameters(module.weight, getattr(module, "bias", None))
+        return pair(held["weight"], None)
+    return pair(module.weight, getattr(module, "bias", None))

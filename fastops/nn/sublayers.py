@@ -12,9 +12,11 @@ from fastops.ops.attention.arguments import flash_options
 from fastops.ops.blocks.transformer_block import Options, Weights, transformer_block
 from fastops.ops.core.dtypes import matmul_dtype
 from fastops.ops.core.layer import Parameters
+from fastops.ops.core.recipes import recipe_of
 from fastops.ops.layers import attention as attention_layer
 from fastops.ops.layers import mlp as mlp_layer
 from fastops.ops.layers.linear_rope import Rope
+from fastops.ops.matrix.mlp import mlp_of
 
 
 class Attention(NamedTuple):
@@ -48,8 +50,9 @@ def feed_forward(x: Tensor, layers: FeedForward) -> Tensor:
     up: Any = layers.up
     down: Any = layers.down
     if not layers.dropout:
-        return F.mlp(x, *up, *down, activation=layers.activation)
-    return F.linear(F.dropout(F.linear(x, *up, activation=layers.activation), layers.dropout), *down)
+        return mlp_of(x, mlp_layer.Weights(None, up, down), layers.activation)
+    hidden = F.linear(x, *up, activation=layers.activation, float8=recipe_of(up))
+    return F.linear(F.dropout(hidden, layers.dropout), *down, float8=recipe_of(down))
 
 
 def pre_norm_block(x: Tensor, first: Branch, attention: Attention, second: Branch, mlp: FeedForward) -> Tensor | None:

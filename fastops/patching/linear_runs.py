@@ -10,6 +10,9 @@ from fastops import functional as F
 from fastops import nn
 from fastops.nn.fusable import is_plain, may_fuse, parameters_of
 from fastops.ops.core.dtypes import matmul_dtype
+from fastops.ops.core.recipes import recipe_of
+from fastops.ops.layers.mlp import Weights
+from fastops.ops.matrix.mlp import mlp_of
 from fastops.patching.layers import STOCK_ACTIVATIONS, activation_name, activation_part, kind_of
 
 
@@ -35,6 +38,5 @@ def run_linears(owner: torch.nn.Module, layers: Sequence[Any], x: Any) -> tuple[
         return None
     first: Any = parameters_of(up)
     if kind_of(down) is nn.Linear and may_fuse(owner, [(down, nn.Linear)]) and _takes(down, len(first.weight), dtype):
-        second: Any = parameters_of(down)
-        return F.mlp(x, *first, *second, activation=activation), 3
-    return F.linear(x, *first, activation=activation), 2
+        return mlp_of(x, Weights(None, first, parameters_of(down)), activation), 3
+    return F.linear(x, *first, activation=activation, float8=recipe_of(first)), 2

@@ -12,6 +12,8 @@ class Report:
     left: dict[str, str] = field(default_factory=dict)  # the reason for each
     _classes: dict[str, str] = field(default_factory=dict)
     on_pytorch: dict[str, str] = field(default_factory=dict)  # what each computes between the layers that it calls
+    float8: dict[str, str] = field(default_factory=dict)  # the recipe of each
+    not_float8: dict[str, str] = field(default_factory=dict)  # why each of the others with a matrix is not
 
     def __repr__(self) -> str:
         whole = self.replaced.keys() - self.on_pytorch.keys()
@@ -22,6 +24,8 @@ class Report:
             "Replaced": {name: family for name, family in self.replaced.items() if name in whole},
             "Left": self.left,
             "Own work stays on PyTorch": self.on_pytorch,
+            "In FP8": self.float8,
+            "Not in FP8": self.not_float8,
         }
         for title, outcomes in sections.items():
             if outcomes:

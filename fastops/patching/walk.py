@@ -5,10 +5,13 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from fastops.nn import float8 as float8_layers
 from fastops.nn.fusable import unusual_weights
 from fastops.ops.core.checks import check_choice, complaint
+from fastops.ops.core.recipes import checked_recipe
 from fastops.patching import cards, hub_kernels, swap
 from fastops.patching.catalog import rule_for, why_no_rule
+from fastops.patching.float8 import plan_float8
 from fastops.patching.gate import FALLS_BACK, Gate, gate_for
 from fastops.patching.kernels import expect_kernels
 from fastops.patching.own_work import own_work
@@ -46,15 +49,19 @@ def _obstacle(module: nn.Module, gate: Gate, is_sharded: bool) -> str | None:
     )
 
 
-def patch(model: nn.Module, *, skip: Iterable[str] = (), strict: bool = False) -> Report:
+def patch(
+    model: nn.Module, *, skip: Iterable[str] = (), strict: bool = False, float8: bool | str | None = None
+) -> Report:
     """Moves the modules of this one model onto our kernels, in place, and reports what was replaced and what was left.
 
     Args:
         skip: families of rules to switch off, such as "attention" or "loss".
         strict: raises PatchError, and changes nothing, if a module that was not skipped would be left.
+        float8: True, "tensorwise" or "rowwise" trains the large linear layers in FP8. False switches that off, and
+            None keeps it as it is.
     """
     check_model("patch", model)
-    skip = checked_families("patch", skip)
+    skip, recipe = checked_families("patch", skip), checked_recipe("patch", float8)
 
     report, changes, unwanted, sharded = Report(), [], {}, _managed_by_fsdp(model)
     for name, module in model.named_modules():
@@ -80,6 +87,8 @@ def patch(model: nn.Module, *, skip: Iterable[str] = (), strict: bool = False) -
 
     if strict and unwanted:
         raise PatchError("\n".join(["fastops.patch: strict is set, and these would be left:", *report._rows(unwanted)]))
+    if float8 is not None:
+        float8_layers.set_recipe(model, recipe, plan_float8(model, report, recipe) if recipe else {})
     said: set[str] = set()
     for module, gate in changes:
         swap.install(module, gate, said)
@@ -105,6 +114,7 @@ def _note_work_on_pytorch(model: nn.Module, report: Report, sharded: set[nn.Modu
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. The weights stay as training has left them."""
     check_model("unpatch", model)
+    float8_layers.set_recipe(model, None, {})
     for module in model.modules():
         swap.undo_first_release(module, model)
         hub_kernels.release(module)

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -140,6 +141,25 @@ def check_patched_llama(mesh, device):
         assert "FastopsNormedMlp" in ops_called(loss.backward), "a sharded layer was not fused and computed again"
 
 
+def check_float8(mesh, device):
+    """Each rank scales its own batch, so the whole model takes those batches in turn."""
+    stock, count = tiny_model("llama", device), dist.get_world_size()
+    batches = tokens(device, batch=2 * count).chunk(count)
+    mine = batches[dist.get_rank()]
+    for recipe in ("tensorwise", "rowwise"):
+        with mock.patch("fastops.nn.float8.LEAST_SIZE", 8):
+            whole, replica, shards = [patched_copy(stock, float8=recipe) for _ in range(3)]
+            for model in (shards, late := copy.deepcopy(stock)):
+                for unit in (*model.model.layers, model):
+                    fully_shard(unit, mesh=mesh)
+            assert len(fastops.patch(late, float8=recipe).float8) == 14
+        for batch in batches:
+            (whole(batch, labels=batch).loss / count).backward()
+        for model in (shards, late, torch.nn.parallel.DistributedDataParallel(replica)):
+            assert "fastops::float8_linear" in ops_called(model(mine, labels=mine).loss.backward)
+            assert_parts_agree([p.grad for p in model.parameters()], [p.grad for p in whole.parameters()])
+
+
 def check_backend(mesh, device):
     """DDP hands the backend a graph for each bucket, and FSDP2 one for each layer."""
     stock = tiny_model("llama", device, use_cache=False, intermediate_size=4096, initializer_range=0.05)
@@ -170,6 +190,8 @@ def main():
         check_refusals(mesh)
         check_flat_shards(device)
     check_patched_llama(mesh, device)
+    if device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 9):
+        check_float8(mesh, device)
     check_backend(mesh, device)
     dist.barrier()
     dist.destroy_process_group()

@@ -33,6 +33,16 @@ def test_trains_on_the_built_in_text(device, monkeypatch, capsys, more):
     assert re.search(r"tokens per second: [\d,]+\nsample:\n.{300}", output, re.DOTALL)
 
 
+@pytest.mark.float8
+def test_the_float8_flag(device, monkeypatch, capsys, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    text = ("--data", tmp_path / "text", "--encoding", "utf-8")
+    run_example(monkeypatch, gpt_lm, "--steps", 3, "--device", device, *text, "--float8")
+    output = capsys.readouterr().out
+    assert re.search(r"^(8|24) layers are in FP8, and 3 are not", output, re.MULTILINE)
+    assert math.isfinite(float(re.search(r"validation loss: (\S+)", output)[1]))
+
+
 def test_a_run_with_muon_resumes_only_with_muon(monkeypatch, tmp_path):
     (tmp_path / "text").write_text(TEXT, encoding="utf-8")
     common = ("--device", "cpu", "--data", tmp_path / "text", "--encoding", "utf-8", "--run-dir", tmp_path / "run")

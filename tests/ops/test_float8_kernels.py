@@ -9,6 +9,8 @@ from fastops.ops.rows.norm_kernels import layer_norm_forward, rms_norm_forward
 from tests.ops.comparison import as_tuple, off_by_one, padded_rows, reversed_strides
 from tests.ops.float8_reference import RECIPES, assert_same_product, distance, rounded
 
+pytestmark = pytest.mark.float8
+
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 # The path, and the plan.
 PLANS = [("sm90", plan) for plan in ("wide,1,1", "wide,1,2", "wide,2,2", "ping_pong,1,1", "ping_pong,1,2", "")]
@@ -137,6 +139,8 @@ def each_product(m, n, k, recipe, dtype, device, rank=0):
 
 def call_every_op(device, m=136, n=128, k=264):
     """Between them, the calls launch every kernel of the path and the plan. Gives their results."""
+    if device != "cpu" and torch.cuda.get_device_capability() < (8, 9):
+        return []
     x, results = uneven(m, k, device), []
     for recipe in RECIPES:
         rows, columns, sums = quantize(x, recipe == "rowwise", None, True, True, torch.float32)

@@ -88,7 +88,9 @@ def first_calls(backend_name, device):
     return {"copy_into": (torch.zeros(3, 5, device=device), torch.randn(5, device=device)), **calls}
 
 
-@pytest.mark.parametrize("name", sorted(OPERATORS))
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.float8] * ("float8" in name)) for name in sorted(OPERATORS)]
+)
 @pytest.mark.slow
 def test_opcheck(backend, name, monkeypatch):
     if name.startswith("float8"):  # The check of the schema compares inputs by allclose, which takes no FP8.

@@ -158,8 +158,7 @@ def lora(device):
 
 
 def float8(device):
-    if device == "cpu" or torch.cuda.get_device_capability() >= (8, 9):
-        read(test_float8_kernels.call_every_op(device))
+    read(test_float8_kernels.call_every_op(device))
 
 
 def fused_function(device):

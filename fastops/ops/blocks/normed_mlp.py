@@ -59,4 +59,4 @@ def backward(saved: Saved, grad: Tensor) -> Gradients:
     return Gradients(normed.input, None, Weights(normed.weights, *layers))
 
 
-normed_mlp = Layer("normed_mlp", forward, backward)
+normed_mlp = Layer("normed_mlp", forward, backward, has_float8=True)

@@ -61,4 +61,4 @@ def backward(saved: Saved, grad: MaybeTensor, grad_alias: MaybeTensor = None) ->
     return Gradients(normed.input, None, Weights(normed.weights, *layers))
 
 
-normed_qkv = Layer("normed_qkv", forward, backward)
+normed_qkv = Layer("normed_qkv", forward, backward, has_float8=True)

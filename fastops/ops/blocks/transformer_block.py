@@ -109,4 +109,4 @@ def backward(saved: Saved, grad_stream: MaybeTensor, grad: MaybeTensor, grad_sum
     return Gradients(first.input, first.update, weights)
 
 
-transformer_block = Layer("transformer_block", forward, backward)
+transformer_block = Layer("transformer_block", forward, backward, has_float8=True)

@@ -20,6 +20,7 @@ from torch.compiler import is_compiling
 from fastops.ops.core.copy import cast_op, to_dtype
 from fastops.ops.core.dtypes import MaybeDType, MaybeTensor
 from fastops.ops.core.gradients import trained_dtype
+from fastops.ops.core.recipes import RECIPES, in_recipe, recipe_of
 from fastops.ops.core.registry import Operator, autograd_node, library
 from fastops.ops.core.saved import Unsaved, restore_tensors, take_tensors
 from fastops.ops.core.signature import Argument, flattened
@@ -44,6 +45,7 @@ class Parameters(NamedTuple):
 
 
 FROZEN = Parameters(None, None)
+_PAIRS = (Parameters, *RECIPES.values())
 
 
 class Adapted(NamedTuple):
@@ -56,6 +58,7 @@ class Adapted(NamedTuple):
     scale: float = 1.0
     seed: MaybeTensor = None  # of the adapter's dropout, if it has any
     p: float = 0.0
+    float8: str | None = None  # the recipe of the base layer
 
 
 class NoParameters(NamedTuple):
@@ -81,20 +84,21 @@ def wanted_after(wanted: Wanted | None, layer: Parameters | None, dtype: torch.d
 
 
 def _leaves(weights: Any) -> Sequence[MaybeTensor]:
-    if type(weights) is Parameters:
+    if type(weights) in _PAIRS:
         return weights
     return [tensor for pair in weights for tensor in ((None, None) if pair is None else pair)]
 
 
 def _adapted_leaves(weights: Any) -> Sequence[MaybeTensor]:
     """Four for each layer, since the gradients of one with an adapter may be FROZEN."""
-    layers = [weights] if type(weights) in (Parameters, Adapted) else weights
+    layers = [weights] if type(weights) in (*_PAIRS, Adapted) else weights
     return [tensor for layer in layers for tensor in (*(layer or ()), None, None, None, None)[:4]]
 
 
 def flat_arguments(x: Tensor, addend: MaybeTensor, weights: Any, options: Any) -> tuple[Any, ...]:
     """As a layer's op takes them."""
-    return x, addend, *_leaves(weights), *flattened(options)
+    recipes = [recipe_of(layer) or "" for layer in ([weights] if type(weights) in _PAIRS else weights)]
+    return x, addend, *_leaves(weights), *flattened(options), *([",".join(recipes)] if any(recipes) else [])
 
 
 class Node:
@@ -216,15 +220,18 @@ class Layer(Node):
     """A pair that is also the op `fastops::<name>`, whose schema comes from the annotations of its forward.
 
     torch.export and torch.jit.trace keep the op. For training, torch.compile traces through it to the kernels of both
-    passes.
+    passes. With `has_float8` the op's last argument names each layer's recipe, with commas between.
     """
 
-    def __init__(self, name: str, forward: Function, backward: Function, **options: Any) -> None:
+    def __init__(
+        self, name: str, forward: Function, backward: Function, *, has_float8: bool = False, **options: Any
+    ) -> None:
         super().__init__(name, forward, backward, **options)
         *hints, _, (_, result) = get_type_hints(forward).items()
         self._arguments = [Argument(hint, name if place < 2 else "") for place, (name, hint) in enumerate(hints)]
         self._has_one_output = result.__args__[0] is Tensor
         schema = ", ".join([entry for argument in self._arguments for entry in argument.schema()])
+        schema += ", str? float8=None" * has_float8
         signature = f"({schema}) -> {'Tensor' if self._has_one_output else 'Tensor[]'}"
         self.operator = Operator(name, self._infer, signature, None)
         self.operator.outputs(self._infer)
@@ -240,7 +247,11 @@ class Layer(Node):
 
     def _nested(self, flat: tuple[Any, ...]) -> list[Any]:
         values = iter(flat)
-        return [argument.read(values) for argument in self._arguments]
+        x, addend, weights, options = [argument.read(values) for argument in self._arguments]
+        if recipes := next(values, None):
+            layers = map(in_recipe, [weights] if type(weights) is Parameters else weights, recipes.split(","))
+            weights = next(layers) if type(weights) is Parameters else weights._make(layers)
+        return [x, addend, weights, options]
 
     def _infer(self, *flat: Any) -> Any:
         with torch.no_grad():

@@ -34,9 +34,10 @@ def checked_recipe(op: str, float8: Any, argument: str = "float8") -> str | None
 
 
 def recipe_of(layer: Any) -> str | None:
-    return _NAMES.get(type(layer))
+    """For a pair, for one with an adapter, or for None."""
+    return _NAMES.get(type(layer)) if layer is None or len(layer) == 2 else layer.float8
 
 
 def in_recipe(layer: Any, recipe: str | None) -> Any:
     """For a pair."""
-    return layer if recipe is None or layer is None else RECIPES[recipe](layer[0], layer[1])
+    return RECIPES[recipe](layer[0], layer[1]) if recipe and layer else layer

@@ -45,6 +45,7 @@ dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 is_under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled  # A process can have only one profiler.
 adaptive_avg_pool2d_backward: Callable[..., torch.Tensor] = torch.ops.aten._adaptive_avg_pool2d_backward
+scaled_mm: Callable[..., torch.Tensor] = torch._scaled_mm
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 # In a backward pass: whether it retains the graph, and whether it accumulates into every leaf, as `backward()` does.
 retains_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph

@@ -207,4 +207,4 @@ def _forward(
     return forward(x, residual, prepare(parameters, x.dtype), options.dtype, wanted)
 
 
-linear = Layer("linear", _forward, backward)
+linear = Layer("linear", _forward, backward, has_float8=True)

@@ -40,4 +40,4 @@ def backward(saved: Saved, grad: Tensor) -> linear.Gradients:
     return linear.backward(linear.with_input(saved.linear, saved.input), mul_op(grad, saved.derivative))
 
 
-linear_activation = Layer("linear_activation", forward, backward)
+linear_activation = Layer("linear_activation", forward, backward, has_float8=True)

@@ -63,4 +63,4 @@ def _forward(
     return forward(x, prepare(parameters, x.dtype), rope, wanted)
 
 
-linear_rope = Layer("linear_rope", _forward, backward)
+linear_rope = Layer("linear_rope", _forward, backward, has_float8=True)

@@ -109,4 +109,5 @@ def _forward(
     return forward(x, residual, prepare_all(weights, x.dtype), options, wanted)
 
 
-mlp, gated_mlp = Layer("mlp", _forward, backward), Layer("gated_mlp", _forward, backward)
+mlp = Layer("mlp", _forward, backward, has_float8=True)
+gated_mlp = Layer("gated_mlp", _forward, backward, has_float8=True)

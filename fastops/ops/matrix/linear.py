@@ -18,6 +18,7 @@ from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import MaybeDType, MaybeTensor, accumulator, matmul_dtype
 from fastops.ops.core.layer import Parameters
 from fastops.ops.core.memo import by_signature
+from fastops.ops.core.recipes import checked_recipe, in_recipe
 from fastops.ops.elementwise.activation import ACTIVATIONS
 from fastops.ops.elementwise.activation import activation as activate
 from fastops.ops.elementwise.arithmetic import add
@@ -72,17 +73,20 @@ def linear(
     activation: str | None = None,
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    float8: bool | str | None = False,
 ) -> Tensor:
     """As `torch.nn.functional.linear`; with the options, `activation(input @ weight.T + bias) + residual`.
 
     `activation` is "relu", "relu2", "gelu", "gelu_tanh" or "silu". `out_dtype=torch.float32` returns the result of
-    half-precision operands unrounded.
+    half-precision operands unrounded. `float8` is True, "tensorwise" or "rowwise" to run all three products in FP8.
     """
     x_dtype, dtype, has_usual_shapes = _check(input, weight, bias, activation, residual, out_dtype)
     is_vector = not has_usual_shapes and weight.dim() == 1
     if not has_usual_shapes:
         weight, bias, residual = _with_usual_shapes(weight, bias, residual)
     parameters, options = Parameters(weight, bias), plain_layer.Options(dtype)
+    if float8 not in (None, False):
+        parameters = in_recipe(parameters, checked_recipe("linear", float8))
     if activation is None:
         addend = None if residual is None else to_dtype(residual, dtype)
         y = plain_layer.linear(input, addend, parameters, options, x_dtype)

@@ -10,6 +10,7 @@ from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import MaybeTensor, matmul_dtype
 from fastops.ops.core.layer import Layer, Parameters
 from fastops.ops.core.memo import by_signature
+from fastops.ops.core.recipes import checked_recipe, in_recipe
 from fastops.ops.elementwise.activation import ACTIVATIONS
 from fastops.ops.layers import mlp as layer
 from fastops.ops.matrix.linear import output_dtype
@@ -43,6 +44,11 @@ def _run(node: Layer, x: Tensor, residual: MaybeTensor, weights: Any, activation
     return node(x, residual, weights, layer.Options(activation, dtype), x_dtype)
 
 
+def _weights(op: str, float8: Any, *layers: Parameters | None) -> layer.Weights:
+    recipe = None if float8 is False else checked_recipe(op, float8)
+    return layer.Weights(*[in_recipe(each, recipe) for each in layers] if recipe else layers)  # type: ignore[arg-type]
+
+
 def mlp(
     x: Tensor,
     w1: Tensor,
@@ -52,18 +58,31 @@ def mlp(
     *,
     activation: str = "gelu_tanh",
     residual: MaybeTensor = None,
+    float8: bool | str | None = False,
 ) -> Tensor:
     """`linear(activation(linear(x, w1, b1)), w2, b2) + residual`."""
-    return _run(layer.mlp, x, residual, layer.Weights(None, Parameters(w1, b1), Parameters(w2, b2)), activation)
+    return mlp_of(x, _weights("mlp", float8, None, Parameters(w1, b1), Parameters(w2, b2)), activation, residual)
 
 
 def gated_mlp(
-    x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *, activation: str = "silu", residual: MaybeTensor = None
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    *,
+    activation: str = "silu",
+    residual: MaybeTensor = None,
+    float8: bool | str | None = False,
 ) -> Tensor:
     """`linear(activation(linear(x, w_gate)) * linear(x, w_up), w_down) + residual`."""
-    weights = layer.Weights(Parameters(w_gate), Parameters(w_up), Parameters(w_down))
+    weights = _weights("gated_mlp", float8, Parameters(w_gate), Parameters(w_up), Parameters(w_down))
     return gated_mlp_with_biases(x, weights, activation, residual)
 
 
 def gated_mlp_with_biases(x: Tensor, weights: Any, activation: str, residual: MaybeTensor = None) -> Tensor:
     return _run(layer.gated_mlp, x, residual, weights, activation)
+
+
+def mlp_of(x: Tensor, weights: Any, activation: str, residual: MaybeTensor = None) -> Tensor:
+    """Gated or not, on layers that may each have a recipe."""
+    return _run(layer.mlp if weights.gate is None else layer.gated_mlp, x, residual, weights, activation)

@@ -12,6 +12,7 @@ from torch import nn
 from fastops.nn.fusable import KIND_TESTS, own_hook, unusual_weights
 from fastops.ops.core.layer import Adapted, Parameters
 from fastops.ops.core.random import draw_seed
+from fastops.ops.core.recipes import recipe_of
 from fastops.patching import swap
 from fastops.patching.rule import qualified_name
 from fastops.patching.stock import Stock
@@ -109,7 +110,8 @@ def with_adapter(layer: Any, base: Parameters) -> Parameters | Adapted:
         return base
     a, b, dropout = _pieces(layer, names[0])
     a, b, rate = a._parameters["weight"], b._parameters["weight"], dropout.training * dropout.__dict__.get("p", 0.0)
-    return Adapted(*base, a, b, float(layer.scaling[names[0]]), draw_seed(a.device) if rate else None, rate)
+    seed = draw_seed(a.device) if rate else None
+    return Adapted(*base, a, b, float(layer.scaling[names[0]]), seed, rate, recipe_of(base))
 
 
 def active_copy(layer: Any) -> Any:

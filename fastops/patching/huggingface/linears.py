@@ -7,12 +7,13 @@ from torch import Tensor
 
 from fastops import functional as F
 from fastops import nn
-from fastops.nn.fusable import Part, parameters_of, why_not_fused
+from fastops.nn.fusable import Part, parameters_of, recipe_for, why_not_fused
 from fastops.ops.core.checks import check_floats, check_layer, check_shape, shape_error
 from fastops.ops.core.copy import to_dtype
 from fastops.ops.core.dtypes import MaybeTensor, matmul_dtype
-from fastops.ops.core.layer import Adapted, Parameters
+from fastops.ops.core.layer import Adapted
 from fastops.ops.core.memo import by_signature
+from fastops.ops.core.recipes import recipe_of
 from fastops.ops.layers import linear as plain_layer
 from fastops.ops.layers import linear_activation
 from fastops.ops.matrix.linear import output_dtype
@@ -26,7 +27,7 @@ def child(module: Any, name: str) -> Any:
 
 
 def transposed_linear(self: Any, x: Tensor) -> Tensor:
-    return F.linear(x, self.weight.t(), self.bias)
+    return F.linear(x, self.weight.t(), self.bias, float8=recipe_for(self))
 
 
 def _base_part(layer: Any) -> Part:
@@ -46,7 +47,7 @@ def weights_of(layer: Any) -> Any:
     if adapters.is_lora(layer):
         return adapters.with_adapter(layer, weights_of(adapters.base_of(layer)))
     weights: Any = parameters_of(layer)
-    return Parameters(weights.weight.t(), weights.bias) if "nf" in layer.__dict__ else weights
+    return type(weights)(weights.weight.t(), weights.bias) if "nf" in layer.__dict__ else weights
 
 
 def halves_of(weights: Any) -> list[Any]:
@@ -54,7 +55,7 @@ def halves_of(weights: Any) -> list[Any]:
     weight, bias = weights.weight.chunk(2), (None, None) if weights.bias is None else weights.bias.chunk(2)
     if type(weights) is Adapted:
         return [weights._replace(weight=weight[i], bias=bias[i], b=b) for i, b in enumerate(weights.b.chunk(2))]
-    return [Parameters(weight[i], bias[i]) for i in (0, 1)]
+    return [type(weights)(weight[i], bias[i]) for i in (0, 1)]
 
 
 @by_signature
@@ -87,7 +88,7 @@ def product_dtype(x: Tensor, *layers: Any) -> torch.dtype:
 
 def linear(x: Tensor, weights: Any, *, residual: MaybeTensor = None, activation: str | None = None) -> Tensor:
     if type(weights) is not Adapted:
-        return F.linear(x, *weights, residual=residual, activation=activation)
+        return F.linear(x, *weights, residual=residual, activation=activation, float8=recipe_of(weights))
     x_dtype = product_dtype(x, weights)
     if activation:
         options = linear_activation.Options(activation)
