@@ -12,7 +12,7 @@ def rounded(x, recipe):
         return x
     amax = x.abs().amax(1, keepdim=True) if recipe == "rowwise" else x.abs().max()
     mantissa, exponent = torch.frexp(amax / 448)
-    scale = 2.0 ** (exponent - (mantissa == 0.5).int()).double()
+    scale = (2.0 ** (exponent - (mantissa == 0.5).int()).double().cpu()).to(x.device)  # CUDA's power is not exact.
     return (x / scale).float().to(torch.float8_e4m3fn).double() * scale
 
 
