@@ -11,7 +11,8 @@ import json
 import sys
 
 from fastops.patching import catalog
-from fastops.patching.proof import KNOWN_CODE
+from fastops.patching.diffusers_attention import PROCESSOR
+from fastops.patching.proof import KNOWN_CODE, Proof
 from fastops.patching.stock import Stock
 
 
@@ -30,11 +31,13 @@ def installed_code():
     decorators = {name: rule.decorators for name, rule in catalog.BUILT_IN.items()}
     if importlib.util.find_spec("transformers"):
         from transformers.models.gemma3.modeling_gemma3 import Gemma3TextScaledWordEmbedding
+        from transformers.models.t5.modeling_t5 import T5DenseActDense, T5DenseGatedActDense
 
-        from fastops.patching.huggingface import RULES, SCALED_EMBEDDING, adapters, carriers, internals
+        from fastops.patching.huggingface import RULES, adapters, carriers, internals, rule_for
 
-        embedding = Stock(Gemma3TextScaledWordEmbedding, ())
-        yield SCALED_EMBEDDING.known_as, embedding.proof, embedding.core
+        for cls in (Gemma3TextScaledWordEmbedding, T5DenseActDense, T5DenseGatedActDense):
+            stock = Stock(cls, ())
+            yield rule_for(cls).known_as, stock.proof, stock.core
         decorators |= {name: rule.decorators for name, rule in RULES.items()} | {adapters.MODULES_TO_SAVE: ()}
         decorators |= dict.fromkeys(carriers.KNOWN_BY_FINGERPRINT, internals.DECORATORS)
     if importlib.util.find_spec("trl"):
@@ -44,6 +47,8 @@ def installed_code():
             function = getattr(importlib.import_module(home), name)
             function = getattr(function, "stock", function)
             yield from [(key, proof, function.forward) for key, proof in trl_head.proofs_of(function).items()]
+    for name, cls in _classes([PROCESSOR]):
+        yield name, Proof(cls.__call__), cls.__call__
     for name, cls in _classes(sorted(decorators)):
         stock = Stock(cls, decorators[name])
         yield name, stock.proof, stock.core

@@ -115,6 +115,13 @@ void require_thin(const Call& call, const Tensor& thin, const Tensor& wide, int 
                "operands of matching sizes and dtypes");
 }
 
+// Every dimension but the last, as rows.
+Tensor as_matrix(Call& call, const Tensor& tensor) {
+  if (tensor.dim() == 2) return tensor;
+  const auto [rows, cols] = call.as_rows(tensor);
+  return view_of(tensor.is_contiguous() ? tensor : call.copy_of(tensor), {rows, cols}, {cols, 1});
+}
+
 Region new_gradient(const Call& call, Tensors& results, const Tensor& like) {
   return all_of(call, results.emplace_back(call.empty(like.sizes(), dtype_of(like))));
 }
@@ -124,6 +131,9 @@ Tensors lora_backward(Tensor grad, MaybeTensor packed_b, MaybeTensor low, Tensor
   Call call("lora_backward", grad);
   require_one_each(call, {b.size(), scales.size(), first_rows.size(), first_ranks.size()});
   call.require(packed_b || low, "packed_b or low");
+  Shape shape = shape_of(grad);
+  grad = as_matrix(call, grad);
+  if (low) low = as_matrix(call, *low);
   const int64_t rows = all_of(call, grad).rows, ranks = all_of(call, packed_b ? *packed_b : *low).cols;
   if (packed_b) require_thin(call, *packed_b, grad, 1, ranks);
   if (low) require_thin(call, *low, grad, 0, ranks);
@@ -140,17 +150,19 @@ Tensors lora_backward(Tensor grad, MaybeTensor packed_b, MaybeTensor low, Tensor
   Tensors results;
   results.reserve(b.size() + 1);
   Placements placements;
-  if (packed_b) results.push_back(call.empty({rows, ranks}, dtype_of(grad)));
+  shape.back() = ranks;
+  const MaybeTensor grad_low =
+      packed_b ? MaybeTensor(as_matrix(call, results.emplace_back(call.empty(shape, dtype_of(grad))))) : std::nullopt;
   if (suits_thin_kernel(call, grad, ranks, spans)) {
     const ThinPass pass(call, grad, packed_b, low, spans, false);
     for (size_t i = 0; packed_b && i < b.size(); ++i) {  // Between them, they also write all the zeros.
       const int64_t begin = i ? first_ranks[i] : 0, end = i + 1 < b.size() ? first_ranks[i + 1] : ranks;
-      placements.push_back(pass.row_sums(call, i, {results[0], 0, begin, rows, end - begin}, first_ranks[i] - begin));
+      placements.push_back(pass.row_sums(call, i, {*grad_low, 0, begin, rows, end - begin}, first_ranks[i] - begin));
     }
     for (size_t i = 0; low && i < b.size(); ++i)
       placements.push_back(pass.col_sums(call, i, new_gradient(call, results, b[i]), 0, scales[i]));
   } else {
-    if (packed_b) gemm_into(results[0], grad, *packed_b, allow_tf32);
+    if (packed_b) gemm_into(*grad_low, grad, *packed_b, allow_tf32);
     const MaybeTensor total = low ? MaybeTensor(wgrad(call, grad, *low, allow_tf32)) : std::nullopt;
     for (size_t i = 0; low && i < b.size(); ++i) {
       const Region out = new_gradient(call, results, b[i]);
@@ -165,6 +177,7 @@ Tensors lora_backward(Tensor grad, MaybeTensor packed_b, MaybeTensor low, Tensor
 Tensors lora_wgrad(Tensor x, Tensor grad_low, Tensors a, Integers first_ranks, bool allow_tf32) {
   Call call("lora_wgrad", x);
   require_one_each(call, {a.size(), first_ranks.size()});
+  x = as_matrix(call, x), grad_low = as_matrix(call, grad_low);
   const int64_t cols = all_of(call, x).cols, ranks = all_of(call, grad_low).cols;
   require_thin(call, grad_low, x, 0, ranks);
   // The adapters share their columns, so together they are one band.

@@ -10,6 +10,7 @@ from torch import nn
 from fastops.ops.core.checks import complaint
 from fastops.patching import (
     cnn,
+    diffusers_attention,
     diffusers_layers,
     layers,
     norm_act,
@@ -23,10 +24,9 @@ from fastops.patching.rule import CHECKPOINTING, Forward, Obstacle, Rule, qualif
 
 _F = TypeVar("_F", bound=Forward)
 
+_HOMES = (layers, cnn, norm_act, squeeze_excite, transformer, timm_layers, timm_cnns)
 BUILT_IN = {
-    name: rule
-    for home in (layers, cnn, norm_act, squeeze_excite, transformer, timm_layers, timm_cnns, diffusers_layers)
-    for name, rule in home.RULES.items()
+    name: rule for home in (*_HOMES, diffusers_layers, diffusers_attention) for name, rule in home.RULES.items()
 }
 _registered: dict[type, Rule] = {}
 

@@ -20,7 +20,7 @@ def is_activated_linear(first: Any, second: Any) -> bool:
     return isinstance(first, torch.nn.Linear) and isinstance(second, STOCK_ACTIVATIONS)
 
 
-def _takes(layer: Any, width: int, dtype: torch.dtype) -> bool:
+def takes(layer: Any, width: int, dtype: torch.dtype) -> bool:
     """Otherwise it is called, to broadcast or to raise as it always has."""
     weight, bias = parameters_of(layer)
     if weight is None or weight.dim() != 2 or weight.shape[1] != width or matmul_dtype(weight) != dtype:
@@ -34,9 +34,9 @@ def run_linears(owner: torch.nn.Module, layers: Sequence[Any], x: Any) -> tuple[
     if kind_of(up) is not nn.Linear or not (activation := activation_name(act)) or not (is_plain(x) and x.dim()):
         return None
     dtype = matmul_dtype(x)
-    if not (may_fuse(owner, [(up, nn.Linear), activation_part(act)]) and _takes(up, x.shape[-1], dtype)):
+    if not (may_fuse(owner, [(up, nn.Linear), activation_part(act)]) and takes(up, x.shape[-1], dtype)):
         return None
     first: Any = parameters_of(up)
-    if kind_of(down) is nn.Linear and may_fuse(owner, [(down, nn.Linear)]) and _takes(down, len(first.weight), dtype):
+    if kind_of(down) is nn.Linear and may_fuse(owner, [(down, nn.Linear)]) and takes(down, len(first.weight), dtype):
         return mlp_of(x, Weights(None, first, parameters_of(down)), activation), 3
     return F.linear(x, *first, activation=activation, float8=recipe_of(first)), 2

@@ -18,6 +18,7 @@ from tests.ops.comparison import gradients, upstream_for
 from tests.ops.test_float8_kernels import call_every_op
 from tests.patching.comparison import patched_copy
 from tests.patching.language_models import tiny_model
+from tests.patching.test_image_blocks import block_and_arguments
 
 
 def snapshot(x):
@@ -72,6 +73,9 @@ def first_calls(backend_name, device):
         for _ in range(2):
             with torch.autocast(device, torch.bfloat16):
                 gpt(tokens, tokens).backward()
+        for name in ("convnext", "excitation", "diffusers, with a shortcut"):
+            block, arguments = block_and_arguments(name, device, torch.float32)
+            patched_copy(block)(*arguments)
         fastops.nn.MoE(8, 8, 3).to(device)(torch.randn(5, 8, device=device)).sum().backward()
         llama = patched_copy(tiny_model("llama", device))
         llama(tokens)

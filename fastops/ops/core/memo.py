@@ -11,12 +11,14 @@ from torch.compiler import is_compiling
 
 from fastops.ops.core.dtypes import autocast_dtype
 from fastops.ops.core.layer import Parameters
+from fastops.ops.core.recipes import RECIPES
 from fastops.ops.core.torch_internals import dispatch_mode_count, is_any_autocast_enabled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _MOST_REMEMBERED = 4096
 _PLAIN = frozenset((Tensor, torch.nn.Parameter))
+_PAIRS = frozenset((Parameters, *RECIPES.values()))
 _SEQUENCES = frozenset((tuple, list))
 _CONSTANTS = frozenset((NoneType, bool, int, float, str, torch.dtype, torch.Size))
 
@@ -24,9 +26,9 @@ _CONSTANTS = frozenset((NoneType, bool, int, float, str, torch.dtype, torch.Size
 @functools.cache
 def _places(kinds: tuple[type, ...]) -> tuple[list[int], ...]:
     """Of the tensors, the layers' parameters and the sequences, among arguments of these types."""
-    if not _PLAIN.union(_SEQUENCES, _CONSTANTS, [Parameters]).issuperset(kinds):
+    if not _PLAIN.union(_SEQUENCES, _CONSTANTS, _PAIRS).issuperset(kinds):
         raise TypeError("an argument may have more to it than its value")
-    return tuple([i for i, kind in enumerate(kinds) if kind in wanted] for wanted in (_PLAIN, [Parameters], _SEQUENCES))
+    return tuple([i for i, kind in enumerate(kinds) if kind in wanted] for wanted in (_PLAIN, _PAIRS, _SEQUENCES))
 
 
 def _of_tensor(x: Any) -> tuple[Any, ...]:

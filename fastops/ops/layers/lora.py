@@ -8,6 +8,7 @@ same way. The adapters of layers that share an input lie side by side in `low`.
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastops.ops.core.copy import as_rows
@@ -43,6 +44,7 @@ class Folded(NamedTuple):
     adapters: tuple[Adapter, ...]
     trains_a: bool
     trains_b: bool
+    tf32: bool
 
 
 class Gradients(NamedTuple):
@@ -73,13 +75,17 @@ def _ranks(adapter: Adapter) -> slice:
 
 def forward(x: Tensor, products: list[tuple[Adapter, ...]], rows: int) -> list[Folded]:
     """For products that share `x`, and whose weights have so many rows each."""
-    placed, rank = [], 0
-    for place, adapters in enumerate(products):
+    owns, rank = list[list[Adapter]](), 0
+    for adapters in products:
+        owns.append([])
         for adapter in adapters:
-            placed.append(Adapter(*adapter[:6], place * rows + adapter.first_row, rank))
-            rank = _ranks(placed[-1]).stop
-    rank, tf32 = _round_up(rank, _STAGE), allows_tf32()
-    a, b = lora_pack(*_lists(placed), len(products) * rows, rank, x.dtype)
+            owns[-1].append(adapter._replace(first_rank=rank) if rank else adapter)
+            rank += _round_up(adapter.a.shape[0], _ALIGNMENT)
+    placed = [adapter for own in owns for adapter in own]
+    first_rows = [place * rows + adapter.first_row for place, own in enumerate(owns) for adapter in own]
+    rank, tf32 = _round_up(rank, _STAGE), x.dtype is torch.float32 and allows_tf32()
+    *factors, _, first_ranks = _lists(placed)
+    a, b = lora_pack(*factors, first_rows, first_ranks, len(products) * rows, rank, x.dtype)
     if _has_dropout(placed):
         flat = as_rows(x)
         low = x.new_empty((flat.shape[0], rank))
@@ -89,22 +95,21 @@ def forward(x: Tensor, products: list[tuple[Adapter, ...]], rows: int) -> list[F
     else:
         low = linear_forward(x, a, None, None, x.dtype, tf32)
 
-    folded, ranks_of = [], iter([adapter.first_rank for adapter in placed])
-    for place, adapters in enumerate(products):
-        own = tuple([Adapter(*adapter[:7], next(ranks_of)) for adapter in adapters])
+    folded = []
+    for place, own in enumerate(map(tuple, owns)):
         trained = any([each.a.requires_grad for each in own]), any([each.b.requires_grad for each in own])
-        folded.append(Folded(low, a, b if len(products) == 1 else b[place * rows : (place + 1) * rows], own, *trained))
+        folded.append(
+            Folded(low, a, b if len(products) == 1 else b[place * rows : (place + 1) * rows], own, *trained, tf32)
+        )
     return folded
 
 
 def backward(saved: Folded, grad: Tensor, needs_input: bool) -> Gradients:
-    matrix, low = saved.b if needs_input or saved.trains_a else None, as_rows(saved.low) if saved.trains_b else None
+    matrix, low = saved.b if needs_input or saved.trains_a else None, saved.low if saved.trains_b else None
     if matrix is None and low is None:
         return Gradients(None, [])
-    grads = lora_backward(as_rows(grad), matrix, low, *_lists(saved.adapters)[1:], allows_tf32())
-    if matrix is None:
-        return Gradients(None, grads)
-    return Gradients(grads[0].view(*grad.shape[:-1], matrix.shape[1]), grads[1:])
+    grads = lora_backward(grad, matrix, low, *_lists(saved.adapters)[1:], saved.tf32)
+    return Gradients(None, grads) if matrix is None else Gradients(grads[0], grads[1:])
 
 
 def for_dgrad(saved: Folded, gradients: Any, addend: MaybeTensor) -> tuple[tuple[Tensor, ...], MaybeTensor]:
@@ -116,7 +121,7 @@ def for_dgrad(saved: Folded, gradients: Any, addend: MaybeTensor) -> tuple[tuple
         return (gradients.low, saved.a), addend
     for adapter in saved.adapters:
         ranks = _ranks(adapter)
-        share = linear_forward(gradients.low[..., ranks], saved.a[ranks].t(), None, None, saved.a.dtype, allows_tf32())
+        share = linear_forward(gradients.low[..., ranks], saved.a[ranks].t(), None, None, saved.a.dtype, saved.tf32)
         addend = add_gradients(addend, _dropped(share, adapter))
     return (), addend
 
@@ -125,10 +130,9 @@ def resolve(saved: Folded, gradients: Any, x: Any, layers: int) -> list[tuple[Ma
     """The gradients of each layer's a and b. `x` is the input, which only a trained a needs."""
     grads_a = []
     if saved.trains_a:
-        flat, grad_low = as_rows(x), as_rows(gradients.low)
         for group in [[each] for each in saved.adapters] if _has_dropout(saved.adapters) else [saved.adapters]:
             a, *_, first_ranks = _lists(group)
-            grads_a += lora_wgrad(_dropped(flat, group[0]), grad_low, a, first_ranks, allows_tf32())
+            grads_a += lora_wgrad(_dropped(x, group[0]), gradients.low, a, first_ranks, saved.tf32)
     results: list[tuple[MaybeTensor, MaybeTensor]] = [(None, None)] * layers
     for adapter, of_a, of_b in zip_longest(saved.adapters, grads_a, gradients.b):
         results[adapter.layer] = of_a, of_b

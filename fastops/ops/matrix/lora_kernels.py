@@ -34,6 +34,10 @@ def _(a: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
     return a[0].new_empty((rank, a[0].shape[1]), dtype=dtype), a[0].new_empty((rows, rank), dtype=dtype)
 
 
+def _rows(x: Tensor) -> Tensor:
+    return widen(x).reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
 def _gradients_like(matrices: list[Tensor]) -> list[Tensor]:
     return [each.new_empty(each.shape) for each in matrices]
 
@@ -44,23 +48,23 @@ def lora_backward(grad: Tensor, packed_b: MaybeTensor, low: MaybeTensor, b: list
     grad_low: Any = 0
     grads_b = []
     for (rows, rank), scale, first_row, first in zip([each.shape for each in b], *rest[:3], strict=True):
-        band, ranks = widen(grad[:, first_row : first_row + rows]), slice(first, first + rank)
+        band, ranks = widen(grad[..., first_row : first_row + rows]), slice(first, first + rank)
         if packed_b is not None:
             own = band @ widen(packed_b[first_row : first_row + rows, ranks])
             grad_low = grad_low + pad(own, (first, packed_b.shape[1] - ranks.stop))
         if low is not None:
-            grads_b.append(scale * (band.t() @ widen(low[:, ranks])))
+            grads_b.append(scale * (_rows(band).t() @ _rows(low[..., ranks])))
     return ([] if packed_b is None else [grad_low]) + grads_b
 
 
 @lora_backward.outputs
 def _(grad: Tensor, packed_b: MaybeTensor, low: MaybeTensor, b: list[Tensor], *rest: Any) -> list[Tensor]:
-    grad_low = [] if packed_b is None else [grad.new_empty((grad.shape[0], packed_b.shape[1]))]
+    grad_low = [] if packed_b is None else [grad.new_empty((*grad.shape[:-1], packed_b.shape[1]))]
     return grad_low + _gradients_like([] if low is None else b)
 
 
 def _backward_flops(grad: Tensor, packed_b: MaybeTensor, low: MaybeTensor, b: list[Tensor], *rest: Any) -> int:
-    return 2 * ((packed_b is not None) + (low is not None)) * grad.shape[0] * sum(each.numel() for each in b)
+    return 2 * ((packed_b is not None) + (low is not None)) * grad.shape[:-1].numel() * sum(each.numel() for each in b)
 
 
 lora_backward.cost = Cost(flops=_backward_flops, argument_bytes=lambda *arguments: bytes_of(*arguments[:3]))
@@ -69,12 +73,12 @@ lora_backward.cost = Cost(flops=_backward_flops, argument_bytes=lambda *argument
 @kernel("lora", "(Tensor x, Tensor grad_low, Tensor[] a, SymInt[] first_ranks, bool tf32) -> Tensor[]")
 def lora_wgrad(x: Tensor, grad_low: Tensor, a: list[Tensor], first_ranks: list[int], tf32: bool) -> list[Tensor]:
     """The gradient of each A. `a` gives shapes and dtypes."""
-    columns = [grad_low[:, first : first + len(each)] for each, first in zip(a, first_ranks, strict=True)]
-    return [widen(each).t() @ widen(x) for each in columns]
+    columns = [grad_low[..., first : first + len(each)] for each, first in zip(a, first_ranks, strict=True)]
+    return [_rows(each).t() @ _rows(x) for each in columns]
 
 
 lora_wgrad.outputs(lambda x, grad_low, a, *_: _gradients_like(a))
 lora_wgrad.cost = Cost(
-    flops=lambda x, grad_low, a, *_: 2 * x.shape[0] * sum(each.numel() for each in a),
+    flops=lambda x, grad_low, a, *_: 2 * x.shape[:-1].numel() * sum(each.numel() for each in a),
     argument_bytes=lambda x, grad_low, *_: bytes_of(x, grad_low),
 )

@@ -15,6 +15,7 @@ from fastops.patching.huggingface import (
     backbone,
     carriers,
     decoder,
+    dense,
     experts,
     layers,
     linears,
@@ -137,4 +138,6 @@ def rule_for(cls: type[nn.Module]) -> Rule | None:
         return SCALED_EMBEDDING if "embed_scale" in names else None
     if len(arguments) != 1:
         return None
+    if {"wo", "int8"} <= names:
+        return dense.GATED_DENSE if "wi_0" in names else dense.DENSE
     return _NORM if names & {"rsqrt", "_norm", "rms_norm", "normalized_shape"} else _MLP

@@ -73,7 +73,7 @@ ACTIVATIONS = {
     activations.NewGELUActivation: gelu_tanh,
 }
 layers.ACTIVATIONS.update({relu2: "relu2", silu: "silu", gelu: "gelu", gelu_tanh: "gelu_tanh"})
-_FUSED_CLASSES = (*ACTIVATIONS, torch.nn.ReLU, torch.nn.SiLU, torch.nn.GELU)
+FUSED_ACTIVATIONS = (*ACTIVATIONS, torch.nn.ReLU, torch.nn.SiLU, torch.nn.GELU)
 _FUNCTIONS: dict[str, Any] = {
     "F.silu": F.silu,
     "F.relu": F.relu,
@@ -107,7 +107,7 @@ def is_known_mlp(mlp: Any) -> bool:
     if not mlp_form.knows(mlp):
         return False
     name = mlp_form(mlp).activation
-    return name in _FUNCTIONS or isinstance(child(mlp, name), _FUSED_CLASSES)
+    return name in _FUNCTIONS or isinstance(child(mlp, name), FUSED_ACTIVATIONS)
 
 
 def mlp_parts(mlp: Any) -> str | None:
@@ -161,11 +161,14 @@ def mlp(self: Any, x: Tensor) -> Tensor:
         return call_in_turn(self, (form.down, *form.after) if form.down else (), _hidden(self, form, x))
     if form.down is None:
         return linear(x, weights_of(child(self, form.up)), activation=activation_of(self, form))
+    return call_in_turn(self, form.after, fused_mlp(self, form, x))
+
+
+def fused_mlp(mlp: Any, form: Mlp, x: Tensor) -> Tensor:
     dtype = product_dtype(x)
-    weights = mlp_weights(self, form, x, dtype)
+    weights = mlp_weights(mlp, form, x, dtype)
     node = node_for(mlp_layer.gated_mlp if form.gate else mlp_layer.mlp, *weights)
-    y = node(x, None, weights, mlp_layer.Options(activation_of(self, form), dtype), dtype)
-    return call_in_turn(self, form.after, y)
+    return node(x, None, weights, mlp_layer.Options(activation_of(mlp, form), dtype), dtype)
 
 
 # The pickles of fastops 0.1 name these.
