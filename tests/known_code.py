@@ -30,12 +30,13 @@ def installed_code():
     """The name, proof and function of each."""
     decorators = {name: rule.decorators for name, rule in catalog.BUILT_IN.items()}
     if importlib.util.find_spec("transformers"):
+        from transformers.models.bert.modeling_bert import BertOutput
         from transformers.models.gemma3.modeling_gemma3 import Gemma3TextScaledWordEmbedding
         from transformers.models.t5.modeling_t5 import T5DenseActDense, T5DenseGatedActDense
 
         from fastops.patching.huggingface import RULES, adapters, carriers, internals, rule_for
 
-        for cls in (Gemma3TextScaledWordEmbedding, T5DenseActDense, T5DenseGatedActDense):
+        for cls in (Gemma3TextScaledWordEmbedding, T5DenseActDense, T5DenseGatedActDense, BertOutput):
             stock = Stock(cls, ())
             yield rule_for(cls).known_as, stock.proof, stock.core
         decorators |= {name: rule.decorators for name, rule in RULES.items()} | {adapters.MODULES_TO_SAVE: ()}

@@ -18,6 +18,7 @@ from tests.ops.comparison import gradients, upstream_for
 from tests.ops.test_float8_kernels import call_every_op
 from tests.patching.comparison import patched_copy
 from tests.patching.language_models import tiny_model
+from tests.patching.test_dense import output_and_inputs
 from tests.patching.test_image_blocks import block_and_arguments
 
 
@@ -77,6 +78,8 @@ def first_calls(backend_name, device):
             block, arguments = block_and_arguments(name, device, torch.float32)
             patched_copy(block)(*arguments)
         fastops.nn.MoE(8, 8, 3).to(device)(torch.randn(5, 8, device=device)).sum().backward()
+        output, inputs = output_and_inputs(0.0, device, torch.float32)
+        patched_copy(output)(*inputs)
         llama = patched_copy(tiny_model("llama", device))
         llama(tokens)
         torch.no_grad()(llama)(tokens)

@@ -134,7 +134,7 @@ class Node:
     @functools.cached_property
     def adapted(self) -> "Node":
         """The same pair, for weights of which some are `Adapted`."""
-        return Node(f"{self.name}_with_lora", self.forward, self.backward, leaves=_adapted_leaves)
+        return Node(f"{self.name}_with_lora", self.forward, self.backward, retrace=self.retrace, leaves=_adapted_leaves)
 
     def __call__(self, x: Tensor, addend: MaybeTensor, weights: Any, options: Any, dtype: MaybeDType = None) -> Any:
         records = is_grad_enabled() and not is_transformed()

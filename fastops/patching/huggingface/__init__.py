@@ -136,6 +136,8 @@ def rule_for(cls: type[nn.Module]) -> Rule | None:
         return _ROTARY_EMBEDDING
     if issubclass(cls, nn.Embedding):
         return SCALED_EMBEDDING if "embed_scale" in names else None
+    if arguments == ("hidden_states", "input_tensor") and {"dense", "LayerNorm"} <= names:
+        return dense.OUTPUT
     if len(arguments) != 1:
         return None
     if {"wo", "int8"} <= names:
