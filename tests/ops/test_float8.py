@@ -90,6 +90,11 @@ def test_rowwise_scales_keep_what_an_outlier_takes_from_tensorwise(backend):
     assert rowwise < 0.05 and tensorwise > 0.5
 
 
+def even(rows, cols, device, scale=1.0):
+    """For several layers. Among uneven values, one rounding of a large one would decide the error."""
+    return (torch.randn(rows, cols) * scale).to(device, torch.bfloat16)
+
+
 def assert_follows_recipe(function, written_out, tensors, grad, recipe):
     """A last bit of the hidden values may flip their rounding, so the bound is a part of FP8's own error."""
     wide = [x.double() for x in tensors]
@@ -101,8 +106,9 @@ def assert_follows_recipe(function, written_out, tensors, grad, recipe):
 @every_recipe
 @pytest.mark.parametrize("is_gated", [False, True])
 def test_mlps(backend, recipe, is_gated):
-    x, up, bias, _ = layer((2, 70), backend.device, n=200)
-    gate, down = uneven(200, 144, backend.device, scale=0.05), uneven(144, 200, backend.device, scale=0.05)
+    x, up = even(140, 144, backend.device).view(2, 70, 144), even(200, 144, backend.device, scale=0.05)
+    bias = even(1, 200, backend.device)[0]
+    gate, down = even(200, 144, backend.device, scale=0.05), even(144, 200, backend.device, scale=0.05)
 
     def written_out(recipe, x, up, other, down):
         hidden = reference.linear(x, up, None if is_gated else other, recipe, torch.bfloat16)
@@ -123,8 +129,8 @@ def test_mlps(backend, recipe, is_gated):
 @pytest.mark.parametrize("trained", ["adapters", "b", "all"])
 def test_adapters_stay_in_16_bits_on_an_fp8_base(backend, recipe, p, trained):
     device, dtype = backend.device, torch.bfloat16
-    x, shapes = uneven(40, 64, device), [(136, 64), (136, 64), (64, 136)]
-    every = [uneven(*each, device, scale=0.1) for n, k in shapes for each in ((n, k), (8, k), (n, 8))]
+    x, shapes = even(128, 64, device), [(136, 64), (136, 64), (64, 136)]
+    every = [even(*each, device, scale=0.1) for n, k in shapes for each in ((n, k), (8, k), (n, 8))]
     places = [i for i in range(9) if i % 3 in {"adapters": (1, 2), "b": (2,), "all": (0, 1, 2)}[trained]]
     seeds = [torch.tensor([place], device=device) if p else None for place in range(3)]
 

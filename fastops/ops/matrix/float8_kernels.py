@@ -28,15 +28,15 @@ def _padded(length: int) -> int:
 
 def _scales(rows: Tensor, rowwise: bool = False) -> Tensor:
     """The least powers of two that bring the values within 448. They are 0 for zeros, and NaN unless all are finite."""
-    sizes = torch.nn.functional.pad(rows.float().abs() if rowwise else rows.float().abs().reshape(1, -1), (0, 1))
-    amax = sizes.amax(-1)
+    sizes = (rows if rowwise else rows.reshape(1, -1)).float().abs()
+    amax = torch.nn.functional.pad(sizes, (0, 1)).amax(-1)  # A row may be empty.
     exponents = ((amax.view(torch.int32) + 0x1FFFFF) >> 23) - 8  # 448 is 1.75 * 2^8.
     return torch.where(amax.isfinite(), (exponents.clamp(min=0) << 23).view(torch.float32), torch.nan)
 
 
 def _cast(rows: Tensor, scale: MaybeTensor, rowwise: bool) -> tuple[Tensor, Tensor]:
     scales = _scales(rows, rowwise) if scale is None else scale.amax(0, keepdim=True)
-    scaled = rows.float() / scales.clamp(min=2.0**-126)[:, None] * torch.where(scales == 0, 2.0, 1.0)[:, None]
+    scaled = rows.float() * torch.where(scales == 0, 2.0**127, 1 / scales)[:, None]
     padded = torch.nn.functional.pad(scaled, (0, _padded(rows.shape[1]) - rows.shape[1]))
     return padded.clamp(-_LARGEST, _LARGEST).to(E4M3), scales
 
