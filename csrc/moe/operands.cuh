@@ -52,15 +52,12 @@ class GroupedOperands {
     // wgmma names them as inputs. Left undefined, they would hold their registers through the last tile's epilogue.
     if constexpr (kStrips > 1)
       each_index<kStrips * kN / 2>([&](int i) { accumulators[i / (kN / 2)][i % (kN / 2)] = 0; });
-    with_layout(p, [&]<typename TransposeB, typename Gathers>(TransposeB, Gathers) FASTOPS_INLINE {
-      consumer.multiply(accumulators, work.stages(), [&](const Stage& stage, int, bool accumulate) FASTOPS_INLINE {
-      // cp.async writes through another proxy than wgmma reads by, and its threads do not wait for it to land.
-#ifndef MOE_NO_FENCE
-        if constexpr (Gathers::value) ptx::publish_shared_writes();
-#endif
-        Dense::template multiply_stage<!kByRows, TransposeB::value>(accumulators, stage, first_strip, accumulate);
-      });
-    });
+    // Half of the groups end in a tile whose second strip has no rows.
+    if constexpr (kByRows && kStrips > 1) {
+      if (work.matrix - work.m <= 64)
+        return multiply_strips(reinterpret_cast<float (&)[1][kN / 2]>(accumulators), consumer, p, work, first_strip);
+    }
+    multiply_strips(accumulators, consumer, p, work, first_strip);
   }
 
  private:
@@ -99,6 +96,20 @@ class GroupedOperands {
       });
     }
   };
+
+  template <typename Consumer, int kStrips>
+  FASTOPS_DEVICE void multiply_strips(float (&accumulators)[kStrips][kN / 2], Consumer& consumer,
+                                      const gemm::Problem& p, const gemm::Work& work, int first_strip) const {
+    with_layout(p, [&]<typename TransposeB, typename Gathers>(TransposeB, Gathers) FASTOPS_INLINE {
+      consumer.multiply(accumulators, work.stages(), [&](const Stage& stage, int, bool accumulate) FASTOPS_INLINE {
+      // cp.async writes through another proxy than wgmma reads by, and its threads do not wait for it to land.
+#ifndef MOE_NO_FENCE
+        if constexpr (Gathers::value) ptx::publish_shared_writes();
+#endif
+        Dense::template multiply_stage<!kByRows, TransposeB::value>(accumulators, stage, first_strip, accumulate);
+      });
+    });
+  }
 
   // Calls visit(transpose B, gather A) with constants.
   template <typename Visit>
