@@ -6,10 +6,10 @@
 
 namespace fastops::moe {
 
-constexpr int kWarps = 8;
+constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
 
 template <typename T>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kThreads, 2)
     expert_gate_kernel(const __grid_constant__ Gate gate, Groups groups, Rows grad_hidden) {
   using Vector = GateVector<T, false>;
   using A = Accumulator<T>;

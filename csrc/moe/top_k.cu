@@ -7,7 +7,7 @@
 
 namespace fastops::moe {
 
-constexpr int kWarps = 8;
+constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
 
 template <typename A>
 struct Candidate {
@@ -25,7 +25,7 @@ struct Candidate {
 
 // Round j finds the first candidate after that of the round before, so nothing has to remember what was taken.
 template <typename A>
-__global__ void __launch_bounds__(kWarps* kWarpSize) top_k_kernel(TopKParams p) {
+__global__ void __launch_bounds__(kThreads, 2) top_k_kernel(TopKParams p) {
   const int64_t token = int64_t{blockIdx.x} * kWarps + threadIdx.y;
   ptx::await_previous_kernel();
   if (token >= p.tokens) return;
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) top_k_kernel(TopKParams p) 
 }
 
 template <typename A>
-__global__ void __launch_bounds__(kWarps* kWarpSize) top_k_backward_kernel(TopKParams p) {
+__global__ void __launch_bounds__(kThreads, 2) top_k_backward_kernel(TopKParams p) {
   const int64_t token = int64_t{blockIdx.x} * kWarps + threadIdx.y, scores = token * p.experts, slots = token * p.k;
   ptx::await_previous_kernel();
   if (token >= p.tokens) return;
