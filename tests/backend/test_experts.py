@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore:Dynamo detecte
 
 
 def some_experts(family):
+    torch.manual_seed(0)
     return next(iter(experts_of(expert_model(family, implementation="grouped_mm")).values()))
 
 

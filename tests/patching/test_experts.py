@@ -26,7 +26,7 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 def on_routing(tensors):
     def run(experts):
         x, ids, weights = tensors
-        return (experts(x, ids, weights) * torch.arange(x.numel(), device=x.device).view_as(x).cos()).sum()
+        return (experts(x, ids, weights) * torch.arange(x.numel(), device=x.device).view_as(x).cos()).square().sum()
 
     return run
 
