@@ -42,6 +42,7 @@ Gate gate_of(const Call& call, GatePass pass, const std::string& layout, const s
                     : layout == "none" ? GateLayout::none
                                        : GateLayout::interleaved,
           .activation = activation_named(activation),
+          .is_plain = alpha == 1 && !limit && up_offset == 0,
           .in_float = constants(float{}),
           .in_double = constants(double{})};
 }
@@ -89,7 +90,9 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> expert_gate_backward(
   };
   const MaybeTensor grad_preactivations = maybe(wants_preactivations, saved.cols()), hidden = maybe(wants_hidden, p.n);
   gate.width = p.n, gate.preactivations = rows_of(saved);
-  gate.weights = call.side_operand(weights, p.m, accumulator), gate.slots = ints_of(call, slot_of_row, p.m);
+  gate.weights = call.workspace(p.m, accumulator);
+  sort_weights(call.gpu(), call.side_operand(weights, p.m, accumulator), ints_of(call, slot_of_row, p.m), p.m,
+               gate.weights);
   gate.hidden = rows_of(call, hidden), gate.grad_preactivations = rows_of(call, grad_preactivations);
 
   const bool is_fused = product.fuse(gate);

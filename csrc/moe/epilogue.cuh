@@ -11,15 +11,15 @@ namespace fastops::moe {
 using gemm::StagingPanel;
 using gemm::Strips;
 
-// Calls finish(row) for each of a warp's strips that starts before `end`, with that strip as strips[0]. The loop stays
-// rolled.
-template <typename Value, int kStrips, int kValues, typename Finish>
-FASTOPS_DEVICE void each_strip(Value (&strips)[kStrips][kValues], const Strips& at, int64_t end, Finish&& finish) {
+// Calls finish(row) for each of a warp's strips that starts before `end`. The loop stays rolled, so after each, the
+// strips that wait in `queue` move up.
+template <int kStrips, typename Value, int kQueued, int kValues, typename Finish>
+FASTOPS_DEVICE void each_strip(Value (&queue)[kQueued][kValues], const Strips& at, int64_t end, Finish&& finish) {
 #pragma unroll 1
   for (int s = 0; s < kStrips && at.row + s * at.row_step < end; ++s) {
     finish(at.row + s * at.row_step);
-    each_index<(kStrips - 1) * kValues>(
-        [&](int i) { strips[i / kValues][i % kValues] = strips[i / kValues + 1][i % kValues]; });
+    each_index<(kQueued - 1) * kValues>(
+        [&](int i) { queue[i / kValues][i % kValues] = queue[i / kValues + 1][i % kValues]; });
   }
 }
 
@@ -84,7 +84,7 @@ FASTOPS_DEVICE void store_strips(float (&accumulators)[kStrips][kValues], gemm::
     if (is_half<T> && p.epilogue.dtype == DType::f32) return store(float{}, row);
     store(T{}, row);
   };
-  each_strip(accumulators, at, p.m, finish);
+  each_strip<kStrips>(accumulators, at, p.m, finish);
 }
 
 // The gate's epilogues round the accumulators, which frees half their registers. Each strip then goes into the panels,
@@ -93,11 +93,12 @@ FASTOPS_DEVICE void store_strips(float (&accumulators)[kStrips][kValues], gemm::
 template <typename T, int kCols>
 struct StagedStrip {
   using Vector = GateVector<T, true>;
-  static constexpr int kSize = Vector::kSize;
+  static constexpr int kSize = Vector::kSize, kPanels = kCols / 64;
 
   const Gate& gate;
   const StagingPanel* panels;
-  int64_t first_row, end, first_col;
+  int first_row, end, first_col;
+  unsigned lane;
 
   FASTOPS_DEVICE Packed<T, kSize> at(int row, int col) const {
     return load_aligned<kSize>(reinterpret_cast<const T*>(panels[col / 64].at(row, col % 64)));
@@ -106,13 +107,13 @@ struct StagedStrip {
   // The strip holds preactivations: for halves, those of the gate and then those of up.
   FASTOPS_DEVICE void forward() const {
     constexpr int kWidth = kCols / 2, kVectors = kWidth / kSize;
-    const int64_t hidden_col = gate.layout == GateLayout::interleaved ? first_col / 2 : first_col;
+    const int hidden_col = gate.layout == GateLayout::interleaved ? first_col / 2 : first_col;
 #pragma unroll 1
     for (int pass = 0; pass < 16 * kVectors / kWarpSize; ++pass) {
-      const unsigned i = pass * kWarpSize + threadIdx.x % kWarpSize;
+      const unsigned i = pass * kWarpSize + lane;
       const int row = i / kVectors, col = i % kVectors * kSize;
       const Vector vector{gate, first_row + row, hidden_col + col};
-      if (vector.row >= end || vector.col >= gate.width) continue;
+      if (!exists(vector)) continue;
       const auto part = [&](int which) { return at(row, Vector::start_of(gate.layout, which, col, kWidth)); };
       const typename Vector::Pair preactivations{part(0), part(1)};
       if (gate.preactivations) vector.store_pair(gate.preactivations, preactivations);
@@ -120,30 +121,47 @@ struct StagedStrip {
     }
   }
 
-  // The strip holds the hidden values' gradient. Eight lanes take a row, and load all of it before they use any.
-  FASTOPS_DEVICE void backward() const {
-    constexpr int kPanels = kCols / 64;
-    const int lane = threadIdx.x % kWarpSize, col = lane % 8 * kSize;
+  // In backward eight lanes take a row, and this is what one of them loads for it.
+  struct RowInputs {
+    typename Vector::Pair preactivations[kPanels];
+    float weight;
+  };
+
+  FASTOPS_DEVICE int lane_row() const { return lane / 8; }
+  FASTOPS_DEVICE int lane_col(int panel) const { return 64 * panel + lane % 8 * kSize; }
+
+  FASTOPS_DEVICE Vector vector_at(int row, int panel) const {
+    return {gate, first_row + row, first_col + lane_col(panel)};
+  }
+  FASTOPS_DEVICE bool exists(const Vector& vector) const { return vector.row < end && vector.col < gate.width; }
+
+  FASTOPS_DEVICE RowInputs load_row(int row) const {
+    RowInputs inputs = {};
+    each_index<kPanels>([&](int panel) {
+      if (exists(vector_at(row, panel))) inputs.preactivations[panel] = vector_at(row, panel).load_preactivations();
+    });
+    if (first_row + row < end) inputs.weight = gate.weights.as<float>()[first_row + row];
+    return inputs;
+  }
+
+  // The strip holds the hidden values' gradient. Rows are loaded a pass ahead, into `coming`, or the waits for memory
+  // would outlast the mainloop that hides this. The next strip starts so many rows further down.
+  FASTOPS_DEVICE void backward(RowInputs& coming, int to_next_strip) const {
 #pragma unroll 1
     for (int pass = 0; pass < 4; ++pass) {
-      const int row = 4 * pass + lane / 8;
-      const auto vector_in = [&](int panel) { return Vector{gate, first_row + row, first_col + 64 * panel + col}; };
-      const bool has_row = first_row + row < end;
-      const int live_panels = has_row ? smaller(ceil_div(gate.width - first_col - col, 64), kPanels) : 0;
-      typename Vector::Pair preactivations[kPanels] = {};
-      each_index<kPanels>([&](int panel) {
-        if (panel < live_panels) preactivations[panel] = vector_in(panel).load_preactivations();
-      });
-      const float weight = has_row ? read<float>(gate.weights, gate.slots[first_row + row]) : 0;
+      const int row = 4 * pass + lane_row();
+      RowInputs inputs = coming;
+      coming = load_row(pass < 3 ? row + 4 : to_next_strip + lane_row());
       float dot = 0;
 #pragma unroll 1
       for (int panel = 0; panel < kPanels; ++panel) {
-        if (panel < live_panels)
-          dot += vector_in(panel).backward(preactivations[0], at(row, 64 * panel + col).unpack(), weight);
-        each_index<kPanels - 1>([&](int i) { preactivations[i] = preactivations[i + 1]; });
+        if (const Vector vector = vector_at(row, panel); exists(vector))
+          dot += vector.backward(inputs.preactivations[0], at(row, lane_col(panel)).unpack(), inputs.weight);
+        each_index<kPanels - 1>([&](int i) { inputs.preactivations[i] = inputs.preactivations[i + 1]; });
       }
       dot = reduce_lanes<Sum>(dot, 8);
-      if (gate.dots && has_row && col == 0) *gate.dots.at<float>(first_row + row, unsigned(first_col) / kCols) = dot;
+      if (gate.dots && first_row + row < end && lane_col(0) == 0)
+        *gate.dots.at<float>(first_row + row, unsigned(first_col) / kCols) = dot;
     }
   }
 };
@@ -153,17 +171,31 @@ FASTOPS_DEVICE void gate_strips(float (&accumulators)[kStrips][kValues], const g
                                 const Strips& at, Port& port) {
   static_assert(2 * kValues <= 64 * Port::kBuffers);
   if (at.col >= p.n) return;
-  Packed<T, 8> rounded[kStrips][kValues / 8];
-  each_index<kStrips * kValues / 8>([&](int i) {
-    const int s = i / (kValues / 8), piece = i % (kValues / 8);
-    rounded[s][piece] = pack<T>(Vec<float, 8>::from([&](int j) { return accumulators[s][8 * piece + j]; }));
-  });
-  each_strip(rounded, at, at.matrix, [&](int64_t row) FASTOPS_INLINE {
+  constexpr int kPieces = kValues / 8;
+  const auto rounded = [&](int s, int piece) {
+    return pack<T>(Vec<float, 8>::from([&](int j) { return accumulators[s][8 * piece + j]; }));
+  };
+  const auto stage = [&](auto piece_at) FASTOPS_INLINE {
     __syncwarp();
-    each_index<kValues / 8>([&](int i) { Port::put(port.buffers[i / 4], rounded[0][i].words, i % 4 * 16); });
+    each_index<kPieces>([&](int i) { Port::put(port.buffers[i / 4], piece_at(i).words, i % 4 * 16); });
     __syncwarp();
-    const StagedStrip<T, 2 * kValues> strip{gate, port.buffers, row, at.matrix, at.col};
-    gate.pass == GatePass::forward ? strip.forward() : strip.backward();
+  };
+  stage([&](int i) { return rounded(0, i); });
+  Packed<T, 8> later[kStrips - 1][kPieces];
+  each_index<(kStrips - 1) * kPieces>(
+      [&](int i) { later[i / kPieces][i % kPieces] = rounded(1 + i / kPieces, i % kPieces); });
+
+  using Strip = StagedStrip<T, 2 * kValues>;
+  // The shuffle has all that follows from the lane worked out here, rather than kept in registers through the mainloop.
+  const unsigned lane = __shfl_sync(kAllLanes, threadIdx.x % kWarpSize, threadIdx.x);
+  const auto strip_at = [&](int row) { return Strip{gate, port.buffers, row, int(at.matrix), int(at.col), lane}; };
+  const bool is_forward = gate.pass == GatePass::forward;
+  typename Strip::RowInputs coming = {};
+  if (!is_forward) coming = strip_at(at.row).load_row(lane / 8);
+  each_strip<kStrips>(later, at, at.matrix, [&](int64_t row) FASTOPS_INLINE {
+    is_forward ? strip_at(row).forward() : strip_at(row).backward(coming, at.row_step);
+    if (row + at.row_step < smaller(at.matrix, at.row + kStrips * at.row_step))
+      stage([&](int i) { return later[0][i]; });
   });
 }
 

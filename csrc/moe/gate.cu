@@ -13,13 +13,13 @@ __global__ void __launch_bounds__(kThreads, 2)
     expert_gate_kernel(const __grid_constant__ Gate gate, Groups groups, Rows grad_hidden) {
   using Vector = GateVector<T, false>;
   using A = Accumulator<T>;
-  const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.y;
+  const int row = blockIdx.x * kWarps + threadIdx.y;
   ptx::await_previous_kernel();
   if (row >= smaller(groups.ends[groups.count - 1], groups.rows)) return;
   const bool is_forward = gate.pass == GatePass::forward;
-  const A weight = is_forward ? 1 : read<A>(gate.weights, gate.slots[row]);
+  const A weight = is_forward ? 1 : gate.weights.as<A>()[row];
   A dot = 0;
-  for (int64_t col = threadIdx.x * Vector::kSize; col < gate.width; col += kWarpSize * Vector::kSize) {
+  for (int col = threadIdx.x * Vector::kSize; col < gate.width; col += kWarpSize * Vector::kSize) {
     const Vector vector{gate, row, col};
     const auto preactivations = vector.load_preactivations();
     if (is_forward) {

@@ -23,7 +23,7 @@ struct GateVector {
   };
 
   const Gate& gate;
-  int64_t row, col;
+  int row, col;
 
   // Where a part starts in a row of `width` hidden values.
   template <typename Index>
@@ -70,7 +70,7 @@ struct GateVector {
   }
 
   FASTOPS_DEVICE T* place(const Rows& rows, int part) const {
-    return rows.at<T>(row, start_of(gate.layout, part, col, gate.width));
+    return rows.at<T>(row, start_of<int64_t>(gate.layout, part, col, gate.width));
   }
 
   static FASTOPS_DEVICE void put(T* destination, const Packed<T, kSize>& packed, int count) {
@@ -99,23 +99,31 @@ struct GateVector {
       };
       g = every_other(0), u = every_other(1);
     }
-    const GateConstants<A> c = gate.constants<A>();
-    // The comparisons let NaN through.
-    Values value = g.map([&](A x) { return (x > c.limit ? c.limit : x) * c.alpha; }), slope;
-    with_activation(gate.activation, [&]<typename Function>(Function) FASTOPS_INLINE {
-      each_index<kSize>([&](int i) {
-        const Activated<A> at = Function::template at<T>(value[i]);
-        value[i] = at.value * c.inverse_alpha, slope[i] = at.derivative;
-      });
-    });
-    Gated gated;
+    const GateConstants<A>& c = gate.constants<A>();
+    Values bounded_g = g, bounded_u = u;
+    if (!gate.is_plain) {  // The comparisons let NaN through.
+      bounded_g = g.map([&](A x) { return (x > c.limit ? c.limit : x) * c.alpha; });
+      bounded_u = u.map([&](A x) { return (fabs(x) > c.limit ? copysign(c.limit, x) : x) + c.up_offset; });
+    }
+    Gated gated = activated(bounded_g, bounded_u);
+    if (gate.is_plain) return gated;
     each_index<kSize>([&](int i) {
-      const A up = (fabs(u[i]) > c.limit ? copysign(c.limit, u[i]) : u[i]) + c.up_offset;
-      gated.hidden[i] = value[i] * up;
-      gated.by_gate[i] = g[i] > c.flat_above ? 0 : slope[i] * up;
-      gated.by_up[i] = fabs(u[i]) > c.flat_above ? 0 : value[i];
+      gated.hidden[i] *= c.inverse_alpha;
+      gated.by_gate[i] = g[i] > c.flat_above ? 0 : gated.by_gate[i];
+      gated.by_up[i] = fabs(u[i]) > c.flat_above ? 0 : gated.by_up[i] * c.inverse_alpha;
     });
     return gated;
+  }
+
+  FASTOPS_DEVICE Gated activated(const Values& g, const Values& u) const {
+    Values value, slope;
+    with_activation(gate.activation, [&]<typename Function>(Function) FASTOPS_INLINE {
+      each_index<kSize>([&](int i) {
+        const Activated<A> at = Function::template at<T>(g[i]);
+        value[i] = at.value, slope[i] = at.derivative;
+      });
+    });
+    return {value * u, slope * u, value};
   }
 };
 

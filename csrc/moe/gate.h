@@ -36,13 +36,13 @@ struct Gate {
   GatePass pass = GatePass::none;
   GateLayout layout;
   Activation activation;
+  bool is_plain;  // The constants change nothing.
   GateConstants<float> in_float;
   GateConstants<double> in_double;
-  int64_t width;  // of a hidden row
+  int width;  // of a hidden row
   Rows preactivations;
-  Buffer weights;    // [tokens][k]
-  const int* slots;  // each row's place in those
-  Rows hidden;       // In backward, times the routing weight.
+  Buffer weights;  // each row's routing weight, in the accumulator's type
+  Rows hidden;     // In backward, times the routing weight.
   Rows grad_preactivations;
   Rows dots;  // in the accumulator's type: parts of each row's dot(gradient, hidden), which is its weight's gradient
 

@@ -73,6 +73,9 @@ struct SortParams {
 int64_t sort_workspace_size(const SortParams& p);
 void sort_by_expert(const Gpu& gpu, const SortParams& p);
 
+// out[row] = weights[slot_of_row[row]], in the accumulator's type.
+void sort_weights(const Gpu& gpu, Buffer weights, const int* slot_of_row, int rows, Buffer out);
+
 // out[token] = the sum of its slots' rows, each times its weight if there are any.
 struct CombineParams {
   Rows rows;

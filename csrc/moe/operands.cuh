@@ -26,7 +26,8 @@ class GroupedOperands {
     if (!tokens_) a_ = kByRows ? map_of(gpu, p, p.a, p.m, 1, kTileRows) : window_map(gpu, p, p.a, p.m);
     // The two halves of a gated tile are rows of one matrix.
     const bool gated = p.epilogue.chain.is_gated;
-    b_ = kByRows ? map_of(gpu, p, p.b, gated ? 2 * p.n : p.n, grouped.groups.count, kN / 2)
+    is_b_broadcast_ = p.b.batch_strides[1] == 0;
+    b_ = kByRows ? map_of(gpu, p, p.b, gated ? 2 * p.n : p.n, is_b_broadcast_ ? 1 : grouped.groups.count, kN / 2)
                  : window_map(gpu, p, p.b, p.n);
     to_second_box_ = gated ? p.n : kN / 2;
   }
@@ -50,8 +51,11 @@ class GroupedOperands {
   FASTOPS_DEVICE void multiply(float (&accumulators)[kStrips][kN / 2], Consumer& consumer, const gemm::Problem& p,
                                const gemm::Work& work, int first_strip) const {
     // wgmma names them as inputs. Left undefined, they would hold their registers through the last tile's epilogue.
-    if constexpr (kStrips > 1)
-      each_index<kStrips * kN / 2>([&](int i) { accumulators[i / (kN / 2)][i % (kN / 2)] = 0; });
+    // Unpinned, the zeros would be made anew for each mainloop.
+    each_index<kStrips>([&](int s) {
+      each_index<kN / 2>([&](int i) { accumulators[s][i] = 0; });
+      ptx::pin(accumulators[s]);
+    });
     // Half of the groups end in a tile whose second strip has no rows.
     if constexpr (kByRows && kStrips > 1) {
       if (work.matrix - work.m <= 64)
@@ -66,17 +70,32 @@ class GroupedOperands {
     static constexpr int kRows = (kByRows ? kTileRows : kDepth) / 16, kPanels = kByRows ? 1 : kTileRows / kPanelCols;
     int tokens[kRows];  // By depth, -1 for a row of zeros.
 
+    int held, coming;  // By depth: each lane has one of its warp's tokens in these two stages, and in the next two.
+
     static FASTOPS_DEVICE int first_row() { return threadIdx.x % kWarpgroupSize / 8; }
 
-    // The stage's rows are those from `first` on, of which only the span's exist. By rows the others are never stored,
-    // and repeat the last.
-    FASTOPS_DEVICE void look_up(const int* all_tokens, int first, const Span& span) {
-      each_index<kRows>([&](int i) {
-        const int row = first + first_row() + 16 * i;
-        tokens[i] = kByRows             ? all_tokens[larger(smaller(row, span.end - 1), 0)]
-                    : row >= span.begin ? all_tokens[row]
-                                        : -1;
-      });
+    // Before a tile's first stage, whose k is given. By rows, those past the span are never stored, and repeat its
+    // last.
+    FASTOPS_DEVICE void start(const int* all_tokens, int k, const Span& span) {
+      if constexpr (kByRows) {
+        each_index<kRows>([&](int i) {
+          tokens[i] = all_tokens[larger(smaller(span.begin + first_row() + 16 * i, span.end - 1), 0)];
+        });
+      } else {
+        look_ahead(all_tokens, k, span);
+      }
+    }
+
+    // By depth, before each stage. A token that is asked for only now would leave one stage in flight at a time.
+    FASTOPS_DEVICE void advance(const int* all_tokens, int step, int k, const Span& span) {
+      if (step % 2 == 0) held = coming, look_ahead(all_tokens, k + 2 * kDepth, span);
+      each_index<kRows>(
+          [&](int i) { tokens[i] = __shfl_sync(kAllLanes, held, step % 2 * 16 + 4 * i + first_row() % 4); });
+    }
+
+    FASTOPS_DEVICE void look_ahead(const int* all_tokens, int k, const Span& span) {
+      const int lane = threadIdx.x % kWarpSize, row = k + lane / 4 * 16 + first_row() / 4 * 4 + lane % 4;
+      coming = row >= span.begin && row < span.end ? all_tokens[row] : -1;
     }
 
     // From `col` on, in a matrix with `cols`.
@@ -102,10 +121,8 @@ class GroupedOperands {
                                       const gemm::Problem& p, const gemm::Work& work, int first_strip) const {
     with_layout(p, [&]<typename TransposeB, typename Gathers>(TransposeB, Gathers) FASTOPS_INLINE {
       consumer.multiply(accumulators, work.stages(), [&](const Stage& stage, int, bool accumulate) FASTOPS_INLINE {
-      // cp.async writes through another proxy than wgmma reads by, and its threads do not wait for it to land.
-#ifndef MOE_NO_FENCE
+        // cp.async writes through another proxy than wgmma reads by, and its threads do not wait for it to land.
         if constexpr (Gathers::value) ptx::publish_shared_writes();
-#endif
         Dense::template multiply_stage<!kByRows, TransposeB::value>(accumulators, stage, first_strip, accumulate);
       });
     });
@@ -146,7 +163,8 @@ class GroupedOperands {
   template <bool kTransposeB, bool kGathers>
   FASTOPS_DEVICE void load_boxes(Stage& stage, ptx::Mbarrier& full, const GroupedWork& work, int k, bool shares_b,
                                  int turn) const {
-    const int m = work.m, n = work.n, group = work.span.group, window = larger(k, work.span.begin);
+    const int m = work.m, n = work.n, group = is_b_broadcast_ ? 0 : work.span.group,
+              window = larger(k, work.span.begin);
     const auto in_window = [&](int col) { return Coordinates{col, k - window, window, 0}; };
     if constexpr (!kGathers && kByRows) ptx::tma_load(stage.a, a_, {k, m, 0, 0}, full);
     if constexpr (!kGathers && !kByRows) {
@@ -176,16 +194,16 @@ class GroupedOperands {
     typename Pipeline::Cursor cursor;
     job.scheduler.each_work([&](const GroupedWork& work) FASTOPS_INLINE {
       const bool shares_b = job.scheduler.cluster == 2 && work.span.pair == Span::together;
-      Gather gather;
-      if constexpr (kGathers && kByRows) gather.look_up(tokens_, work.m, work.span);
       int k = kByRows ? 0 : work.span.end - work.k_end * kDepth;
-      _Pragma("unroll 1") for (int left = work.k_end; left > 0; --left, k += kDepth, cursor.advance()) {
-        if constexpr (kGathers && !kByRows) gather.look_up(tokens_, k, work.span);  // The wait hides it.
+      Gather gather;
+      if constexpr (kGathers) gather.start(tokens_, k, work.span);
+      _Pragma("unroll 1") for (int step = 0; step < work.k_end; ++step, k += kDepth, cursor.advance()) {
+        if constexpr (kGathers && !kByRows) gather.advance(tokens_, step, k, work.span);
         pipeline.ring.await_free(cursor);
         Stage& stage = pipeline.stages[cursor.stage];
         if (warp == 0 && ptx::elect_one()) {
           ptx::Mbarrier& full = pipeline.ring.expect(cursor, kGathers ? sizeof(stage.b) : sizeof(stage));
-          load_boxes<kTransposeB, kGathers>(stage, full, work, k, shares_b, (blockIdx.x ^ left) % 2);
+          load_boxes<kTransposeB, kGathers>(stage, full, work, k, shares_b, (blockIdx.x ^ step) % 2);
         }
         __syncwarp();
         if constexpr (kGathers) {
@@ -202,6 +220,7 @@ class GroupedOperands {
   TensorMap a_ = {}, b_;
   const int* tokens_;
   int to_second_box_;  // in rows of B
+  bool is_b_broadcast_;
 };
 
 }  // namespace fastops::moe

@@ -121,4 +121,18 @@ void sort_by_expert(const Gpu& gpu, const SortParams& p) {
          {.blocks = ceil_div(int64_t{p.slots}, kThreads), .threads = kThreads, .starts_early = true}, p);
 }
 
+template <typename A>
+__global__ void __launch_bounds__(kThreads)
+    sort_weights_kernel(Buffer weights, const int* slot_of_row, int rows, A* out) {
+  ptx::await_previous_kernel();
+  if (const int64_t row = thread_in_grid(); row < rows) out[row] = read<A>(weights, slot_of_row[row]);
+}
+
+void sort_weights(const Gpu& gpu, Buffer weights, const int* slot_of_row, int rows, Buffer out) {
+  const LaunchShape shape{.blocks = ceil_div(rows, kThreads), .threads = kThreads, .starts_early = true};
+  if (out.dtype == DType::f64)
+    return launch(sort_weights_kernel<double>, gpu, shape, weights, slot_of_row, rows, out.as<double>());
+  launch(sort_weights_kernel<float>, gpu, shape, weights, slot_of_row, rows, out.as<float>());
+}
+
 }  // namespace fastops::moe
