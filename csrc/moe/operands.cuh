@@ -70,48 +70,43 @@ class GroupedOperands {
     static constexpr int kRows = (kByRows ? kTileRows : kDepth) / 16, kPanels = kByRows ? 1 : kTileRows / kPanelCols;
     int tokens[kRows];  // By depth, -1 for a row of zeros.
 
-    int held, coming;  // By depth: each lane has one of its warp's tokens in these two stages, and in the next two.
-
     static FASTOPS_DEVICE int first_row() { return threadIdx.x % kWarpgroupSize / 8; }
 
-    // Before a tile's first stage, whose k is given. By rows, those past the span are never stored, and repeat its
-    // last.
-    FASTOPS_DEVICE void start(const int* all_tokens, int k, const Span& span) {
-      if constexpr (kByRows) {
-        each_index<kRows>([&](int i) {
-          tokens[i] = all_tokens[larger(smaller(span.begin + first_row() + 16 * i, span.end - 1), 0)];
-        });
-      } else {
-        look_ahead(all_tokens, k, span);
-      }
-    }
-
-    // By depth, before each stage. A token that is asked for only now would leave one stage in flight at a time.
-    FASTOPS_DEVICE void advance(const int* all_tokens, int step, int k, const Span& span) {
-      if (step % 2 == 0) held = coming, look_ahead(all_tokens, k + 2 * kDepth, span);
+    // By rows, once for a tile. Those past the span are never stored, and repeat its last.
+    FASTOPS_DEVICE void look_up(const int* all_tokens, const Span& span) {
       each_index<kRows>(
-          [&](int i) { tokens[i] = __shfl_sync(kAllLanes, held, step % 2 * 16 + 4 * i + first_row() % 4); });
+          [&](int i) { tokens[i] = all_tokens[larger(smaller(span.begin + first_row() + 16 * i, span.end - 1), 0)]; });
     }
 
-    FASTOPS_DEVICE void look_ahead(const int* all_tokens, int k, const Span& span) {
+    // By depth, each lane loads one of the tokens that its warp needs for the two stages from `k` on.
+    static FASTOPS_DEVICE int look_ahead(const int* all_tokens, int k, const Span& span) {
       const int lane = threadIdx.x % kWarpSize, row = k + lane / 4 * 16 + first_row() / 4 * 4 + lane % 4;
-      coming = row >= span.begin && row < span.end ? all_tokens[row] : -1;
+      return row >= span.begin && row < span.end ? all_tokens[row] : -1;
     }
 
-    // From `col` on, in a matrix with `cols`.
-    FASTOPS_DEVICE void copy(Stage& stage, const T* matrix, uint32_t row_bytes, int col, int cols) const {
-      const int chunk = threadIdx.x % 8;
+    FASTOPS_DEVICE void deal(int of_lane, int stage_of_two) {
+      each_index<kRows>(
+          [&](int i) { tokens[i] = __shfl_sync(kAllLanes, of_lane, 16 * stage_of_two + 4 * i + first_row() % 4); });
+    }
+
+    // From `col` on, in a matrix with `cols`. A copy that may be short takes several times the instructions.
+    FASTOPS_DEVICE void copy(Stage& stage, const T* matrix, uint32_t row_bytes, int col, int cols,
+                             bool has_all_rows) const {
+      const int chunk = threadIdx.x % 8, my_col = col + 8 * chunk;
       const uint32_t place =
           ptx::shared_address(stage.a) + first_row() * kPanelRowBytes + (chunk ^ first_row() % 8) * 16;
-      col += 8 * chunk;
-      each_index<kPanels>([&](int panel) {
-        const int bytes = larger(smaller(cols - col - kPanelCols * panel, 8), 0) * sizeof(T);
-        const char* source = reinterpret_cast<const char*>(matrix + (bytes ? col + kPanelCols * panel : 0));
-        each_index<kRows>([&](int i) {
-          const bool exists = kByRows || tokens[i] >= 0;
+      const auto each_copy = [&](auto bytes_of) FASTOPS_INLINE {
+        each_index<kRows * kPanels>([&](int index) {
+          const int i = index / kPanels, panel = index % kPanels, bytes = bytes_of(i, panel);
+          const char* source =
+              reinterpret_cast<const char*>(matrix + my_col) + uint64_t{uint32_t(tokens[i])} * row_bytes;
           ptx::copy_async(place + panel * kSquarePanelBytes + 16 * i * kPanelRowBytes,
-                          source + uint64_t{uint32_t(exists ? tokens[i] : 0)} * row_bytes, exists ? bytes : 0);
+                          bytes ? source + panel * kPanelRowBytes : static_cast<const void*>(matrix), bytes);
         });
+      };
+      if (has_all_rows && col + kPanels * kPanelCols <= cols) return each_copy([](int, int) { return 16; });
+      each_copy([&](int i, int panel) -> int {
+        return !kByRows && tokens[i] < 0 ? 0 : larger(smaller(cols - my_col - kPanelCols * panel, 8), 0) * sizeof(T);
       });
     }
   };
@@ -194,11 +189,10 @@ class GroupedOperands {
     typename Pipeline::Cursor cursor;
     job.scheduler.each_work([&](const GroupedWork& work) FASTOPS_INLINE {
       const bool shares_b = job.scheduler.cluster == 2 && work.span.pair == Span::together;
-      int k = kByRows ? 0 : work.span.end - work.k_end * kDepth;
+      const int first_k = kByRows ? 0 : work.span.end - work.k_end * kDepth;
       Gather gather;
-      if constexpr (kGathers) gather.start(tokens_, k, work.span);
-      _Pragma("unroll 1") for (int step = 0; step < work.k_end; ++step, k += kDepth, cursor.advance()) {
-        if constexpr (kGathers && !kByRows) gather.advance(tokens_, step, k, work.span);
+      const auto fill = [&](int step) FASTOPS_INLINE {
+        const int k = first_k + step * kDepth;
         pipeline.ring.await_free(cursor);
         Stage& stage = pipeline.stages[cursor.stage];
         if (warp == 0 && ptx::elect_one()) {
@@ -208,9 +202,25 @@ class GroupedOperands {
         __syncwarp();
         if constexpr (kGathers) {
           const uint32_t row_bytes = (kByRows ? p.a.outer_stride : p.a.k_stride) * sizeof(T);
-          gather.copy(stage, static_cast<const T*>(p.a.data), row_bytes, kByRows ? k : work.m, kByRows ? p.k : p.m);
+          gather.copy(stage, static_cast<const T*>(p.a.data), row_bytes, kByRows ? k : work.m, kByRows ? p.k : p.m,
+                      kByRows || k >= work.span.begin);
           pipeline.ring.full[cursor.stage].arrive_after_copies();
         }
+        cursor.advance();
+      };
+      if constexpr (kGathers && !kByRows) {
+        // Tokens are loaded two stages ahead. A wait for each stage's own would leave only that stage in flight.
+        int held = Gather::look_ahead(tokens_, first_k, work.span);
+        _Pragma("unroll 1") for (int pair = 0; pair < work.k_end; pair += 2) {
+          const int coming = Gather::look_ahead(tokens_, first_k + (pair + 2) * kDepth, work.span);
+          _Pragma("unroll 1") for (int step = pair; step < smaller(pair + 2, work.k_end); ++step)
+              gather.deal(held, step - pair),
+              fill(step);
+          held = coming;
+        }
+      } else {
+        if constexpr (kGathers) gather.look_up(tokens_, work.span);
+        _Pragma("unroll 1") for (int step = 0; step < work.k_end; ++step) fill(step);
       }
     });
     // The copies of a thread that has left would have nobody to report them.

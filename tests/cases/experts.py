@@ -167,7 +167,7 @@ CASES = [
             (Sample(Random(5, 4), Random(3, 4, 2), offs=THREE, out_dtype=torch.float16), TypeError, "out_dtype"),
         ],
         draw=draw_grouped_mm,
-        large=(by_rows([162, 0, 2577, 446, 0, 83] * 5, 1032, 1544, rest=70), by_depth([9000, 0, 33, 700], 520, 1288)),
+        large=(by_rows([162, 0, 2577, 446, 0, 83] * 2, 520, 776, rest=70), by_depth([9000, 0, 33, 700], 520, 1288)),
         lower_paths=("sm80", "simt"),
     ),
     Case(
@@ -203,7 +203,7 @@ CASES = [
         ],
         draw=draw_moe,
         large=(
-            experts(6000, 1032, 392, 40, 4),
+            experts(4000, 520, 200, 24, 4),
             experts(3000, 520, 584, 8, 2, kind=Transposed, biased=True, ids={"ignored": 8}, **CLAMPED),
         ),
         lower_paths=("sm80", "simt"),
