@@ -59,7 +59,9 @@ def _fits(step: Runner) -> bool:
     """Other processes may be taking their first steps."""
     try:
         _loss(step)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:  # Inductor calls our ops directly, and they cannot raise torch's own type.
+        if "out of memory" not in str(error):
+            raise
         return False
     return True
 
