@@ -48,7 +48,20 @@ __global__ void __launch_bounds__(gemm::kThreads, 1)
   gemm::SimtLoader<T, Access::any> b(p.b, work, work.n, p.n);
   const gemm::SimtPatches<T> patches;
   Vec<A, 4> accumulators[8][2] = {};
-  patches.multiply(accumulators, a, b, p.k, a_tiles, b_tiles, [](const auto&) {});
+  // Summed in one run, float32 would be less accurate than torch's, which splits k. So every other stage moves the
+  // sums to their totals, and leaves behind what that addition rounds away (Kahan, 1965).
+  constexpr bool kCompensates = std::is_same_v<T, float>;
+  Vec<A, 4> totals[8][2] = {};
+  patches.multiply(accumulators, a, b, p.k, a_tiles, b_tiles, [&](const auto& stage) FASTOPS_INLINE {
+    if (!kCompensates || &stage != a_tiles) return;
+    each_index<64>([&](int i) {
+      A &sum = accumulators[i / 8][i / 4 % 2][i % 4], &total = totals[i / 8][i / 4 % 2][i % 4];
+      const A before = total;
+      total += sum;
+      sum = isfinite(total) ? sum - (total - before) : 0;
+    });
+  });
+  if (kCompensates) each_index<16>([&](int i) { accumulators[i / 2][i % 2] += totals[i / 2][i % 2]; });
 
   const gemm::Epilogue& e = p.epilogue;
   const gemm::Bias bias = job.scheduler.bias_of(p, work);
