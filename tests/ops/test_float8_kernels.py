@@ -186,6 +186,7 @@ def test_accumulation(kernels, plan, dtype, n):
 
 @pytest.mark.parametrize("path", ["sm90", "sm80"])
 def test_promotion_keeps_a_long_sum_exact(kernels, monkeypatch, path):
+    """Its terms have one sign, so the tensor cores' truncation adds up, in proportion to the interval."""
     monkeypatch.setenv("FASTOPS_PATH", path)
     monkeypatch.setenv("FASTOPS_GEMM_PLAN", "wide,1,1")
     x, weight = [quantize(torch.rand(rows, 16384).to(kernels.device), False, None, True, False)[0] for rows in (72, 8)]

@@ -22,7 +22,7 @@ from fastops.ops.matrix.float8_kernels import (
 )
 
 # A gradient's sums are promoted after so many terms, which leaves less error than rounding to bfloat16 does.
-INTERVAL = 1024
+INTERVAL = 512
 # A dgrad up to this long is as exact as forward without that, which leaves it the tile that hides its epilogue.
 _LONGEST_UNPROMOTED = 4096
 
