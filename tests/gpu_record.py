@@ -98,12 +98,15 @@ def state_of(family, test):
 
 
 def clear_mended(record, passed):
-    for family, entry in record.items():
-        states = entry.get("failed_in", {})
-        for test in passed.intersection(entry["failed"], states):
-            if states[test] != state_of(family, test):
-                entry["failed"].remove(test)
-                del states[test]
+    """A test fails in every family that it calls, and a change to any one of them may be what mended it."""
+    held = [(family, entry, test) for family, entry in record.items() for test in entry.get("failed_in", {})]
+    changed = {
+        test for family, entry, test in held if test in passed and entry["failed_in"][test] != state_of(family, test)
+    }
+    for _, entry, test in held:
+        if test in changed and test in entry["failed"]:
+            entry["failed"].remove(test)
+            del entry["failed_in"][test]
 
 
 def main():

@@ -109,3 +109,15 @@ def test_the_emulator_exposes_missing_synchronisation(kernel):
     library = ctypes.CDLL(str(emulator.build("faults", [Path(emulator.__file__).with_name("faults.cu")])))
     assert getattr(library, kernel)(1) == 1
     assert getattr(library, kernel)(0) == 0
+
+
+def test_a_change_to_one_family_clears_a_failure_in_all_that_its_test_calls():
+    test = "tests/test_docs.py::test"
+    states = {"copy": gpu_record.state_of("copy", test), "gemm": gpu_record.state_of("gemm", test)}
+    record = {family: {"failed": [test], "failed_in": {test: state}} for family, state in states.items()}
+    gpu_record.clear_mended(record, {test})
+    record["gemm"]["failed_in"][test] = "an earlier state"
+    gpu_record.clear_mended(record, set())
+    assert [entry["failed"] for entry in record.values()] == [[test], [test]]
+    gpu_record.clear_mended(record, {test})
+    assert [entry["failed"] for entry in record.values()] == [[], []]

@@ -34,6 +34,8 @@ def table(page, heading):
 
 
 def test_the_readme_s_patch_trains_a_model(device):
+    if "fastops" not in torch.compiler.list_backends():  # A checkout that is not installed has no entry point.
+        torch._dynamo.register_backend(fastops.backend.compile_graph, "fastops")
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()).to(device)
     optimizer, before = run_snippets("README.md", model=model)["optimizer"], model[0].weight.clone()
     output = model(torch.randn(4, 8, device=device))

@@ -34,6 +34,10 @@ def snapshot(x):
     return copy.copy_(x.detach().nan_to_num()).requires_grad_(x.requires_grad and torch.is_grad_enabled())
 
 
+def cast_and_flat(x, addend, weights, options, dtype=None):
+    return flat_arguments(x.to(dtype or x.dtype), addend, weights, options)
+
+
 pytestmark = pytest.mark.filterwarnings("ignore:.* are broadcast")
 
 
@@ -51,7 +55,7 @@ def first_calls(backend_name, device):
 
         return mock.patch.object(cls, method, record)
 
-    with recording(Operator, "__call__"), recording(Operator, "run"), recording(Layer, "__call__", flat_arguments):
+    with recording(Operator, "__call__"), recording(Operator, "run"), recording(Layer, "__call__", cast_and_flat):
         for case in CASES:
             for sample in (case.small, *case.samples[:3]):
                 tensors, call = sample.make(torch.float32, device)

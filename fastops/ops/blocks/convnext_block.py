@@ -54,12 +54,10 @@ class Gradients(NamedTuple):
 
 def _with_scale(weights: Any, dtype: torch.dtype) -> list[Weight]:
     (weight, bias), scale = weights.down, weights.scale.weight
-    scaled = type(weights.down)(mul_op(weight, scale.unsqueeze(1)), None if bias is None else mul_op(bias, scale))
+    scaled = Parameters(mul_op(weight, scale.unsqueeze(1)), None if bias is None else mul_op(bias, scale))
     up, down = prepare_all((weights.up, scaled), dtype)
     trained = [None if each is None else trained_dtype(scale) or trained_dtype(each) for each in weights.down]
-    training = Training(trained[0], trained[1], dtype)
-    training.reads_input &= down.keeps_input
-    return [up, down._replace(training=training)]
+    return [up, down._replace(training=Training(trained[0], trained[1], dtype))]
 
 
 def _through_scale(scaled: Any, down: Any, scale: Tensor) -> tuple[Parameters, Parameters]:
@@ -94,4 +92,4 @@ def backward(saved: Saved, grad: Tensor) -> Gradients:
     return Gradients(filtered.input, grad, Weights(filtered.weights, normed.weights, fed.weights.up, *last))
 
 
-convnext_block = Layer("convnext_block", forward, backward, has_float8=True)
+convnext_block = Layer("convnext_block", forward, backward)
