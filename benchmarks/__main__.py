@@ -8,7 +8,8 @@ import traceback
 
 import torch
 
-from benchmarks.harness import add_arguments, group_rows, require_gpu, run_race, save_results, table_row
+from benchmarks.harness import add_arguments, require_gpu, run_race
+from benchmarks.report import group_rows, save_results, table_row
 
 SUITES = ("gemm", "mlp", "attention", "varlen", "memory_bound", "loss", "optimizers", "steps", "conv", "cnn")
 SUITES += ("patched", "captured", "scaling", "fusion", "specialised", "host", "stock_ops", "any_model", "fine_tuning")

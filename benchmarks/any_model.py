@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional as T
 
 import fastops
-from benchmarks.harness import OURS, Deferred, Race, Runner
+from benchmarks.harness import Deferred, Race, token_ids
+from benchmarks.report import OURS
+from benchmarks.timing import Runner
 
 
 class Workload(NamedTuple):
@@ -51,7 +53,7 @@ class HandWrittenGPT(nn.Module):
 
 
 def own_gpt(batch: int, autocast: bool = True) -> Workload:
-    data = torch.randint(50304, (2, batch, 1024))
+    data = token_ids(50304, 2, batch, 1024)
     return Workload(HandWrittenGPT(), lambda model: model(*data), autocast)
 
 
@@ -75,7 +77,7 @@ def from_timm(name: str) -> Workload:
 def bert() -> Workload:
     from transformers import BertConfig, BertForMaskedLM
 
-    tokens, lengths = torch.randint(30522, (32, 512)), torch.randint(256, 513, (32, 1))
+    tokens, lengths = token_ids(30522, 32, 512), torch.randint(256, 513, (32, 1))
     labels = torch.where(torch.rand(32, 512) < 0.15, tokens, -100)
     batch = {"input_ids": tokens, "attention_mask": (torch.arange(512) < lengths).long(), "labels": labels}
     return Workload(BertForMaskedLM(BertConfig()), lambda model: model(**batch).loss)
@@ -85,7 +87,7 @@ def t5() -> Workload:
     from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
     model = AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model("t5", decoder_start_token_id=0, use_cache=False))
-    batch = {"input_ids": torch.randint(32128, (32, 512)), "labels": torch.randint(32128, (32, 128))}
+    batch = {"input_ids": token_ids(32128, 32, 512), "labels": token_ids(32128, 32, 128)}
     return Workload(model, lambda model: model(**batch).loss)
 
 
@@ -140,8 +142,7 @@ def race(name: str) -> Race:
         OURS: training_step(workload, patched, fastops.optim),
         "eager": training_step(workload, workload.model, torch.optim),
     }
-    runners[OURS](), runners["eager"]()  # The check then compares losses that an update has led to.
-    return Race(name, runners, group="any model", whole_step=True)
+    return Race(name, runners, group="any model", whole_step=True, updates=1)
 
 
 def installed_workloads() -> list[str]:

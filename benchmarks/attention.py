@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.harness import OURS, Race, forward_and_backward, random, work_of
+from benchmarks.harness import Race, forward_and_backward, random, work_of
+from benchmarks.report import OURS
 from fastops import functional as F
 
 # Batch, heads, key heads, length, head size, causal.

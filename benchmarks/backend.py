@@ -7,7 +7,6 @@ import argparse
 import multiprocessing
 import os
 import re
-import statistics
 import sys
 import time
 import traceback
@@ -22,9 +21,10 @@ import torch._functorch.config
 import fastops
 from benchmarks import harness
 from benchmarks.any_model import WORKLOADS, fastest_settings, installed_workloads, training_step
-from benchmarks.harness import OURS, Result, Runner
+from benchmarks.report import OURS, Result, group_rows, save_results, table_row
+from benchmarks.timing import Runner, kernel_table, peak_mib, wall_clock
 
-PEER, QUICK = "compile", "no Inductor"
+PEER, QUICK = "compile", "without Inductor"
 _COMPILERS: dict[str, Callable[..., Any]] = {
     OURS: partial(torch.compile, backend=fastops.backend.compile_graph),
     PEER: torch.compile,
@@ -91,16 +91,26 @@ class Contestant:
         self._process.shutdown(wait=False)
 
 
-def race(name: str, contestants: dict[str, Contestant], profiles: list[str] | None) -> Result:
+def race(name: str, contestants: dict[str, Contestant], profiles: list[str] | None) -> list[Result]:
+    """A result for each contestant of ours."""
     losses = {who: [each.call(_measured, _loss) for _ in range(2)][-1] for who, each in contestants.items()}
-    if not all(abs(loss / losses.get(PEER, losses[OURS]) - 1) <= 2e-2 for loss in losses.values()):
+    errors = {who: abs(loss / losses.get(PEER, losses[OURS]) - 1) for who, loss in losses.items()}
+    if not all(error <= 2e-2 for error in errors.values()):
         raise AssertionError(f"{name}: the losses after two updates differ: {losses}")
-    memory = {who: round(each.call(_measured, harness.peak_mib), 1) for who, each in contestants.items()}
-    rounds = [{who: each.call(_measured, harness.wall_clock) for who, each in contestants.items()} for _ in range(3)]
+    memory = {who: round(each.call(_measured, peak_mib), 1) for who, each in contestants.items()}
+    rounds = [{who: each.call(_measured, wall_clock) for who, each in contestants.items()} for _ in range(3)]
     if profiles is not None:
-        profiles += [f"{name}, {who}\n{x.call(_measured, harness.kernel_table)}" for who, x in contestants.items()]
-    times = {who: round(statistics.median(each[who] for each in rounds), 3) for who in contestants}
-    return Result(name, "backend", 0, 0, times, memory)
+        profiles += [f"{name}, {who}\n{each.call(_measured, kernel_table)}" for who, each in contestants.items()]
+
+    def result(label: str, group: str, ours: str) -> Result:
+        sides = {side: who for side, who in ((OURS, ours), (PEER, PEER)) if who in contestants}
+        samples = {side: [each[who] for each in rounds] for side, who in sides.items()}
+        peaks = {side: memory[who] for side, who in sides.items()}
+        distance = {PEER: float(f"{errors[ours]:.2g}")} if PEER in sides else {}
+        return Result.of(label, samples, group, peak_mib=peaks, errors=distance)
+
+    quick = [result(f"{name}, {QUICK}", QUICK, QUICK)] if QUICK in contestants else []
+    return [result(name, "backend", OURS), *quick]
 
 
 def main() -> None:
@@ -124,16 +134,17 @@ def main() -> None:
     results, profiles = [], [] if arguments.profile else None
     for name in names:
         try:
-            results.append(race(name, {who: each.result() for who, each in started[name].items()}, profiles))
-            print(harness.table_row(results[-1]), flush=True)
-            harness.save_results(arguments.out / "backend.json", results[::-1], profiles)
+            latest = race(name, {who: each.result() for who, each in started[name].items()}, profiles)
+            print(*map(table_row, latest), sep="\n", flush=True)
+            results = latest + results
+            save_results(arguments.out / "backend.json", results, profiles)
         except Exception:  # The other races took too long to compile to be lost with it.
             traceback.print_exc()
         for each in started[name].values():
             if not each.exception():
                 each.result().leave()
-    print(*harness.group_rows(results), sep="\n")
-    sys.exit(len(results) < len(names))
+    print(*group_rows(results), sep="\n")
+    sys.exit(not set(names) <= {result.name for result in results})
 
 
 if __name__ == "__main__":

@@ -9,8 +9,10 @@ from torch import Tensor
 
 import fastops
 from benchmarks.cnn_twin import plain_twin
-from benchmarks.harness import OURS, Deferred, Race, Runner, compiled, forward_and_backward, random
+from benchmarks.harness import Deferred, Race, compiled, forward_and_backward, random
+from benchmarks.report import OURS
 from benchmarks.steps import in_each_mode
+from benchmarks.timing import Runner
 from fastops.models import CifarResNet, resnet18, resnet50
 
 # The first and the last shape of ResNet-50's block outputs, and one between.
@@ -33,7 +35,6 @@ def against_torch(
     inputs: list[Tensor],
     passes: tuple[float, float],
 ) -> Iterator[Race]:
-    """The compiled peer gives the result to match: eager rounds before ReLU, which moves its kink."""
     plain = torch.nn.functional
     functions = {
         OURS: function_of(fastops.functional),
@@ -41,7 +42,11 @@ def against_torch(
         "eager": function_of(plain),
     }
     work = (passes[0] * inputs[0].nbytes, passes[1] * inputs[0].nbytes)
-    return forward_and_backward(f"{name} {'x'.join(map(str, inputs[0].shape))}", functions, inputs, work, unit="bytes")
+    label = f"{name} {'x'.join(map(str, inputs[0].shape))}"
+    for race in forward_and_backward(label, functions, inputs, work, unit="bytes"):
+        if "add" in name:  # Eager rounds before the sum. That moves ReLU's kink, and so the gradients by 3%.
+            race.tolerances["eager"] = 6e-2
+        yield race
 
 
 def norm_and_relu(ops: ModuleType, channels: int) -> Callable[..., Tensor]:
@@ -81,9 +86,7 @@ def step_race(name: str, make: Callable[[], torch.nn.Module], batch: int, side: 
         "eager": training_step(plain_twin(model), torch.optim, torch.nn.functional, *data, captured),
         "compile": training_step(compiled(plain_twin(model)), torch.optim, torch.nn.functional, *data, captured),
     }
-    # The check then compares losses that an update has led to.
-    runners[OURS](), runners["eager"]()
-    return Race(name, runners, whole_step=True)
+    return Race(name, runners, whole_step=True, updates=1)
 
 
 def races() -> Iterator[Race | Deferred]:

@@ -9,6 +9,7 @@ import torch
 
 import fastops
 from benchmarks.cnn_twin import plain_twin
+from benchmarks.report import save_report
 from examples import cifar_resnet, mnist_cnn
 
 # The example, its model, its optimizer and its epochs.
@@ -43,6 +44,7 @@ def main() -> None:
     parser.add_argument("name", choices=RECIPES)
     parser.add_argument("data", type=Path, help="the data set's folder")
     parser.add_argument("--epochs", type=int, help="default: the example's")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder for NAME.json")
     arguments = parser.parse_args()
     torch.backends.cudnn.benchmark = True
     try:
@@ -53,6 +55,8 @@ def main() -> None:
         sys.exit(f"cnn_convergence: {error}")
     for who, (accuracy, seconds) in results.items():
         print(f"{who}: {accuracy:.2%} in {seconds:.1f} s")
+    sides = {who: {"accuracy": accuracy, "seconds": seconds} for who, (accuracy, seconds) in results.items()}
+    save_report(arguments.out / f"{arguments.name}.json", {"epochs": arguments.epochs, **sides})
 
 
 if __name__ == "__main__":

@@ -10,9 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
-
-from benchmarks.harness import require_gpu, save_report
+from benchmarks.harness import require_gpu
+from benchmarks.report import save_report
 from fastops.toolchain import jobs
 from fastops.toolchain.cache import LOG
 
@@ -56,8 +55,7 @@ def measure(device: str) -> dict[str, object]:
         )
         whole, units = time.monotonic() - start, seconds_by_unit(Path(cache))
     return {
-        "card": torch.cuda.get_device_name() if device == "cuda" else "none",
-        "torch": torch.__version__,
+        "device": device,
         "jobs": jobs.limit(),
         "first_step_seconds": round(float(child.stdout.split()[-1]), 1),
         "process_seconds": round(whole, 1),

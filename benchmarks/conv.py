@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.harness import OURS, Race, forward_and_backward, random
+from benchmarks.harness import Race, forward_and_backward, random
+from benchmarks.report import OURS
 from fastops import functional as F
 
 BATCH = 256

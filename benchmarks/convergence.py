@@ -9,6 +9,7 @@ import torch
 
 import fastops
 from benchmarks.harness import require_gpu
+from benchmarks.report import save_report
 from benchmarks.twin import PlainGPT
 from examples.gpt_lm import Corpus, evaluate, learning_rate, mixed_precision, random_batch, read_text
 from fastops.models import GPT, GPTConfig
@@ -46,15 +47,19 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a text file")
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--style", choices=STYLES, help="default: both")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder for convergence.json")
     arguments = parser.parse_args()
     require_gpu()
     corpus = Corpus(read_text(arguments.data), torch.device("cuda"))
+    checks = []
     for style in [arguments.style] if arguments.style else STYLES:
         torch.manual_seed(0)
         model = GPT(GPTConfig(len(corpus.alphabet), LENGTH, layers=4, width=256, style=style, **STYLES[style])).cuda()
         runs = [train(each, corpus, arguments.steps) for each in (model, PlainGPT(model))]
         for (step, ours, memory), (_, plain, _) in zip(*runs, strict=True):
             print(f"{style}, step {step}: fastops {ours:.4f} in {memory:.1f} MiB, PyTorch {plain:.4f}")
+            checks.append({"style": style, "step": step, "fastops": ours, "PyTorch": plain, "peak_mib": memory})
+    save_report(arguments.out / "convergence.json", {"text": arguments.data.name, "validation_losses": checks})
 
 
 if __name__ == "__main__":

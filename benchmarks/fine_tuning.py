@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.harness import OURS, Deferred, Race, random, with_gradients
+from benchmarks.harness import Deferred, Race, random, token_ids, with_gradients
 from benchmarks.patched import LLAMA_1B, compiled_without_a_mask, language_race, liger_if_installed
+from benchmarks.report import OURS
 from fastops import functional as F
 
 OLMO2 = LLAMA_1B | {
@@ -30,7 +31,7 @@ def trl_log_probs(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 def log_prob_race(name: str, tokens: int, width: int, vocabulary: int, is_frozen: bool) -> Race:
     x, weight = random(tokens, width), random(vocabulary, width, scale=width**-0.5).requires_grad_(not is_frozen)
-    target, grad = torch.randint(vocabulary, (tokens,), device="cuda"), torch.randn(tokens, device="cuda")
+    target, grad = token_ids(vocabulary, tokens), torch.randn(tokens, device="cuda")
     inputs = [x] if is_frozen else [x, weight]
     runners = {
         who: with_gradients(lambda *_, head=head: head(x, weight, target), inputs, grad)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 import fastops
-from benchmarks.harness import OURS, Deferred, Race, random
+from benchmarks.harness import Deferred, Race, random, token_ids
 from benchmarks.patched import LLAMA_1B, compiled_without_a_mask, language_model, training_step
+from benchmarks.report import OURS
 from fastops.ops.layers.float8 import INTERVAL, quantize
 from fastops.ops.matrix.float8_kernels import float8_linear
 
@@ -39,16 +40,14 @@ def with_torchao(model: Any) -> Any:
 
 def step_race(name: str, sizes: dict[str, Any], shape: tuple[int, int], against_torchao: bool) -> Race:
     model, runners = language_model(sizes), {}
-    batches = [torch.randint(sizes["vocab_size"], shape, device="cuda")]
+    batches = [token_ids(sizes["vocab_size"], *shape)]
     for who, float8 in ({OURS: True} | ({} if against_torchao else {"bfloat16": False, "rowwise": "rowwise"})).items():
         ours = copy.deepcopy(model)
         fastops.patch(ours, strict=True, float8=float8)
         runners[who] = training_step(ours, fastops.optim.AdamW, batches)
     if against_torchao:
         runners["torchao"] = training_step(with_torchao(model), torch.optim.AdamW, batches)
-    for step in runners.values():  # The check then compares losses that an update has led to.
-        step()
-    return Race(name, runners, "steps against torchao" if against_torchao else "steps", whole_step=True)
+    return Race(name, runners, "steps against torchao" if against_torchao else "steps", whole_step=True, updates=1)
 
 
 def races() -> Iterator[Deferred]:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 import fastops
-from benchmarks.harness import require_gpu, save_report
+from benchmarks.harness import require_gpu
+from benchmarks.report import save_report
 from examples.gpt_lm import learning_rate, mixed_precision
 from fastops.models import GPT, GPTConfig
 
@@ -97,8 +98,12 @@ def main() -> None:
     require_gpu()
     config = GPTConfig(256, LENGTH, arguments.layers, width=768, heads=12, style=arguments.style)
     losses = train(config, arguments.steps, "cuda")
-    setting = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "steps": arguments.steps}
-    report = {**setting, "layers": arguments.layers, "style": arguments.style, "validation_losses": losses}
+    report = {
+        "steps": arguments.steps,
+        "layers": arguments.layers,
+        "style": arguments.style,
+        "validation_losses": losses,
+    }
     save_report(arguments.out / "float8_convergence.json", report)
 
 

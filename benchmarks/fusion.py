@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 import fastops
-from benchmarks.harness import OURS, Deferred, Race, Result, compiled, forward_and_backward, random
+from benchmarks.harness import Deferred, Race, compiled, forward_and_backward, random
+from benchmarks.report import OURS, Result
 
 ELEMENTS = 1 << 26
 COMPILERS = {OURS: fastops.fuse, "compile": compiled}

@@ -7,7 +7,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from benchmarks.harness import OURS, Race, compiled, forward_and_backward, random
+from benchmarks.harness import Race, compiled, forward_and_backward, random
+from benchmarks.report import OURS
 from fastops import functional as F
 from fastops.ops.matrix.linear_kernels import linear_backward, linear_backward_accumulate, linear_rope_forward
 
@@ -64,11 +65,14 @@ def qkv_with_rope(batch: int, length: int, query_heads: int, key_heads: int, hea
         (a, b), c, s = qkv[:, :, :rotated].chunk(2, 3), cos[:, :, None], sin[:, :, None]
         return torch.cat([torch.cat([a * c - b * s, b * c + a * s], 3).to(x.dtype), qkv[:, :, rotated:]], 2).flatten(2)
 
+    def unfused() -> Tensor:
+        return F.rope(F.linear(x, weight).unflatten(2, (heads, head_size)), cos, sin, heads=rotated).flatten(2)
+
     runners = {
         OURS: lambda: linear_rope_forward(x, weight, None, cos, sin, rotated, head_size, False, False),
         "eager": stock,
         "compile": compiled(stock),
-        "unfused": lambda: F.rope(F.linear(x, weight).unflatten(2, (heads, head_size)), cos, sin, heads=rotated),
+        "unfused": unfused,
     }
     name = f"QKV with RoPE {batch}x{length}, {heads} heads of {head_size}"
     return Race(name, runners, "QKV with RoPE", flops=2 * batch * length * weight.numel())

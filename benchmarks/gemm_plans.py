@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.gemm import LARGE_SHAPES, THIN_SHAPES
-from benchmarks.harness import Runner, require_gpu, time_on_gpu
+from benchmarks.harness import require_gpu
+from benchmarks.timing import Runner, medians, time_on_gpu
 from fastops import functional as F
 
 TILES = {"wide": (128, 256), "ping_pong": (128, 192), "square": (192, 192), "medium": (128, 128), "thin": (64, 64)}
@@ -37,7 +38,7 @@ def forced(plan: str, a: Tensor, b: Tensor) -> Runner:
 def survey(label: str, a: Tensor, b: Tensor) -> None:
     (m, k), n = a.shape, b.shape[1]
     runners = {"cuBLAS": lambda: a @ b, "rule": lambda: F.matmul(a, b)}
-    times = time_on_gpu(runners | {plan: forced(plan, a, b) for plan in plans(m, n, k)}, repeats=5)
+    times = medians(time_on_gpu(runners | {plan: forced(plan, a, b) for plan in plans(m, n, k)}, repeats=5))
     print(
         f"{label} {m}x{n}x{k}:",
         *(f"{who} {1e3 * ms:.1f}" for who, ms in sorted(times.items(), key=lambda item: item[1])),

@@ -1,15 +1,12 @@
-"""Checks a result, then times it beside its peers, in turns, so that they share the card's temperature."""
+"""A race: its contestants, the check of their results, and its run."""
 
 import argparse
 import gc
-import json
 import math
-import statistics
 import sys
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +15,14 @@ import torch._dynamo.config
 import torch._functorch.config
 from torch import Tensor
 
+from benchmarks.report import OURS, Result
+from benchmarks.timing import Runner, kernel_table, peak_mib, time_by_wall_clock, time_on_gpu
 from fastops.monitor.recording import recorded_work
-
-OURS = "fastops"
-Runner = Callable[[], Any]
-
-_FLUSH_BYTES = 256 << 20
-# A few milliseconds, in which the host queues the whole of the call that is timed.
-_HEAD_START_CLOCKS = 6_000_000
 
 
 @dataclass
 class Race:
-    """The first runner is ours, and the second gives the result that ours must match."""
+    """Each runner returns a tensor or several, and ours must match all the others'."""
 
     name: str
     runners: dict[str, Runner]
@@ -39,6 +31,10 @@ class Race:
     bytes: float = 0
     tolerance: float = 2e-2
     whole_step: bool = False  # timed by the wall clock, the host's share included
+    updates: int = 0  # Each contestant takes these first, so that the check compares what they have led to.
+    tolerances: dict[str, float] = field(default_factory=dict)  # for a peer that is itself further from the truth
+    yardsticks: dict[str, Runner] = field(default_factory=dict)  # timed too, but they do other work
+    saved_mib: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -49,27 +45,9 @@ class Deferred:
     build: Callable[[str], "Race | Result"]  # a result, from one that does its own timing
 
 
-@dataclass
-class Result:
-    name: str
-    group: str
-    flops: float
-    bytes: float
-    milliseconds: dict[str, float]
-    peak_mib: dict[str, float] = field(default_factory=dict)
-
-    def speedup(self, peer: str) -> float:
-        return self.milliseconds[peer] / self.milliseconds[OURS]
-
-
 def require_gpu() -> None:
     if not torch.cuda.is_available():
         sys.exit("benchmarks: no GPU was found")
-
-
-def save_report(path: Path, report: dict[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(report, indent=1) + "\n")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,16 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--profile", action="store_true", help="list the kernels in SUITE.txt; this slows later races")
 
 
-def save_results(path: Path, results: Sequence[Result], profiles: Sequence[str] | None = None) -> None:
-    """Called after each race, so that a suite which is cut short keeps what it has."""
-    setting = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
-    save_report(path, {**setting, "results": [asdict(result) for result in results]})
-    if profiles:
-        path.with_suffix(".txt").write_text("\n\n".join(profiles) + "\n")
-
-
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=dtype).mul_(scale).requires_grad_()
+
+
+def token_ids(vocabulary: int, *shape: int, device: str = "cuda") -> Tensor:
+    """As skewed as text: by Zipf's law, a token's frequency is the reciprocal of its rank."""
+    frequencies = torch.arange(1, vocabulary + 1, device=device).reciprocal()
+    return torch.multinomial(frequencies, math.prod(shape), replacement=True).view(shape)
 
 
 def work_of(run: Runner, unit: str) -> int:
@@ -104,17 +80,26 @@ def forward_and_backward(
     work: tuple[float, float] | None = None,
     unit: str = "flops",
     group: str = "",
+    overwriters: Collection[str] = (),
 ) -> Iterator[Race]:
-    """A race for forward, and one for all the gradients. `work` replaces the ops' own figure for each."""
+    """A race for forward, and one for all the gradients.
+
+    `work` replaces the ops' own figure for each. The `overwriters` get copies of the inputs and of the gradient.
+    """
+
+    def own(who: str, x: Tensor) -> Tensor:
+        return x.detach().clone().requires_grad_(x.requires_grad) if who in overwriters else x
+
+    operands = {who: [own(who, x) for x in inputs] for who in functions}
     # Backward is timed many times over one graph, so a compiled one must not reuse what it saved.
     with torch._functorch.config.patch(donated_buffer=False):
-        forward = {who: (lambda function=function: function(*inputs)) for who, function in functions.items()}
+        forward: dict[str, Runner] = {who: partial(function, *operands[who]) for who, function in functions.items()}
         amount = work[0] if work else work_of(forward[OURS], unit)
         yield Race(f"{name} forward", forward, group and f"{group} forward", **{unit: amount})
         outputs = {who: run() for who, run in forward.items()}
         grad = torch.randn_like(outputs[OURS])
-        backward = {
-            who: (lambda output=output: torch.autograd.grad(output, inputs, grad, retain_graph=True))
+        backward: dict[str, Runner] = {
+            who: partial(torch.autograd.grad, output, operands[who], own(who, grad), retain_graph=True)
             for who, output in outputs.items()
         }
         amount = work[1] if work else work_of(backward[OURS], unit)
@@ -135,76 +120,26 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False)
 
 
-def check(race: Race) -> None:
-    ours, peer = (run() for run in list(race.runners.values())[:2])
-    for mine, theirs in zip(*([x] if isinstance(x, Tensor) else x for x in (ours, peer)), strict=True):
-        mine, theirs = mine.detach(), theirs.detach()
-        wide = torch.promote_types(torch.result_type(mine, theirs), torch.float32)
-        error = float((mine - theirs).norm(dtype=wide) / theirs.norm(dtype=wide))
-        if not error <= race.tolerance:
-            raise AssertionError(f"{race.name}: our result differs from the peer's by {error:.2g} of its norm")
+def _error(ours: Tensor | Sequence[Tensor], theirs: Tensor | Sequence[Tensor]) -> float:
+    """The largest distance between two results, as a share of the peer's norm. It is NaN if any is."""
+    errors = []
+    for mine, other in zip(*([x] if isinstance(x, Tensor) else x for x in (ours, theirs)), strict=True):
+        mine, other = mine.detach(), other.detach()
+        wide = torch.promote_types(torch.result_type(mine, other), torch.float32)
+        errors.append(float((mine - other).norm(dtype=wide) / other.norm(dtype=wide)))
+    return float(torch.tensor(errors).max())
 
 
-def time_on_gpu(
-    runners: dict[str, Runner], repeats: int = 15, head_start: int = _HEAD_START_CLOCKS
-) -> dict[str, float]:
-    """The median milliseconds of single calls, each on a flushed L2."""
-    flush = torch.zeros(_FLUSH_BYTES // 4, device="cuda")
-    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {who: [] for who in runners}
-    for _ in range(repeats):
-        for who, run in runners.items():
-            start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            torch.cuda._sleep(head_start)
-            flush.sum()
-            start.record()
-            run()
-            stop.record()
-            events[who].append((start, stop))
-    torch.cuda.synchronize()
-    return {who: statistics.median(start.elapsed_time(stop) for start, stop in pairs) for who, pairs in events.items()}
-
-
-def wall_clock(run: Runner, steps: int = 10) -> float:
-    """The milliseconds of one call among several."""
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(steps):
+def check(race: Race) -> dict[str, float]:
+    """Our error against each peer."""
+    for run in race.updates * list(race.runners.values()):
         run()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3 / steps
-
-
-def time_by_wall_clock(runners: dict[str, Runner], rounds: int = 3, steps: int = 10) -> dict[str, float]:
-    times = [{who: wall_clock(run, steps) for who, run in runners.items()} for _ in range(rounds)]
-    return {who: statistics.median(each[who] for each in times) for who in runners}
-
-
-def kernel_spans(run: Runner) -> list[tuple[float, float, str]]:
-    """The microseconds at which each kernel starts and ends. The profiler stays attached, and slows later launches."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run()
-        torch.cuda.synchronize()
-    kernels = [each for each in profile.events() if each.device_type == torch.profiler.DeviceType.CUDA]
-    return sorted((each.time_range.start, each.time_range.end, each.name) for each in kernels)
-
-
-def kernel_table(run: Runner) -> str:
-    """The GPU's time in one call, by kernel. One that starts early counts from the end of the one before."""
-    times, calls, busy_until = Counter[str](), Counter[str](), 0.0
-    for start, end, name in kernel_spans(run):
-        for row in ("in all", name):
-            times[row] += max(end - max(start, busy_until), 0) / 1e3
-            calls[row] += 1
-        busy_until = max(busy_until, end)
-    return "\n".join(f"{ms:9.3f} ms {calls[name]:5}x  {name[:200]}" for name, ms in times.most_common())
-
-
-def peak_mib(run: Runner) -> float:
-    """What one call adds to the memory that is already in use."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    run()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
+    ours = race.runners[OURS]()
+    errors = {who: _error(ours, run()) for who, run in race.runners.items() if who != OURS}
+    if wrong := {who: each for who, each in errors.items() if not each <= race.tolerances.get(who, race.tolerance)}:
+        distances = ", and ".join(f"from {who}'s by {error:.2g} of its norm" for who, error in wrong.items())
+        raise AssertionError(f"{race.name}: our result differs {distances}")
+    return {who: float(f"{error:.2g}") for who, error in errors.items()}
 
 
 def run_race(race: Race | Deferred, profiles: list[str] | None = None) -> Result:
@@ -212,34 +147,12 @@ def run_race(race: Race | Deferred, profiles: list[str] | None = None) -> Result
         gc.collect()  # A model of the race before may be in a cycle.
         built = race.build(race.name)
         return built if isinstance(built, Result) else run_race(built, profiles)
-    check(race)
-    for run in race.runners.values():
+    errors, runners = check(race), race.runners | race.yardsticks
+    for run in runners.values():
         run(), run()
-    memory = {who: round(peak_mib(run), 1) for who, run in race.runners.items()}
-    times = (time_by_wall_clock if race.whole_step else time_on_gpu)(race.runners)
+    memory = {who: round(peak_mib(run), 1) for who, run in runners.items()}
+    samples = (time_by_wall_clock if race.whole_step else time_on_gpu)(runners)
     if profiles is not None:
-        profiles += [f"{race.name}, {who}\n{kernel_table(run)}" for who, run in race.runners.items()]
-    return Result(
-        race.name, race.group, race.flops, race.bytes, {who: round(ms, 5) for who, ms in times.items()}, memory
-    )
-
-
-def table_row(result: Result) -> str:
-    ours = result.milliseconds[OURS]
-    rate = (
-        f"{result.flops / ours / 1e9:5.0f} TFLOP/s"
-        if result.flops
-        else f"{result.bytes / ours / 1e9:5.2f} TB/s"
-        if result.bytes
-        else ""
-    )
-    peers = "  ".join(f"{result.speedup(who):5.2f}x {who}" for who in result.milliseconds if who != OURS)
-    return f"{result.name:<50}{ours:9.4f} ms  {rate:<14}{peers}"
-
-
-def group_rows(results: Sequence[Result]) -> Iterator[str]:
-    for group in dict.fromkeys(result.group for result in results if result.group):
-        members = [result for result in results if result.group == group]
-        peers = [who for who in members[0].milliseconds if who != OURS and all(who in m.milliseconds for m in members)]
-        means = {who: math.prod(m.speedup(who) for m in members) ** (1 / len(members)) for who in peers}
-        yield f"{'geometric mean, ' + group:<78}" + "  ".join(f"{mean:5.2f}x {who}" for who, mean in means.items())
+        profiles += [f"{race.name}, {who}\n{kernel_table(run)}" for who, run in runners.items()]
+    figures = {"peak_mib": memory, "errors": errors, "saved_mib": race.saved_mib}
+    return Result.of(race.name, samples, race.group, race.flops, race.bytes, **figures)

@@ -1,7 +1,5 @@
 """What the host spends: on lone small ops, on queueing a large step, and on work that only the host limits."""
 
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,9 +9,11 @@ from torch import Tensor
 from torch.nn import functional as T
 
 import fastops
-from benchmarks.harness import OURS, Deferred, Race, Result, Runner, check, random
+from benchmarks.harness import Deferred, Race, check, random, token_ids
 from benchmarks.patched import LLAMA_1B, language_model, patched
+from benchmarks.report import OURS, Result
 from benchmarks.steps import training_step
+from benchmarks.timing import time_on_host
 from benchmarks.twin import PlainGPT
 from fastops import functional as F
 from fastops.models import GPT, GPTConfig
@@ -21,22 +21,9 @@ from fastops.models import GPT, GPTConfig
 SMALL_GPT = GPTConfig(vocab_size=256, context_length=64, layers=12, width=128, heads=4)
 
 
-def time_on_host(runners: dict[str, Runner], rounds: int, calls: int) -> dict[str, float]:
-    """The median milliseconds to queue one call. The queue starts empty, and is too short to fill."""
-    times: dict[str, list[float]] = {who: [] for who in runners}
-    for _ in range(rounds):
-        for who, run in runners.items():
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(calls):
-                run()
-            times[who].append((time.perf_counter() - start) * 1e3 / calls)
-    return {who: round(statistics.median(values), 5) for who, values in times.items()}
-
-
 def host_result(race: Race, rounds: int, calls: int = 1) -> Result:
-    check(race)
-    return Result(race.name, race.group, 0, 0, time_on_host(race.runners, rounds, calls))
+    errors = check(race)
+    return Result.of(race.name, time_on_host(race.runners, rounds, calls), race.group, errors=errors)
 
 
 def small_ops() -> dict[str, Callable[[Any], Tensor]]:
@@ -79,14 +66,12 @@ def lone_op(name: str, op: Callable[[Any], Tensor], mode: str) -> Result:
 
 def gpt_steps(name: str, config: GPTConfig, batch: int) -> Race:
     model = GPT(config).cuda()
-    data = torch.randint(config.vocab_size, (2, batch, config.context_length), device="cuda")
+    data = token_ids(config.vocab_size, 2, batch, config.context_length)
     runners = {
         OURS: training_step(model, fastops.optim.AdamW, *data),
         "eager": training_step(PlainGPT(model), torch.optim.AdamW, *data),
     }
-    for step in 3 * list(runners.values()):
-        step()
-    return Race(name, runners, tolerance=2e-3, whole_step=True)
+    return Race(name, runners, tolerance=2e-3, whole_step=True, updates=3)
 
 
 def generation(name: str, new_tokens: int = 32) -> Result:
@@ -95,10 +80,10 @@ def generation(name: str, new_tokens: int = 32) -> Result:
     models, prompt = {OURS: patched(stock), "eager": stock}, torch.randint(1000, (1, 128), device="cuda")
     with torch.no_grad():
         logits = {who: lambda model=model: model(prompt).logits for who, model in models.items()}
-        check(Race(name, logits, tolerance=5e-2))
+        errors = check(Race(name, logits, tolerance=5e-2))
     options = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False, "use_cache": True}
     runners = {who: partial(model.generate, prompt, pad_token_id=0, **options) for who, model in models.items()}
-    return Result(name, "", 0, 0, time_on_host(runners, 5, 1))
+    return Result.of(name, time_on_host(runners, 5, 1), errors=errors)
 
 
 def races() -> Iterator[Deferred]:

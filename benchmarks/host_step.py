@@ -11,9 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import torch
-
-from benchmarks.harness import require_gpu, save_report
+from benchmarks.harness import require_gpu
+from benchmarks.report import save_report
 
 PHASES = ("forward", "backward", "optimizer", "zero_grad")
 
@@ -70,8 +69,7 @@ def main() -> None:
     names = ["this checkout", *[folder.name for folder in arguments.others]]
     rows = dict(zip(names, measure([Path(__file__).parents[1], *arguments.others]), strict=True))
     print(*[f"{name}: {row}" for name, row in rows.items()], sep="\n")
-    report = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "milliseconds": rows}
-    save_report(arguments.out / "host_step.json", report)
+    save_report(arguments.out / "host_step.json", {"milliseconds": rows})
 
 
 if __name__ == "__main__":

@@ -7,10 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.harness import OURS, Race, compiled, random, with_gradients
+from benchmarks.harness import Race, compiled, random, token_ids, with_gradients
+from benchmarks.report import OURS
 from fastops import functional as F
 
 SMALL_WORKSPACE_MIB = 192
+# Tokens, width and vocabulary. GPT-2's 50257 is no multiple of 8, which slows the peers: most people pad it.
+SHAPES = [(16384, 768, 50304), (8192, 4096, 128256), (16384, 768, 50257)]
 
 
 def unfused(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -22,14 +25,14 @@ def liger_if_installed() -> dict[str, Callable[..., Tensor]]:
         return {}
     module = importlib.import_module("liger_kernel.transformers.fused_linear_cross_entropy")
     loss = module.LigerFusedLinearCrossEntropyLoss()
-    return {"liger": lambda x, weight, target: loss(weight, x, target)}
+    return {"Liger": lambda x, weight, target: loss(weight, x, target)}
 
 
 def races() -> Iterator[Race]:
     small = partial(F.linear_cross_entropy, workspace_bytes=SMALL_WORKSPACE_MIB << 20)
-    for tokens, width, vocabulary in ((16384, 768, 50257), (8192, 4096, 128256)):
+    for tokens, width, vocabulary in SHAPES:
         inputs = [random(tokens, width), random(vocabulary, width, scale=width**-0.5)]
-        target = torch.randint(vocabulary, (tokens,), device="cuda")
+        target = token_ids(vocabulary, tokens)
         peers = {"compile": compiled(unfused), **liger_if_installed()}
         variants = {
             "": {OURS: F.linear_cross_entropy, "eager": unfused, **peers},
@@ -37,5 +40,5 @@ def races() -> Iterator[Race]:
         }
         for suffix, functions in variants.items():
             runners = {who: with_gradients(partial(loss, target=target), inputs) for who, loss in functions.items()}
-            name = f"linear + cross-entropy {tokens}x{width}x{vocabulary}{suffix}"
+            name = f"linear + cross-entropy {tokens}x{width}x{vocabulary}{', unpadded' * bool(vocabulary % 8)}{suffix}"
             yield Race(name, runners, flops=6 * tokens * width * vocabulary)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 import fastops
-from benchmarks.harness import OURS, Race, Runner, compiled, forward_and_backward, random
+from benchmarks.harness import Race, compiled, forward_and_backward, random
+from benchmarks.report import OURS
+from benchmarks.timing import Runner
 
 EPS = 1e-5
 
@@ -34,25 +36,15 @@ def copy_of(size: int) -> Runner:
     return partial(torch.empty_like(source).copy_, source)
 
 
-def on_own_inputs(function: Callable[..., Tensor], inputs: list[Tensor]) -> tuple[Runner, Runner]:
-    """Forward and backward, for a peer whose backward overwrites its inputs or its gradient."""
-    own = [x.detach().clone().requires_grad_() for x in inputs]
-    output = function(*own)
-    grad = torch.randn_like(output)
-    return lambda: function(*own), lambda: torch.autograd.grad(output, own, grad, retain_graph=True)
-
-
 def against_peers(name: str, call: Callable[..., Tensor], inputs: list[Tensor]) -> Iterator[Race]:
     """`call` takes the module to find the op in, then the inputs."""
     plain = partial(call, torch.nn.functional)
     functions = {OURS: partial(call, fastops.functional), "eager": plain, "compile": compiled(plain)}
     rows, cols = inputs[0].shape
-    liger = liger_kernels().get(name)
-    liger_runners = on_own_inputs(liger, inputs) if liger else ()
-    for index, race in enumerate(forward_and_backward(f"{name} {rows}x{cols}", functions, inputs, unit="bytes")):
-        if liger:
-            race.runners["Liger"] = liger_runners[index]
-        race.runners["copy"] = copy_of(int(race.bytes))
+    if liger := liger_kernels().get(name):
+        functions["Liger"] = liger
+    for race in forward_and_backward(f"{name} {rows}x{cols}", functions, inputs, unit="bytes", overwriters=["Liger"]):
+        race.yardsticks["copy"] = copy_of(int(race.bytes))
         yield race
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, silu
 
-from benchmarks.harness import OURS, Race, compiled, random, with_gradients, work_of
+from benchmarks.harness import Race, compiled, random, with_gradients, work_of
+from benchmarks.report import OURS
 from fastops import functional as F
 
 

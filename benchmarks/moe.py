@@ -11,12 +11,23 @@ from torch import Tensor
 
 import fastops
 from benchmarks import patched
-from benchmarks.harness import OURS, Deferred, Race, compiled, forward_and_backward, random, with_gradients, work_of
+from benchmarks.harness import (
+    Deferred,
+    Race,
+    compiled,
+    forward_and_backward,
+    random,
+    token_ids,
+    with_gradients,
+    work_of,
+)
+from benchmarks.report import OURS
 from fastops import functional as F
 
 # Rows, n, k and groups.
 PRODUCTS = [(131072, 1536, 2048, 128), (32768, 14336, 4096, 8)]
 TOKENS = (4, 4096)
+ROUTINGS = {"even routing": 0, "skewed routing": 1}
 _SIZES = {"vocab_size": 32000, "hidden_size": 2048, "num_hidden_layers": 2, "num_attention_heads": 32, "head_dim": 128}
 _SIZES |= {"num_key_value_heads": 4}
 MODELS: dict[str, dict[str, Any]] = {
@@ -64,7 +75,7 @@ def saved_mib(function: Callable[..., Tensor], inputs: list[Tensor]) -> float:
     return sum(storages.values()) / 2**20
 
 
-def layer_race(name: str, skew: float, peers: tuple[str, ...] = ("compile", "eager", "liger")) -> Race:
+def layer_race(name: str, skew: float, peers: tuple[str, ...]) -> Race:
     """transformers' other implementations that need no download wait for the host, or copy a weight for each slot."""
     from transformers import AutoConfig
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
@@ -81,36 +92,37 @@ def layer_race(name: str, skew: float, peers: tuple[str, ...] = ("compile", "eag
     for who, module in {"compile": compiled(stock), "eager": stock}.items():
         if who in peers:
             functions[who] = lambda x, weights, *_, module=module: module(x, ids, weights)
-    if "liger" in peers and importlib.util.find_spec("liger_kernel"):
+    if "Liger" in peers:
         fused = importlib.import_module("liger_kernel.ops.fused_moe").LigerFusedMoEFunction.apply
-        functions["liger"] = lambda x, weights, up, down: fused(x, up, down, ids.int(), weights)
+        functions["Liger"] = lambda x, weights, up, down: fused(x, up, down, ids.int(), weights)
     inputs, grad = [x, weights, stock.gate_up_proj, stock.down_proj], torch.randn_like(x)
     loads = ids.flatten().bincount(minlength=config.num_experts)
-    saved = ", ".join(f"{who} {saved_mib(function, inputs):.0f}" for who, function in functions.items())
+    saved = {who: round(saved_mib(function, inputs)) for who, function in functions.items()}
     print(f"{name}: {loads.min()} to {loads.max()} rows for an expert; MiB saved for backward: {saved}")
     runners = {who: with_gradients(function, inputs, grad) for who, function in functions.items()}
-    return Race(name, runners, flops=work_of(runners[OURS], "flops"))
+    return Race(name, runners, flops=work_of(runners[OURS], "flops"), saved_mib=saved)
 
 
 def step_race(name: str, sizes: dict[str, Any], peers: tuple[str, ...] = ("compile", "eager")) -> Race:
     stock = patched.language_model({**_SIZES, **sizes})
     stock.set_experts_implementation("grouped_mm")
-    batches, ours = [torch.randint(_SIZES["vocab_size"], TOKENS, device="cuda")], copy.deepcopy(stock)
+    batches, ours = [token_ids(_SIZES["vocab_size"], *TOKENS)], copy.deepcopy(stock)
     fastops.patch(ours)  # The routers stay PyTorch's.
     runners = {OURS: patched.training_step(ours, fastops.optim.AdamW, batches)}
     for who in peers:
         model = patched.compiled_without_a_mask(stock) if who == "compile" else stock
         runners[who] = patched.training_step(model, torch.optim.AdamW, batches)
-    for step in runners.values():  # The check then compares losses that an update has led to.
-        step()
-    return Race(name, runners, tolerance=5e-3, whole_step=True)
+    return Race(name, runners, tolerance=5e-3, whole_step=True, updates=1)
 
 
 def races() -> Iterator[Race | Deferred]:
     for is_even in (True, False):
         for sizes in PRODUCTS:
             yield from product_races(*sizes, is_even)
-    yield Deferred("Qwen3-MoE experts, even routing", partial(layer_race, skew=0))
-    yield Deferred("Qwen3-MoE experts, skewed routing", partial(layer_race, skew=1))
+    for routing, skew in ROUTINGS.items():
+        yield Deferred(f"Qwen3-MoE experts, {routing}", partial(layer_race, skew=skew, peers=("compile", "eager")))
     for name, model in MODELS.items():
         yield Deferred(f"{name} step, 2 layers, 4x4096", partial(step_race, sizes=model))
+    # Last, since Liger tunes its kernels on their first call.
+    for routing, skew in ROUTINGS.items() if importlib.util.find_spec("liger_kernel") else ():
+        yield Deferred(f"Qwen3-MoE experts, {routing}, against Liger", partial(layer_race, skew=skew, peers=("Liger",)))

@@ -10,8 +10,10 @@ from pathlib import Path
 import torch
 
 import fastops
-from benchmarks.harness import Runner, require_gpu, save_report, time_on_gpu
+from benchmarks.harness import require_gpu, token_ids
+from benchmarks.report import save_report
 from benchmarks.steps import WORKLOADS, training_step
+from benchmarks.timing import Runner, medians, time_on_gpu
 from fastops.models import GPT
 from fastops.monitor import Profile, RunLog
 
@@ -57,7 +59,7 @@ def main() -> None:
     require_gpu()
 
     config, batch = WORKLOADS["GPT-2 124M"]
-    data = torch.randint(config.vocab_size, (2, batch, config.context_length), device="cuda")
+    data = token_ids(config.vocab_size, 2, batch, config.context_length)
     step, replay = (
         training_step(GPT(config).cuda(), fastops.optim.AdamW, *data, captured) for captured in (False, True)
     )
@@ -68,14 +70,12 @@ def main() -> None:
     ]
     plain, with_log = map(statistics.median, zip(*rounds, strict=True))
     uncaptured, in_log = logged(step, data[0].numel())
-    on_gpu = time_on_gpu({"step": step}, repeats=5, head_start=WHOLE_STEP_CLOCKS)["step"]
+    on_gpu = medians(time_on_gpu({"step": step}, repeats=5, head_start=WHOLE_STEP_CLOCKS))["step"]
 
     profile = profiled(step)  # The first one also starts CUPTI and measures the ceilings.
     with_profile = milliseconds_per_step(lambda _: profiled(step), steps=2)
     total = sum(row.milliseconds for row in profile.rows)
     report = {
-        "card": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
         "step_ms": plain,
         "logged_step_ms": with_log,
         "logging_cost": statistics.median(with_log / plain - 1 for plain, with_log in rounds),

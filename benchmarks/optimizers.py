@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.harness import OURS, Deferred, Race, Runner, random, work_of
+from benchmarks.harness import Deferred, Race, random, work_of
+from benchmarks.report import OURS
+from benchmarks.timing import Runner
 from fastops import models, optim
 
 HIDDEN_MATRICES = {
@@ -65,7 +67,7 @@ def step_on_float32_copies() -> Runner:
 
 
 def compact_race(name: str) -> Race:
-    """The second runner is our own step on bfloat16 state."""
+    """Against our own step on bfloat16 state."""
     runners = {
         OURS: step(optim, "AdamW", torch.bfloat16, stochastic_rounding=True, state_bits=8 if "8-bit" in name else None),
         "plain bfloat16": step(optim, "AdamW", torch.bfloat16),
@@ -73,7 +75,7 @@ def compact_race(name: str) -> Race:
     if "8-bit" in name and importlib.util.find_spec("torchao"):
         torchao = importlib.import_module("torchao.optim")
         runners["torchao"] = step(torchao, "AdamW8bit", torch.bfloat16, bf16_stochastic_round=True)
-    moved = {who: work_of(runners[who], "bytes") for who in (OURS, "plain bfloat16")}
+    moved = {who: work_of(run, "bytes") for who, run in runners.items()}  # All take a step, to stay level.
     # After two steps an element may be two ulps from the one that was rounded to nearest.
     return Race(name, runners, bytes=moved[OURS], tolerance=2**-7)
 

@@ -12,7 +12,9 @@ from torch import Tensor
 
 import fastops
 from benchmarks import cnn
-from benchmarks.harness import OURS, Deferred, Race, Runner, compiled
+from benchmarks.harness import Deferred, Race, compiled, token_ids
+from benchmarks.report import OURS
+from benchmarks.timing import Runner
 
 LLAMA_1B = {
     "model_type": "llama",
@@ -95,21 +97,19 @@ def training_step(model: torch.nn.Module, optimizer_class: type[torch.optim.Adam
 
 
 def liger_if_installed() -> dict[str, Any]:
-    return {"liger": with_liger} if importlib.util.find_spec("liger_kernel") else {}
+    return {"Liger": with_liger} if importlib.util.find_spec("liger_kernel") else {}
 
 
 def language_race(
     name: str, sizes: dict[str, Any], shapes: list[tuple[int, int]], peers: dict[str, Any], lora_rank: int = 0
 ) -> Race:
     model = language_model(sizes, lora_rank)
-    batches = [torch.randint(sizes["vocab_size"], shape, device="cuda") for shape in shapes]
+    batches = [token_ids(sizes["vocab_size"], *shape) for shape in shapes]
     runners = {OURS: training_step(patched(model), fastops.optim.AdamW, batches)}
     for who, prepare in {"eager": lambda model: model, **peers}.items():
         runners[who] = training_step(prepare(model), torch.optim.AdamW, batches)
-    # Every shape is met before the clock starts, and the check compares losses that updates have led to.
-    for step in len(batches) * list(runners.values()):
-        step()
-    return Race(name, runners, tolerance=5e-3, whole_step=True)
+    # Every shape is met before the clock starts.
+    return Race(name, runners, tolerance=5e-3, whole_step=True, updates=len(batches))
 
 
 def resnet_race(name: str, batch: int = 256, side: int = 224) -> Race:
@@ -123,8 +123,7 @@ def resnet_race(name: str, batch: int = 256, side: int = 224) -> Race:
         "eager": cnn.training_step(model, torch.optim, torch.nn.functional, *data),
         "compile": cnn.training_step(compiled(copy.deepcopy(model)), torch.optim, torch.nn.functional, *data),
     }
-    runners[OURS](), runners["eager"]()
-    return Race(name, runners, whole_step=True)
+    return Race(name, runners, whole_step=True, updates=1)
 
 
 def races() -> Iterator[Deferred]:

@@ -10,20 +10,22 @@ import torch
 
 import fastops
 from benchmarks import patched, steps
-from benchmarks.harness import OURS, Deferred, Result, Runner, peak_mib, time_by_wall_clock, work_of
+from benchmarks.harness import Deferred, token_ids, work_of
+from benchmarks.report import OURS, Result
+from benchmarks.timing import Runner, peak_mib, time_by_wall_clock
 from fastops.models import GPT, GPTConfig
 
 
 def gpt_step(batch: int, length: int) -> Runner:
     with torch.device("cuda"):
         model = GPT(GPTConfig(vocab_size=50304, context_length=length))
-        return steps.training_step(model, fastops.optim.AdamW, *torch.randint(50304, (2, batch, length)))
+        return steps.training_step(model, fastops.optim.AdamW, *token_ids(50304, 2, batch, length))
 
 
 def llama_step(batch: int, length: int) -> Runner:
     model = patched.language_model(patched.LLAMA_1B | {"max_position_embeddings": length})
     fastops.patch(model, strict=True)
-    tokens = torch.randint(patched.LLAMA_1B["vocab_size"], (batch, length), device="cuda")
+    tokens = token_ids(patched.LLAMA_1B["vocab_size"], batch, length)
     return patched.training_step(model, fastops.optim.AdamW, [tokens])
 
 
@@ -31,7 +33,7 @@ def measure(make: Callable[[int, int], Runner], batch: int, length: int, repeats
     step = make(batch, length)
     flops, memory = work_of(step, "flops"), peak_mib(step)
     times = time_by_wall_clock({OURS: step}, rounds=1, steps=repeats)
-    return Result(name, "", flops, 0, {OURS: round(times[OURS], 2)}, {OURS: round(memory, 1)})
+    return Result.of(name, times, flops=flops, peak_mib={OURS: round(memory, 1)})
 
 
 def races() -> Iterator[Deferred]:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from benchmarks.harness import OURS, Deferred, Race, compiled, random, work_of
+from benchmarks.harness import Deferred, Race, compiled, random, work_of
+from benchmarks.report import OURS
 from fastops import functional as F
 
 ROWS, RAYS, SAMPLES, NODES, DEGREE = 1 << 20, 65536, 192, 1_000_000, 16
@@ -70,7 +71,9 @@ def race(contest: Callable[[], Contest], unit: str, with_backward: bool, name: s
         return (*outputs, *torch.autograd.grad(outputs, wanted, upstream)) if with_backward else outputs
 
     runners = {who: partial(run, function) for who, function in functions.items()}
-    return Race(name, runners, **{unit: work_of(runners[OURS], unit)})
+    # Inductor rounds before it adds a bias. That moves ReLU's kinks, and so the gradients by 6%.
+    tolerances = {"compile": 0.12} if with_backward and "biases" in name else {}
+    return Race(name, runners, tolerances=tolerances, **{unit: work_of(runners[OURS], unit)})
 
 
 def races() -> Iterator[Deferred]:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 import fastops
-from benchmarks.harness import OURS, Deferred, Race, Runner, compiled
+from benchmarks.harness import Deferred, Race, compiled, token_ids
+from benchmarks.report import OURS
+from benchmarks.timing import Runner
 from benchmarks.twin import PlainGPT
 from fastops.models import GPT, GPTConfig
 
@@ -42,16 +44,13 @@ def training_step(
 
 def race(name: str, config: GPTConfig, batch: int, captured: bool) -> Race:
     model = GPT(config).cuda()
-    data = torch.randint(config.vocab_size, (2, batch, config.context_length), device="cuda")
+    data = token_ids(config.vocab_size, 2, batch, config.context_length)
     runners = {
         OURS: training_step(model, fastops.optim.AdamW, *data, captured),
         "eager": training_step(PlainGPT(model), torch.optim.AdamW, *data, captured),
         "compile": training_step(compiled(PlainGPT(model)), torch.optim.AdamW, *data, captured),
     }
-    # The check then compares losses that three updates have led to.
-    for step in 3 * [runners[OURS], runners["eager"]]:
-        step()
-    return Race(name, runners, tolerance=2e-3, whole_step=True)
+    return Race(name, runners, tolerance=2e-3, whole_step=True, updates=3)
 
 
 def in_each_mode(name: str, build: Callable[..., Race]) -> Iterator[Deferred]:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as T
 
-from benchmarks.harness import OURS, Race, compiled, forward_and_backward, random
+from benchmarks.harness import Race, compiled, forward_and_backward, random, token_ids
+from benchmarks.report import OURS
 from fastops import functional as F
 
 GROUP = "stock ops"
@@ -98,7 +99,6 @@ def races() -> Iterator[Race]:
     yield from group_norm("contiguous", random(32, 256, 64, 64))
     yield from group_norm("channels-last", channels_last(32, 256, 64, 64))
     yield from embedding("one row", torch.zeros(16384, dtype=torch.int64, device="cuda"))
-    zipf = torch.arange(1, 50305, device="cuda").reciprocal()
-    yield from embedding("as skewed as text", torch.multinomial(zipf, 16384, replacement=True))
+    yield from embedding("as skewed as text", token_ids(50304, 16384))
     for sizes in [(16384, 3072, 768), (16384, 768, 3072), (4096, 4096, 4096)]:
         yield from linear_in_tf32(*sizes)

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.harness import OURS, Race, random
+from benchmarks.harness import Race, random
+from benchmarks.report import OURS
 from fastops import functional as F
 
 LENGTHS, COPIES, LONGEST = (4096, 3000, 1900, 1100), 4, 4096

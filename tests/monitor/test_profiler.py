@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastops
-from benchmarks.harness import time_on_gpu
+from benchmarks.timing import time_on_gpu
 from fastops import functional as F
 
 
@@ -70,7 +70,7 @@ def test_times_add_up_and_stay_below_the_ceilings(gpu):
 
     run()
     # The quickest of several, since other workers may share the GPU.
-    expected = min(time_on_gpu({"run": run}, repeats=1)["run"] for _ in range(10))
+    expected = min(time_on_gpu({"run": run}, repeats=1)["run"][0] for _ in range(10))
     random_state, tables = torch.cuda.get_rng_state(), []
     for _ in range(10):
         with fastops.profile() as profile:
