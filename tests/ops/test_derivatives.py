@@ -1,5 +1,6 @@
 """Second derivatives, forward mode and torch.func, which take the ops' plain implementations."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -51,6 +52,21 @@ def test_a_first_derivative_is_the_same_with_its_graph(backend, case):
     upstream = upstream_for(function(*variables))
     with_graph = torch.autograd.grad(function(*variables), variables, upstream, create_graph=True)
     torch.testing.assert_close(with_graph, torch.autograd.grad(function(*variables), variables, upstream))
+
+
+# Their backward writes into a workspace, or takes a list, and torch cannot batch such ops.
+UNBATCHED = (F.linear_cross_entropy, F.linear_log_probs, F.linear_divergence, F.narrow_mlp)
+
+
+@every_case
+def test_a_batch_of_gradients_is_each_one_s_gradient(backend, case):
+    function, variables = of_its_variables(case, backend.device)
+    outputs = function(*variables)
+    batch = [torch.randn(2, *y.shape, dtype=y.dtype, device=y.device) for y in outputs]
+    backward = partial(torch.autograd.grad, outputs, variables, retain_graph=True)
+    one_by_one = zip(*[backward(upstream) for upstream in zip(*batch, strict=True)], strict=True)
+    with pytest.raises(RuntimeError, match="Batching rule") if case.op in UNBATCHED else nullcontext():
+        torch.testing.assert_close(backward(batch, is_grads_batched=True), [torch.stack(each) for each in one_by_one])
 
 
 @pytest.mark.parametrize("how", ["dual", "func"])

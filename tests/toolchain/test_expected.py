@@ -15,7 +15,7 @@ from fastops.ops.core.registry import Operator
 from fastops.toolchain import families, loader
 
 pytestmark = pytest.mark.cpu
-HEAVY = {"gemm", "attention", "conv"}
+HEAVY = {"gemm", "attention", "conv", "moe", "lora", "float8"}
 TOKENS = torch.arange(32).view(2, 16)
 
 
@@ -35,26 +35,45 @@ def patched_resnet():
     return model, lambda: model(torch.randn(2, 3, 32, 32)).sum()
 
 
-def patched_llama():
-    transformers = pytest.importorskip("transformers")
-    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1, use_cache=False))
+def patched_from_timm(name):
+    model = pytest.importorskip("timm").create_model(name)
     fastops.patch(model)
+    return model, lambda: model(torch.randn(2, 3, 160, 160)).sum()
+
+
+def patched_language_model(kind="llama", lora=False, float8=None, **sizes):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2} | sizes
+    config = transformers.AutoConfig.for_model(kind, **sizes, num_hidden_layers=1, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_config(config).train()
+    if lora:
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    fastops.patch(model, float8=float8)
     return model, lambda: model(input_ids=TOKENS, labels=TOKENS).loss
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        gpt,
-        partial(gpt, style="llama", dropout=0.1),
-        partial(cnn, partial(ResNet, (1, 1, 1, 1), bottleneck=True, width=8)),
-        partial(cnn, partial(CifarResNet, width=8)),
-        patched_resnet,
-        patched_llama,
-    ],
-    ids=["gpt2", "llama", "resnet", "cifar", "patched resnet", "patched llama"],
-)
+MODELS = {
+    "gpt2": gpt,
+    "llama": partial(gpt, style="llama", dropout=0.1),
+    "resnet": partial(cnn, partial(ResNet, (1, 1, 1, 1), bottleneck=True, width=8)),
+    "cifar": partial(cnn, partial(CifarResNet, width=8)),
+    "torchvision": patched_resnet,
+    "transformers": patched_language_model,
+    "lora": partial(patched_language_model, lora=True),
+    "float8": partial(
+        patched_language_model, float8=True, hidden_size=1024, intermediate_size=1024, num_attention_heads=8
+    ),
+    "mixtral": partial(patched_language_model, "mixtral", num_key_value_heads=2),
+    "bert": partial(patched_language_model, "bert", is_decoder=True),
+    "experts": partial(gpt, experts=4),
+    "vit": partial(patched_from_timm, "test_vit"),
+    "convnext": partial(patched_from_timm, "test_convnext"),
+    "efficientnet": partial(patched_from_timm, "test_efficientnet"),
+}
+
+
+@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
 def test_a_step_runs_what_was_expected(monkeypatch, make):
     used, dispatch = set(), Operator.run
     monkeypatch.setattr(loader, "_expected", set())

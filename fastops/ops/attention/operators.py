@@ -74,7 +74,7 @@ def _(*arguments: Any) -> tuple[MaybeTensor, ...]:
 
 
 def _by_head(x: Tensor, head_size: int) -> Tensor:
-    return x if x.dim() == 4 else x.unflatten(2, (x.shape[2] // head_size, head_size))
+    return x if x.dim() == 4 else x.view(*x.shape[:2], x.shape[2] // head_size, head_size)
 
 
 def _unpacked(qkv: Tensor, kv_heads: int, head_size: int, *options: Any) -> tuple[Any, ...]:
@@ -83,7 +83,7 @@ def _unpacked(qkv: Tensor, kv_heads: int, head_size: int, *options: Any) -> tupl
 
 
 def _with_rank_of(qkv: Tensor, x: Tensor) -> Tensor:
-    return x if qkv.dim() == 4 else x.flatten(2)
+    return x if qkv.dim() == 4 else x.reshape(*x.shape[:2], x.shape[2] * x.shape[3])
 
 
 @kernel("attention", f"({_PACKED_INPUTS}) -> (Tensor out, Tensor lse)")

@@ -106,7 +106,7 @@ class Attention:
         grad_logits = self.probabilities * (grad_probabilities - delta[..., None])
         grad_dots = grad_logits * self.cap_derivative * self.scale
         grad_k, grad_v = (
-            x.unflatten(1, (self.kv_heads, x.shape[1] // self.kv_heads)).sum(2).transpose(1, 2)
+            x.view(x.shape[0], self.kv_heads, x.shape[1] // self.kv_heads, *x.shape[2:]).sum(2).transpose(1, 2)
             for x in (grad_dots.mT @ self.q, (self.probabilities * self.survival).mT @ grad)
         )
         return (grad_dots @ self.k).transpose(1, 2), grad_k, grad_v, grad_logits

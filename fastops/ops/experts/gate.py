@@ -80,7 +80,7 @@ def expert_gate_backward(
     weight = gathered(weights.reshape(-1, 1), slot_of_row).where(is_local, 0)
     grad_hidden = grouped_gemm.body(grad, b, ends, tokens, None)
     parts = [grad_hidden * weight * derivative for derivative in derivatives]
-    grad_preactivations = torch.stack(parts, 2 if gate.layout == "interleaved" else 1).flatten(1)
+    grad_preactivations = torch.stack(parts, 2 if gate.layout == "interleaved" else 1).reshape(preactivations.shape)
     grad_weights = by_slot((grad_hidden * hidden).sum(1), row_of_slot)
     if bias is not None:
         biases = by_slot(widen(bias), ids.where(row_of_slot >= 0, -1))

@@ -70,7 +70,7 @@ def group_norm_backward(grad_y: Tensor, x: Tensor, weight: MaybeTensor, bias: Ma
         g = torch.where(derivative == 0, 0, g * derivative)
     grad_normed = _affine(g, weight)
     grad_x = (grad_normed - _group_mean(grad_normed) - normed * _group_mean(grad_normed * normed)) * rstd
-    return grad_x.reshape(x.shape), (g * normed).sum((0, 3)).flatten(), g.sum((0, 3)).flatten()
+    return grad_x.reshape(x.shape), (g * normed).sum((0, 3)).reshape(-1), g.sum((0, 3)).reshape(-1)
 
 
 @group_norm_backward.outputs

@@ -52,8 +52,8 @@ def forward(
 def backward(saved: Saved, grad: MaybeTensor, *, defer: bool = False) -> linear.Gradients:
     if saved.rope is not None and grad is not None:
         cos, sin, heads, head_size, interleaved = saved.rope
-        by_head = grad.unflatten(2, (grad.shape[2] // head_size, head_size))
-        grad = rope_op(by_head, cos, sin, heads, interleaved, True).flatten(2)
+        by_head = grad.view(*grad.shape[:2], grad.shape[2] // head_size, head_size)
+        grad = rope_op(by_head, cos, sin, heads, interleaved, True).reshape(grad.shape)
     return linear.backward(saved.linear, grad, defer=defer)
 
 

@@ -71,7 +71,8 @@ def backward(saved: Saved, grad: MaybeTensor) -> Gradients:
         return Gradients(None, None, Weights(FROZEN, FROZEN))
     x, logits, scales, saved_mlp, gate = saved
     grad_scales = sum_op(mul_op(grad, x), _PIXELS, 1, logits.dtype)
-    fed = mlp.backward(saved_mlp, activation_backward(grad_scales, logits, None, gate, 0.0, 0.0).flatten(1))
+    grad_logits = activation_backward(grad_scales, logits, None, gate, 0.0, 0.0)
+    fed = mlp.backward(saved_mlp, grad_logits.view(logits.shape[:2]))
     grad_x = None
     if scales is not None:
         through_means = sum_op(fed.input.view(logits.shape), 0, x.shape[2] * x.shape[3], x.dtype)
