@@ -13,7 +13,7 @@ from benchmarks.report import group_rows, save_results, table_row
 
 SUITES = ("gemm", "mlp", "attention", "varlen", "memory_bound", "loss", "optimizers", "steps", "conv", "cnn")
 SUITES += ("patched", "captured", "scaling", "fusion", "specialised", "host", "stock_ops", "any_model", "fine_tuning")
-SUITES += ("moe", "float8")
+SUITES += ("moe", "float8", "porting")
 OTHER_NAMES = {"ragged": "varlen"}
 
 

@@ -15,6 +15,7 @@ import fastops
 from benchmarks.harness import Deferred, Race, token_ids
 from benchmarks.report import OURS
 from benchmarks.timing import Runner
+from examples.porting import HandWrittenGPT
 
 
 class Workload(NamedTuple):
@@ -22,34 +23,6 @@ class Workload(NamedTuple):
     loss: Callable[[Any], Tensor]
     autocast: bool = True
     optimizer: str = "AdamW"
-
-
-class Layer(nn.Module):
-    def __init__(self, width: int, head_size: int = 64) -> None:
-        super().__init__()
-        self.head_size = head_size
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.attention_norm(x)).view(*x.shape[:2], 3, -1, self.head_size).transpose(1, 3).unbind(2)
-        x = x + self.out(T.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(x.shape))
-        return x + self.mlp(self.mlp_norm(x))
-
-
-class HandWrittenGPT(nn.Module):
-    """GPT-2 124M. Its attention and its loss are calls of functions, which patch cannot reach."""
-
-    def __init__(self, vocabulary: int = 50304, length: int = 1024, depth: int = 12, width: int = 768) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding.from_pretrained(0.02 * torch.randn(vocabulary, width), freeze=False)
-        self.positions = nn.Parameter(torch.zeros(length, width))
-        self.layers = nn.Sequential(*[Layer(width) for _ in range(depth)], nn.LayerNorm(width))
-
-    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        hidden = self.layers(self.embedding(tokens) + self.positions)
-        return T.cross_entropy(T.linear(hidden, self.embedding.weight).flatten(0, 1), targets.flatten())
 
 
 def own_gpt(batch: int, autocast: bool = True) -> Workload:

@@ -10,7 +10,7 @@ import torch.nn.functional as T
 from torch.utils.checkpoint import checkpoint
 
 import fastops
-from benchmarks.any_model import HandWrittenGPT
+from examples.porting import HandWrittenGPT
 from fastops.backend import catalog
 from tests.backend.running import EAGER, check, compiled, normal, reasons, rewrites, traced
 from tests.patching.comparison import assert_gradients_as_accurate, assert_same, falls_back, patched_copy, results_of
