@@ -14,6 +14,9 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 # The larger patterns come first, and take the pieces that a smaller one would.
 BUILT_IN = ["experts", "loss", "attention", "rope", "qkv", "norm", "mlp", "stacked", "linear"]
 BUILT_IN += ["batch_norm", "group_norm", "conv", "pool", "embedding"]
+# These join what the others have made. FP8 is applied to single layers, so it does without them.
+BLOCKS = ["pre_norm", "post_norm"]
+BUILT_IN += BLOCKS
 
 
 class Rewrite(NamedTuple):

@@ -58,6 +58,7 @@ def compile_graph(
     options = dict(options or {})
     recipe = checked_recipe("backend", options.pop("float8", False), 'the option "float8"')
     skip, config = _checked(mode, options)
+    skip.update(catalog.BLOCKS if recipe else ())
     rewrites = catalog.rewrites()
     work = passes.Passes(*([each for each in rewrites if (each.name in skip) == side] for side in (False, True)))
     written = {body: writes.written_inputs(body) for body in regions.all_graphs(module)[1:] if config is None}

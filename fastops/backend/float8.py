@@ -16,10 +16,9 @@ from fastops.backend.rewrites import linear, loss, mlp, stacked
 from fastops.backend.values import dtype, shape, value
 from fastops.nn import float8
 from fastops.ops.core.recipes import in_recipe
-from fastops.ops.layers import linear_rope, stacked_linear
+from fastops.ops.layers import stacked_linear
 from fastops.ops.layers.mlp import Weights
 from fastops.ops.matrix.mlp import mlp_of
-from fastops.ops.rows.rope import checked_tables
 
 
 def float8_linear(recipe: str, x: Tensor, weight: Tensor, bias: Any, activation: str | None, residual: Any) -> Tensor:
@@ -32,10 +31,7 @@ def float8_mlp(recipe: str, x: Tensor, layers: list[Any], activation: str, resid
 
 
 def float8_stacked(recipe: str, x: Tensor, layers: list[Any], rope: Any) -> Tensor:
-    weights, options = tuple([in_recipe(layer, recipe) for layer in layers]), linear_rope.Rope(*rope)
-    if rope:
-        cos, sin = checked_tables(rope[0], rope[1], (*x.shape[:2], options.heads, options.head_size), x.dtype)
-        options = options._replace(cos=cos, sin=sin)
+    weights, options = tuple([in_recipe(layer, recipe) for layer in layers]), stacked.checked_rope(rope, x, x.dtype)
     return stacked_linear.stacked_linear(as_rows(x), None, weights, options)
 
 

@@ -280,3 +280,56 @@ def group_norm(t, x, w, weight, bias):
         else T.conv2d(t("input", x), w, bias, 1, 1),
     )
     return t("result", activate(t, t("norm", T.group_norm(y, 2, t("weight", weight), bias)))).flatten(1)
+
+
+def attention_branch(t, name, x, w, b):
+    """Two heads. `w` and `b` hold four layers."""
+    if t.spelling("qkv", "apart", "packed") == "apart":
+        layers = list(zip("qkv", w.unbind(), b.unbind(), strict=False))
+        q, k, v = [T.linear(t(f"{name} {role} input", x), *layer) for role, *layer in layers]
+    else:
+        q, k, v = t(f"{name} packed", T.linear(x, w[:3].flatten(0, 1), b[:3].flatten())).chunk(3, -1)
+    rows = t.choice(f"{name} rows", (N, N), (2, 2 * N), (1, N * N))
+    q, k, v = [part.reshape(*rows, 2, 2).transpose(1, 2) for part in (q, k, v)]
+    mixed = t(f"{name} mixed", T.scaled_dot_product_attention(q, k, v, is_causal=True))
+    merged = t(
+        f"{name} merged", (mixed if t.choice("by head", False, True) else mixed.transpose(1, 2)).reshape(N, N, N)
+    )
+    y = t(f"{name} out", T.linear(merged, w[3], b[3]))
+    return t(f"{name} branch", y.relu() if t.choice(f"{name} activated", False, True) else y)
+
+
+def mlp_branch(t, name, x, w, b):
+    hidden = T.gelu(T.linear(x, w[0], b[0]))
+    if t.spelling("gated", False, True):
+        hidden = hidden * T.linear(t(f"{name} up input", x), w[1], b[1])
+    return t(f"{name} branch", T.linear(t(f"{name} hidden", hidden), w[2], b[2]))
+
+
+def normalize(t, name, x, w, b):
+    rank = t.choice(f"{name} rank", 1, 2)
+    w, b = [each.expand(N, N) if rank == 2 else each for each in (w, b)]
+    if t.spelling(f"{name} norm", "layer_norm", "rms_norm") == "rms_norm":
+        return t(f"{name} normed", T.rms_norm(x, (N,) * rank, w, t.number(f"{name} eps", 0.1)))
+    return t(f"{name} normed", T.layer_norm(x, (N,) * rank, w, b, t.number(f"{name} eps", 0.2)))
+
+
+_BLOCK = ((N, N, N), (N, N, N), (4, N, N), (4, N), (3, N, N), (3, N), (2, N), (2, N))
+
+
+@pattern(*_BLOCK, rewrites="pre_norm")
+def pre_norm(t, x, update, w_attention, b_attention, w_mlp, b_mlp, w, b):
+    first = t("first sum", x + update) if t.spelling("update", False, True) else x
+    normed = normalize(t, "first", first, w[0], b[0])
+    branch = attention_branch(t, "attention", t.choice("attended", normed, first), w_attention, b_attention)
+    second = t("second sum", t("stream", t.choice("residual", first, normed, update)) + branch)
+    fed = t.choice("fed", normalize(t, "second", second, w[1], b[1]), normed, second)
+    return mlp_branch(t, "mlp", fed, w_mlp, b_mlp), second
+
+
+@pattern(*_BLOCK, rewrites="post_norm")
+def post_norm(t, x, other, w_attention, b_attention, w_mlp, b_mlp, w, b):
+    branch = attention_branch(t, "attention", t("attended", x), w_attention, b_attention)
+    y = normalize(t, "first", t("first sum", branch + t("stream", t.choice("residual", x, other))), w[0], b[0])
+    total = t("second sum", t.choice("second residual", y, x) + mlp_branch(t, "mlp", t("fed", y), w_mlp, b_mlp))
+    return normalize(t, "second", total, w[1], b[1])

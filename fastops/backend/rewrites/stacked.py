@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -19,12 +20,17 @@ _MOST_LAYERS = 4  # More would keep results alive long before their use.
 _WIDEST = 2  # times the input. Joining wider gradients costs more than summing those of the input.
 
 
+def checked_rope(fields: Any, x: Tensor, dtype: torch.dtype) -> linear_rope.Rope:
+    """From the fields of a `Rope`, or none of them."""
+    rope = linear_rope.Rope(*fields)
+    if not fields:
+        return rope
+    cos, sin = checked_tables(fields[0], fields[1], (*x.shape[:2], rope.heads, rope.head_size), dtype)
+    return rope._replace(cos=cos, sin=sin)
+
+
 def stacked(x: Tensor, layers: list[Any], rope: Any) -> Tensor:
-    """`rope` is the fields of a `Rope`, or none of them."""
-    weights, options = tuple([Parameters(*layer) for layer in layers]), linear_rope.Rope(*rope)
-    if rope:
-        cos, sin = checked_tables(rope[0], rope[1], (*x.shape[:2], options.heads, options.head_size), x.dtype)
-        options = options._replace(cos=cos, sin=sin)
+    weights, options = tuple([Parameters(*layer) for layer in layers]), checked_rope(rope, x, x.dtype)
     if len(weights) == 1:
         return linear_rope.linear_rope(as_rows(x), None, weights[0], options)
     return stacked_linear.stacked_linear(as_rows(x), None, weights, options)
