@@ -46,7 +46,7 @@ def _unreshaped(graph: Graph, node: Any) -> Any:
 
 def mlp_branch(graph: Graph, end: Node) -> Branch | None:
     node, rate = _before_dropout(graph, end)
-    x, layers, activation, residual = graph.match(node, mlp) or (None, None, None, None)
+    x, layers, activation, residual = graph.match(node, mlp) or (None, [], None, None)
     return Branch(x, layers, activation, rate) if x and not residual else None
 
 
@@ -72,11 +72,11 @@ def results_of(call: Node) -> dict[Any, Node]:
     return {item.args[1]: item for item in call.users}
 
 
-def mlp_weights(layers: list[Any]) -> list[Parameters | None]:
+def mlp_weights(layers: list[Any]) -> list[Any]:
     return [None] * (3 - len(layers)) + [Parameters(*layer) for layer in layers]
 
 
-def attention_weights(layers: list[Any]) -> list[Parameters]:
+def attention_weights(layers: list[Any]) -> list[Any]:
     """A block takes QKV as one layer."""
     *first, last = layers
     if len(first) > 1:

@@ -22,6 +22,7 @@ OPS, KERNELS = (norm,), ("elementwise", "dropout")
 def post_norm(x: Tensor, branch: Any, to: torch.dtype, last: Any) -> Any:
     """The norm's result and its input."""
     (layers, settings, rate), (is_centered, weight, bias, eps, result) = branch, last
+    own: Any
     if isinstance(settings, str):
         node, weights, own = post_norm_mlp, branches.mlp_weights(layers), mlp_layer.Options(settings, to)
     else:

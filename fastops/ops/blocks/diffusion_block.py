@@ -87,7 +87,8 @@ def backward(saved: Saved, grad: Tensor) -> Gradients:
     second_norm = group_norm.backward(saved.second_norm, _dropped(second_conv.input, saved.dropout))
     grad_shift = None
     if saved.shift_dtype:
-        grad_shift = sum_op(second_norm.input, _PIXELS, 1, saved.shift_dtype).view(second_norm.input.shape[:2])
+        sums = sum_op(second_norm.input, _PIXELS, 1, saved.shift_dtype)
+        grad_shift = sums.view(sums.shape[:2])
     first_conv = conv.backward(saved.first_conv, second_norm.input)
     grad_normed = None if first_conv.input is None else to_dtype(first_conv.input, saved.first_norm.input.dtype)
     first_norm = group_norm.backward(saved.first_norm, grad_normed)

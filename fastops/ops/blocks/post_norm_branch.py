@@ -37,8 +37,9 @@ def _around(name: str, branch_forward: Function, branch_backward: Function) -> N
 
     def run_branch(copy: Tensor, weights: Any, options: Options, wanted: Wanted | None) -> tuple[Tensor, Any, Any]:
         layers, flow = prepare_all(weights[1:], options.dtype), wanted and Wanted(wanted.input and options.dtype)
-        after = wanted and Wanted(wanted.input, options.dtype if wanted.input or any_trained(layers) else None)
-        return *branch_forward(copy, None, layers, options.branch, flow), after
+        update, saved = branch_forward(copy, None, layers, options.branch, flow)
+        needs_update = wanted and (wanted.input or any_trained(layers))
+        return update, saved, wanted and Wanted(wanted.input, options.dtype if needs_update else None)
 
     def forward(x: Tensor, unused: None, weights: Any, options: Options, wanted: Wanted | None) -> tuple[Any, Saved]:
         copy = to_dtype(x, options.dtype)
