@@ -1,16 +1,19 @@
 """Whole training steps: float32 weights, bfloat16 autocast and AdamW."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import fastops
 from benchmarks.harness import Deferred, Race, compiled, token_ids
-from benchmarks.report import OURS
-from benchmarks.timing import Runner
+from benchmarks.report import OURS, Result
+from benchmarks.timing import Runner, Samples, wall_clock
 from benchmarks.twin import PlainGPT
+from examples import gpt_lm
 from fastops.models import GPT, GPTConfig
 
 # The configuration, and the batch size.
@@ -61,7 +64,23 @@ def in_each_mode(name: str, build: Callable[..., Race]) -> Iterator[Deferred]:
     yield Deferred(f"{name}, captured", partial(build, captured=True))
 
 
+def example_loop(name: str, steps: int = 150) -> Result:
+    """With its batches, schedule, clipping and run log, against our bare step over as long a run."""
+    config, batch = WORKLOADS["GPT-2 124M"]
+    length, text = config.context_length, token_ids(config.vocab_size, 1 << 20)
+    bare = training_step(GPT(config).cuda(), fastops.optim.AdamW, *gpt_lm.random_batch(text, batch, length))
+    samples: Samples = {OURS: [], "the bare step": []}
+    bare()
+    for _ in range(2):
+        with tempfile.TemporaryDirectory() as folder:
+            speed = gpt_lm.train(GPT(config).cuda(), text, steps, batch, length, Path(folder), resume=False)
+        samples[OURS].append(1e3 * batch * length / speed)
+        samples["the bare step"].append(wall_clock(bare, steps))
+    return Result.of(name, samples)
+
+
 def races() -> Iterator[Deferred]:
     for name, (config, batch) in WORKLOADS.items():
         label = f"{name} step, {batch}x{config.context_length} tokens"
         yield from in_each_mode(label, partial(race, config=config, batch=batch))
+    yield Deferred("GPT-2 124M in the loop of examples/gpt_lm.py", example_loop)
