@@ -282,6 +282,8 @@ FASTOPS_DEVICE void sum_key_gradients(Shared& shared, const BackwardParams& p) {
       });
       if constexpr (kForK && Shared::kSumsGradQ) shared.grad_scores.put(grads, warp_row);
       if constexpr (kForV) grad_v.template add_weighted_rows<true>(scores, Warps::slice_of(queries.vo));
+      // Otherwise ptxas overlaps the two products of split floats, and spills on Ampere.
+      if constexpr (std::is_same_v<T, float> && kHead == 64) __syncwarp();
       if constexpr (kForK) grad_k.add_weighted_rows(grads, Warps::slice_of(queries.qk));
     } else if constexpr (kForK && Shared::kSumsGradQ) {
       shared.grad_scores.put(Strips<kStrips, kQueries>{}, warp_row);
