@@ -3,9 +3,7 @@
 from torch import nn
 
 from fastops import toolchain
-from fastops.patching.huggingface.linears import lora_linear
 from fastops.patching.rule import Rule
-from fastops.patching.squeeze_excite import excite
 
 _BY_RULE = {
     "linear": ("gemm",),
@@ -28,13 +26,10 @@ _BY_CLASS = {
     nn.CrossEntropyLoss | nn.NLLLoss: ("loss",),
     nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.BCEWithLogitsLoss: ("pointwise_loss",),
 }
-_BY_FORWARD: dict[object, tuple[str, ...]] = {excite: ("gemm", "elementwise", "reduce"), lora_linear: ("gemm", "lora")}
 
 
 def expect_kernels(module: nn.Module, rule: Rule) -> None:
     if not rule.is_reported:
         return
-    if rule.forward in _BY_FORWARD:
-        return toolchain.expect("copy", *_BY_FORWARD[rule.forward])
     by_class = next((families for classes, families in _BY_CLASS.items() if isinstance(module, classes)), None)
-    toolchain.expect("copy", *(by_class or _BY_RULE.get(rule.families[0], ())))
+    toolchain.expect("copy", *(rule.kernels or by_class or _BY_RULE.get(rule.families[0], ())))

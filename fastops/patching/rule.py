@@ -38,6 +38,7 @@ class Rule:
         is_read: it finds out itself what the stock forward computes, and needs no fingerprint.
         known_as: the name of its fingerprints, if they serve every class with that code.
         wrappers: other libraries' wrappers of a module's forward, inside which ours may go; as for `decorators`.
+        kernels: the families that it runs, if they are not the usual ones of its own family of rules.
         concerns: False for a module with nothing to replace or to report.
         is_reported: False if its forward only vouches for what the stock one computes.
         obstacle: what is wrong with a module's options.
@@ -58,6 +59,7 @@ class Rule:
     is_read: bool = False
     known_as: str | None = None
     wrappers: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()
     concerns: Callable[[Any], bool] = lambda module: True
     obstacle: Obstacle = _nothing
     first_obstacle: Obstacle = _nothing

@@ -98,7 +98,14 @@ def _sigmoid(self: Any, x: Tensor) -> Tensor:
     return F.sigmoid(x)
 
 
-_RULE = Rule(("block", "conv", "activation", "pool"), excite, concerns=_is_usual, parts=_parts, inputs=_unusual_input)
+_RULE = Rule(
+    ("block", "conv", "activation", "pool"),
+    excite,
+    concerns=_is_usual,
+    parts=_parts,
+    inputs=_unusual_input,
+    kernels=("gemm", "elementwise", "reduce"),
+)
 RULES = {
     **dict.fromkeys(_NAMES, _RULE),
     _TIMM_SIGMOID: Rule(("activation",), _sigmoid, nn.Sigmoid, is_pure=True, obstacle=requiring(inplace=False)),

@@ -72,7 +72,7 @@ def test_a_mask_becomes_options(name, queries, dynamic):
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)  # The `kernels` package has one.
 def test_transformers_masks_and_tables_are_seen_through(implementation, is_checkpointed):
     def backend(module, inputs):
-        run = fastops.backend.compile_graph(module, inputs, options={"inductor": False})
+        run = fastops.backend.compile_graph(module, inputs, options={"inductor": False, "skip": "pre_norm"})
         calls.extend(node for each in module.modules() for node in each.graph.nodes)
         return run
 

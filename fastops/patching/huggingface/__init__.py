@@ -113,7 +113,9 @@ RULES = {
         for cls, forward in layers.ACTIVATIONS.items()
     },
     "transformers.pytorch_utils.Conv1D": Rule(("linear",), linears.transposed_linear, is_pure=True),
-    "peft.tuners.lora.layer.Linear": Rule(("linear",), linears.lora_linear, is_pure=True, parts=linears.lora_parts),
+    "peft.tuners.lora.layer.Linear": Rule(
+        ("linear",), linears.lora_linear, is_pure=True, parts=linears.lora_parts, kernels=("gemm", "lora")
+    ),
 }
 
 
