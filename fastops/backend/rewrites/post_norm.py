@@ -16,7 +16,7 @@ from fastops.ops.core.layer import Parameters
 from fastops.ops.layers import mlp as mlp_layer
 from fastops.ops.layers import norm as norm_layer
 
-OPS, KERNELS = (norm,), ("elementwise", "dropout")
+OPS, KERNELS = (norm,), ("elementwise",)
 
 
 def post_norm(x: Tensor, branch: Any, to: torch.dtype, last: Any) -> Any:

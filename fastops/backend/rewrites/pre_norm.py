@@ -19,7 +19,7 @@ from fastops.ops.layers import attention as attention_layer
 from fastops.ops.layers import mlp as mlp_layer
 from fastops.ops.layers import norm as norm_layer
 
-OPS, KERNELS = (mlp,), ("dropout",)
+OPS, KERNELS = (mlp,), ()
 
 
 def pre_norm(x: Tensor, update: Any, norms: Any, attention: Any, fed: Any, to: torch.dtype) -> Any:
