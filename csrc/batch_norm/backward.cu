@@ -5,24 +5,10 @@
 //
 // One pass takes the sums, and a second writes grad_x; both are mapped as in walk.cuh. Bound by memory: four reads and
 // a write. Where g needs more than x and one gradient, the first pass stores it, as the residual's gradient too.
-#include "batch_norm/affine.cuh"
+#include "batch_norm/gradient_sums.cuh"
 #include "batch_norm/parts.cuh"
 
 namespace fastops {
-
-template <typename A, int N>
-struct GradientSums {
-  static constexpr int kRows = 2;
-
-  Vec<A, N> plain, centered;  // of g, and of g * (x - mean)
-  A padding;                  // An odd size spreads a block's sums over the banks of shared memory.
-
-  static FASTOPS_DEVICE GradientSums at(const A* column, int64_t pitch) { return {{column[0]}, {column[pitch]}}; }
-
-  FASTOPS_DEVICE Vec<A, N> row(int index) const { return index == 0 ? plain : centered; }
-
-  FASTOPS_DEVICE void operator+=(const GradientSums& other) { plain += other.plain, centered += other.centered; }
-};
 
 // A flat part of the activation stops even an infinite gradient, as in torch.
 template <typename W, typename Values>
@@ -96,13 +82,9 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
   using Values = typename W::Values;
   const W walk(norm.shape, grid);
   const auto rows = walk.template coefficients<5>([&](int64_t channel, int64_t statistic) {
-    const int64_t pitch = norm.shape.samples * norm.shape.channels;
-    const auto term = [&](int row) {
-      return through_statistics ? through_statistics.as<A>()[row * pitch + statistic] : 0;
-    };
-    const A offset = term(0), per_deviation = term(1);
+    const auto terms = statistics_terms<A>(norm, through_statistics, statistic);
     const auto affine = Affine<W>::of_channel(norm, channel, statistic);
-    return Vec<A, 5>{affine[0], affine[1], affine[2], offset, per_deviation};
+    return Vec<A, 5>{affine[0], affine[1], affine[2], terms[0], terms[1]};
   });
   const Affine<W> affine{rows[0], rows[1], rows[2]};
   const Values &offset = rows[3], &per_deviation = rows[4];
@@ -114,11 +96,17 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
   sweep_with_gradient<From::start>(walk, finish, through_statistics || norm.activation ? norm.x : Buffer{}, grad);
 }
 
+void merge_gradients(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p, int64_t parts) {
+  if (!p.grad_weight && !p.grad_bias && (!p.through_statistics || norm.groups)) return;
+  parts *= norm.shape.samples;
+  launch(norm.x.dtype == DType::f64 ? merge_gradients_kernel<double> : merge_gradients_kernel<float>, gpu,
+         merge_shape(parts, norm.shape.channels), norm, p, parts);
+}
+
 void batch_norm_gradients(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p) {
-  const bool is_empty = norm.shape.samples * norm.shape.per_channel() == 0,
-             has_parameters = p.grad_weight || p.grad_bias;
+  const bool is_empty = norm.shape.samples * norm.shape.per_channel() == 0;
   int64_t parts = 0;
-  if ((has_parameters || p.through_statistics || p.grad_z) && !is_empty) {
+  if ((p.grad_weight || p.grad_bias || p.through_statistics || p.grad_z) && !is_empty) {
     with_walk(gpu, norm.shape, norm.activation, {norm.x, norm.residual, p.grad_y, p.other_grad_y, p.y, p.grad_z},
               [&]<typename W>(W*, const WalkGrid& grid) {
                 launch(sum_gradients_kernel<W>, gpu, grid.launch_shape(), norm, grid, p);
@@ -126,11 +114,7 @@ void batch_norm_gradients(const Gpu& gpu, const Normalization& norm, const Chann
               });
     if (norm.groups) merge_group_gradients(gpu, norm, p, parts);
   }
-  if (has_parameters || (p.through_statistics && !norm.groups)) {
-    parts *= norm.shape.samples;
-    launch(norm.x.dtype == DType::f64 ? merge_gradients_kernel<double> : merge_gradients_kernel<float>, gpu,
-           merge_shape(parts, norm.shape.channels), norm, p, parts);
-  }
+  merge_gradients(gpu, norm, p, parts);
   if (!p.grad_x || is_empty) return;
 
   Normalization rest = norm;

@@ -73,8 +73,23 @@ struct ChannelGradients {
 
 void batch_norm_gradients(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p);
 
-// A step of that, for a group norm: fills through_statistics, and scales each partial sum of g * (x - mean) by its
+// A step of that: from so many partial sums of each sample, the parameters' gradients and a batch norm's
+// through_statistics.
+void merge_gradients(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p, int64_t parts);
+
+// The step before, for a group norm: fills through_statistics, and scales each partial sum of g * (x - mean) by its
 // rstd.
 void merge_group_gradients(const Gpu& gpu, const Normalization& norm, const ChannelGradients& p, int64_t parts);
+
+// y = relu(the sum of two batch norms), of one shape. Neither has a residual or an activation.
+struct NormPair {
+  Normalization main, shortcut;
+};
+
+void norm_pair_forward(const Gpu& gpu, const NormPair& pair, Buffer y);
+
+// The gradients of y, and grad_z, are those of `main`.
+void norm_pair_gradients(const Gpu& gpu, const NormPair& pair, const ChannelGradients& main,
+                         const ChannelGradients& shortcut);
 
 }  // namespace fastops

@@ -33,13 +33,16 @@ class BatchNormCall : public ChannelCall {
     return {moments, parts};
   }
 
-  // Adds the workspaces.
-  void run_gradients(const Normalization& norm, ChannelGradients p, bool has_own_statistics) {
+  ChannelGradients with_workspaces(ChannelGradients p, bool has_own_statistics) {
     const int64_t table = 2 * shape.samples * shape.channels;
     const Buffer sums = workspace((1 + parts_of(gpu(), shape, dtype)) * table, accumulator);
     p.partial_sums = {sums.as<char>() + table * size_of(sums.dtype), sums.dtype};
     if (has_own_statistics && p.grad_x) p.through_statistics = sums;
-    batch_norm_gradients(gpu(), norm, p);
+    return p;
+  }
+
+  void run_gradients(const Normalization& norm, const ChannelGradients& p, bool has_own_statistics) {
+    batch_norm_gradients(gpu(), norm, with_workspaces(p, has_own_statistics));
   }
 
   void require_result_dtype(DType result) const {
@@ -74,6 +77,21 @@ class BatchNormCall : public ChannelCall {
   const DType dtype, accumulator;
   const int64_t groups;
   ChannelShape shape;
+};
+
+// The gradients of one norm's input and parameters.
+struct NormGradients {
+  MaybeTensor x, weight, bias;
+
+  NormGradients(BatchNormCall& call, bool needs_input, MaybeDType weight_dtype, MaybeDType bias_dtype)
+      : x(needs_input ? MaybeTensor(call.empty_in_order(call.sizes, call.dtype)) : std::nullopt),
+        weight(call.maybe_output(weight_dtype, {call.shape.channels}, call.accumulator)),
+        bias(call.maybe_output(bias_dtype, {call.shape.channels}, call.accumulator)) {}
+
+  ChannelGradients added_to(ChannelGradients p, const Call& call) const {
+    p.grad_x = call.buffer(x), p.grad_weight = call.buffer(weight), p.grad_bias = call.buffer(bias);
+    return p;
+  }
 };
 
 // The moments are taken from x unless they are given. Without a momentum, the running averages are cumulative.
@@ -139,26 +157,54 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> batch_norm_backwa
     MaybeTensor bias, Tensor mean, Tensor variance, double eps, std::string activation, bool training, bool needs_input,
     MaybeDType weight_dtype, MaybeDType bias_dtype) {
   BatchNormCall call("batch_norm_backward", x);
-  const int64_t channels = call.shape.channels;
-  MaybeTensor grad_x, grad_z;
-  if (needs_input) grad_x = call.empty_in_order(call.sizes, call.dtype);
+  const NormGradients grads(call, needs_input, weight_dtype, bias_dtype);
+  MaybeTensor grad_z;
   if (other_grad_y || y || residual) grad_z = call.empty_in_order(call.sizes, call.dtype);
-  MaybeTensor grad_weight = call.maybe_output(weight_dtype, {channels}, call.accumulator);
-  MaybeTensor grad_bias = call.maybe_output(bias_dtype, {channels}, call.accumulator);
-  if (channels == 0) return {grad_x, grad_z, grad_weight, grad_bias};
+  if (call.shape.channels == 0) return {grads.x, grad_z, grads.weight, grads.bias};
 
   const bool has_signs = y && dtype_of(*y) == DType::i32;
+  const ChannelGradients upstream{.grad_y = call.like_x(grad_y),
+                                  .other_grad_y = call.like_x(other_grad_y),
+                                  .y = has_signs ? Buffer{} : call.like_x(y),
+                                  .signs = has_signs ? call.signs_in(*y) : Signs{},
+                                  .grad_z = call.buffer(grad_z)};
   call.run_gradients(call.normalization(x, residual, weight, bias, mean, variance, eps, activation),
-                     {.grad_y = call.like_x(grad_y),
-                      .other_grad_y = call.like_x(other_grad_y),
-                      .y = has_signs ? Buffer{} : call.like_x(y),
-                      .signs = has_signs ? call.signs_in(*y) : Signs{},
-                      .grad_z = call.buffer(grad_z),
-                      .grad_x = call.buffer(grad_x),
-                      .grad_weight = call.buffer(grad_weight),
-                      .grad_bias = call.buffer(grad_bias)},
-                     training);
-  return {grad_x, grad_z, grad_weight, grad_bias};
+                     grads.added_to(upstream, call), training);
+  return {grads.x, grad_z, grads.weight, grads.bias};
+}
+
+Tensor batch_norm_pair_forward(Tensor x, MaybeTensor weight, MaybeTensor bias, Tensor mean, Tensor variance, double eps,
+                               bool /*training*/, Tensor x2, MaybeTensor weight2, MaybeTensor bias2, Tensor mean2,
+                               Tensor variance2, double eps2, bool /*training2*/) {
+  BatchNormCall call("batch_norm_pair_forward", x);
+  Tensor y = call.empty_in_order(call.sizes, call.dtype);
+  if (x.numel() == 0) return y;
+  norm_pair_forward(call.gpu(),
+                    {call.normalization(x, {}, weight, bias, mean, variance, eps, "none"),
+                     call.normalization(x2, {}, weight2, bias2, mean2, variance2, eps2, "none")},
+                    call.buffer(y));
+  return y;
+}
+
+std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> batch_norm_pair_backward(
+    Tensor grad_y, MaybeTensor other_grad_y, Tensor x, MaybeTensor weight, MaybeTensor bias, Tensor mean,
+    Tensor variance, double eps, bool training, Tensor x2, MaybeTensor weight2, MaybeTensor bias2, Tensor mean2,
+    Tensor variance2, double eps2, bool training2, bool needs_input, MaybeDType weight_dtype, MaybeDType bias_dtype,
+    bool needs_input2, MaybeDType weight_dtype2, MaybeDType bias_dtype2) {
+  BatchNormCall call("batch_norm_pair_backward", x);
+  const NormGradients main(call, needs_input, weight_dtype, bias_dtype);
+  const NormGradients shortcut(call, needs_input2, weight_dtype2, bias_dtype2);
+  if (call.shape.channels > 0) {
+    const ChannelGradients upstream{.grad_y = call.like_x(grad_y),
+                                    .other_grad_y = call.like_x(other_grad_y),
+                                    .grad_z = call.workspace(x.numel(), call.dtype)};
+    norm_pair_gradients(call.gpu(),
+                        {call.normalization(x, {}, weight, bias, mean, variance, eps, "none"),
+                         call.normalization(x2, {}, weight2, bias2, mean2, variance2, eps2, "none")},
+                        call.with_workspaces(main.added_to(upstream, call), training),
+                        call.with_workspaces(shortcut.added_to({}, call), training2));
+  }
+  return {main.x, main.weight, main.bias, shortcut.x, shortcut.weight, shortcut.bias};
 }
 
 std::tuple<Tensor, Tensor, Tensor> group_norm_forward(Tensor x, MaybeTensor weight, MaybeTensor bias, int64_t groups,
@@ -185,18 +231,12 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> group_norm_backward(Tensor gra
                                                                       MaybeDType weight_dtype, MaybeDType bias_dtype) {
   BatchNormCall call("group_norm_backward", x, groups);
   call.require_result_dtype(dtype_of(grad_y));
-  MaybeTensor grad_x;
-  if (needs_input) grad_x = call.empty_in_order(call.sizes, call.dtype);
-  MaybeTensor grad_weight = call.maybe_output(weight_dtype, {call.shape.channels}, call.accumulator);
-  MaybeTensor grad_bias = call.maybe_output(bias_dtype, {call.shape.channels}, call.accumulator);
-  if (call.shape.channels == 0) return {grad_x, grad_weight, grad_bias};
-  call.run_gradients(call.normalization(x, {}, weight, bias, mean, variance, eps, activation),
-                     {.grad_y = call.in_order(grad_y, call.sizes, dtype_of(grad_y)),
-                      .grad_x = call.buffer(grad_x),
-                      .grad_weight = call.buffer(grad_weight),
-                      .grad_bias = call.buffer(grad_bias)},
-                     true);
-  return {grad_x, grad_weight, grad_bias};
+  const NormGradients grads(call, needs_input, weight_dtype, bias_dtype);
+  if (call.shape.channels > 0) {
+    call.run_gradients(call.normalization(x, {}, weight, bias, mean, variance, eps, activation),
+                       grads.added_to({.grad_y = call.in_order(grad_y, call.sizes, dtype_of(grad_y))}, call), true);
+  }
+  return {grads.x, grads.weight, grads.bias};
 }
 
 }  // namespace
@@ -206,6 +246,8 @@ FASTOPS_KERNELS(library) {
   library.impl("batch_norm_forward", TORCH_BOX(&forward));
   library.impl("batch_norm_with_signs", TORCH_BOX(&batch_norm_with_signs));
   library.impl("batch_norm_backward", TORCH_BOX(&batch_norm_backward));
+  library.impl("batch_norm_pair_forward", TORCH_BOX(&batch_norm_pair_forward));
+  library.impl("batch_norm_pair_backward", TORCH_BOX(&batch_norm_pair_backward));
   library.impl("group_norm_forward", TORCH_BOX(&group_norm_forward));
   library.impl("group_norm_backward", TORCH_BOX(&group_norm_backward));
 }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastops import nn, toolchain
-from fastops.nn.conv_norm import conv_norms
+from fastops.nn.conv_norm import bare_shortcut, conv_norms
 from fastops.nn.fusable import fusable, is_bare
 from fastops.ops.core.checks import complaint, shape_error
 from fastops.ops.elementwise.fork import Pair, fork
@@ -41,9 +41,12 @@ class Block(torch.nn.Module):
         return [(self._modules[conv], self._modules[norm]) for conv, norm in self.names]
 
     def forward(self, x: Tensor | Pair, *, forked: bool = False) -> Any:
-        x, shortcut = fork(x) if isinstance(x, Tensor) else x
+        (x, residual), downsample = fork(x) if isinstance(x, Tensor) else x, self.downsample
+        is_inlined = downsample is not None and is_bare(downsample, nn.ConvBatchNorm2d) and not downsample.activation
+        shortcut = bare_shortcut(list(downsample or ())) if is_inlined else None
+        residual = residual if downsample is None or shortcut else downsample(residual)
         units = [(conv, norm, "relu") for conv, norm in self.layers()]
-        return conv_norms(self, units, x, shortcut if self.downsample is None else self.downsample(shortcut), forked)
+        return conv_norms(self, units, x, residual, forked, shortcut=shortcut)
 
 
 def _chain(modules: Sequence[Any], x: Tensor | Pair, forked: bool) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastops import functional as F
 from fastops.nn.batch_norm import BatchNorm2d, run_norm
 from fastops.nn.conv import Conv2d
-from fastops.nn.fusable import is_bare, is_plain, may_fuse, parameters_of
+from fastops.nn.fusable import fusable, is_bare, is_plain, may_fuse, parameters_of
 from fastops.ops.blocks.conv_chain import Link, Options, conv_chain
 from fastops.ops.core.checks import check_choice
 from fastops.ops.core.dtypes import matmul_dtype
@@ -40,26 +40,39 @@ def conv_norms(
     *,
     are_norms_bare: bool = False,
     excitation: Excitation | None = None,
+    shortcut: Unit | None = None,
 ) -> Any:
     """`x = activation(norm(conv(x)))` for each unit, with `residual` added before the last activation; if `forked`, as
     a pair of aliases for two consumers.
 
     A layer that has been replaced, as by SyncBatchNorm or an adapter, or that has hooks, is called like any module.
-    `are_norms_bare` spares asking again. An `excitation` comes before the last unit.
+    `are_norms_bare` spares asking again. An `excitation` comes before the last unit. A `shortcut` comes from
+    `bare_shortcut`, and the residual goes through it first.
     """
+    if shortcut and residual is not None and units[-1][2] != "relu":
+        residual, shortcut = conv_norms(owner, [shortcut], residual), None
     convs, norms = [(unit[0], Conv2d) for unit in units], [(unit[1], BatchNorm2d) for unit in units]
     if not may_fuse(owner, convs if are_norms_bare else convs + norms):
         bare = [(is_bare(*conv), is_bare(*norm)) for conv, norm in zip(convs, norms, strict=True)]
-    elif links := _as_links(units, x, residual):
-        weights = [parameters_of(layer) for unit in units for layer in unit[:2]]
+    elif links := _as_links([*units, shortcut] if shortcut else units, x, residual):
+        weights, beside = [parameters_of(layer) for unit in units for layer in unit[:2]], shortcut and links.pop()
         if excitation:
             weights[-2:-2], links[-2] = excitation.weights, links[-2]._replace(excitation=excitation.options)
-        return conv_chain(x, residual, tuple(weights), Options(links, forked), matmul_dtype(x))
+        weights += map(parameters_of, shortcut[:2] if shortcut else ())
+        return conv_chain(x, residual, tuple(weights), Options(links, forked, beside), matmul_dtype(x))
     else:
         bare = [(True, True)] * len(units)
+    if shortcut and residual is not None:
+        residual = conv_norms(owner, [shortcut], residual)
     for unit, pair in zip(units[:-1], bare, strict=False):
         x = _conv_norm(unit, *pair, x, None, False)
     return _conv_norm(units[-1], *bare[-1], excitation.module(x) if excitation else x, residual, forked)
+
+
+def bare_shortcut(layers: Sequence[Any]) -> Unit | None:
+    """If they are a convolution and a batch norm, which need not be called."""
+    is_unit = len(layers) == 2 and is_bare(layers[0], Conv2d) and is_bare(layers[1], BatchNorm2d)
+    return (layers[0], layers[1], None) if is_unit else None
 
 
 def geometry_of(conv: Any) -> tuple[Any, Any, Any, int]:
@@ -101,6 +114,7 @@ def _conv_norm(
     return fork(y) if forked else y
 
 
+@fusable
 class ConvBatchNorm2d(nn.Sequential):
     """A `Conv2d` without a bias, whose epilogue takes the statistics for the `BatchNorm2d` after it.
 

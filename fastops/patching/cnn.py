@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastops.nn import BatchNorm2d, GroupNorm
-from fastops.nn.conv_norm import conv_norms
+from fastops.nn.conv_norm import bare_shortcut, conv_norms
 from fastops.nn.fusable import is_bare, is_plain, may_fuse, why_not_fused
 from fastops.ops.elementwise.fork import Pair, fork
 from fastops.ops.image.group_norm import in_order_of_torch
@@ -66,15 +66,10 @@ def _block_parts(block: Any) -> str | None:
 def _fused_block(block: Any, x: Tensor | Pair, forked: bool) -> Tensor | Pair:
     """Takes a fork and, if `forked`, gives one, so that a batch norm adds the two gradients as it reads them."""
     units = [(conv, norm, activation_name(activation)) for conv, norm, activation in _units(block)]
-    x, shortcut = fork(x) if isinstance(x, Tensor) else x
-    return conv_norms(
-        block,
-        units,
-        x,
-        shortcut if block.downsample is None else block.downsample(shortcut),
-        forked,
-        are_norms_bare=True,
-    )
+    (x, residual), downsample = fork(x) if isinstance(x, Tensor) else x, block.downsample
+    shortcut = None if downsample is None else bare_shortcut(_flattened([downsample]))
+    residual = residual if downsample is None or shortcut else downsample(residual)
+    return conv_norms(block, units, x, residual, forked, are_norms_bare=True, shortcut=shortcut)
 
 
 def _residual_block(self: Any, x: Tensor) -> Tensor | Pair:

@@ -1,4 +1,5 @@
 import copy
+import re
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from benchmarks.cnn_twin import plain_twin
 from fastops import functional as F
 from fastops import nn
 from fastops.models.resnet import Block, bottleneck_layers
+from fastops.ops.image.batch_norm_kernels import batch_norm_pair_backward, batch_norm_pair_forward, batch_statistics
 from fastops.ops.image.conv_kernels import conv_forward
 
 
@@ -51,14 +53,13 @@ def test_takes_its_statistics_from_the_convolution(kernels, monkeypatch, with_gr
     torch.testing.assert_close(shifted[1].running_mean, block[1].running_mean + 0.1)
 
 
-@pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("used", [[0], [1], [0, 1]], ids=str)
 @pytest.mark.parametrize(
     ("width", "dtype"), [(8, torch.bfloat16), (6, torch.bfloat16), (8, torch.float32), (2, torch.float64)], ids=str
 )
-def test_one_node_equals_a_node_for_each_layer(backend, stride, used, width, dtype):
+def test_one_node_equals_a_node_for_each_layer(backend, used, width, dtype):
     """The node keeps only the signs of its result, unless a pixel is no multiple of 64 bytes."""
-    block = Block(4 * width, bottleneck_layers(width, stride))
+    block = Block(4 * width, bottleneck_layers(width, 1))
     block.to(backend.device, torch.promote_types(dtype, torch.float32), memory_format=torch.channels_last)
     layered = copy.deepcopy(block)
     x = torch.randn(3, 4 * width, 6, 5).to(block.conv1.weight).requires_grad_()
@@ -75,6 +76,77 @@ def test_one_node_equals_a_node_for_each_layer(backend, stride, used, width, dty
         other_node, in_parts = run(layered)
     assert "ConvChain" in node and "ConvChain" not in other_node
     torch.testing.assert_close(whole, in_parts, rtol=0, atol=0)
+
+
+def projecting_block(device, dtype, width=8, channels_last=True):
+    block = Block(3 * width, bottleneck_layers(width, 2))
+    for parameter in block.parameters():
+        if parameter.dim() == 1:
+            torch.nn.init.normal_(parameter)
+    return block.to(device, dtype, memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+@pytest.mark.parametrize(
+    "frozen",
+    ["", "^conv|^bn", "^downsample", r"^(?!downsample.1.bias)", r"^(?!bn3.weight)", r"^(?!downsample.0)"],
+)
+@pytest.mark.parametrize("evaluating", [None, "bn3", "downsample"])
+def test_a_shortcuts_norm_joins_the_last(backend, frozen, evaluating):
+    block = projecting_block(backend.device, torch.float64, width=2)
+    for name, parameter in block.named_parameters():
+        parameter.requires_grad_(not (frozen and re.search(frozen, name)))
+    if evaluating:
+        block.get_submodule(evaluating).eval()
+    twin = copy.deepcopy(block)
+    x = torch.randn(3, 6, 6, 5).to(block.conv1.weight).requires_grad_(not frozen)
+
+    def run(model):
+        y, trained = model(x), [each for each in (x, *model.parameters()) if each.requires_grad]
+        grads = torch.autograd.grad(y, trained, y.detach().cos(), retain_graph=True)
+        again = torch.autograd.grad(y.sin().sum(), trained, create_graph=True)
+        return y, grads, torch.autograd.grad(sum(each.square().sum() for each in again), trained), [*model.buffers()]
+
+    with mock.patch.object(batch_norm_pair_forward, "run", wraps=batch_norm_pair_forward.run) as pair:
+        fused = run(block)
+        with mock.patch("fastops.nn.conv_norm._as_links", return_value=None):
+            torch.testing.assert_close(fused, run(twin))
+    assert pair.call_count == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize("shape", [(5, 64, 9, 16), (3, 13, 7, 5), (0, 8, 2, 2)], ids=str)
+@pytest.mark.parametrize("is_forked", [True, False])
+def test_a_pair_of_norms_rounds_once(kernels, dtype, channels_last, shape, is_forked):
+    def images():
+        x = torch.randn(shape).add(3).to(kernels.device, dtype)
+        return x.contiguous(memory_format=torch.channels_last) if channels_last else x
+
+    norms = []
+    for x in (images(), images()):
+        statistics = batch_statistics(x, None, None, None, None, 0.1)
+        norms += [x, *torch.randn(2, shape[1], device=kernels.device), *statistics, 1e-3, True]
+    grads, wanted = (images(), images() if is_forked else None), (True, torch.float32, torch.float32) * 2
+    ours = batch_norm_pair_forward(*norms), *batch_norm_pair_backward(*grads, *norms, *wanted)
+
+    leaves = [each.double().requires_grad_() for each in (*norms[:3], *norms[7:10])]
+    y = sum(
+        torch.nn.functional.batch_norm(x, None, None, *affine, True, eps=1e-3)
+        for x, *affine in (leaves[:3], leaves[3:])
+    ).relu()
+    exact = y, *torch.autograd.grad(y, leaves, sum(each.double() for each in grads if each is not None))
+    for mine, right in zip(ours, exact, strict=True):
+        assert (mine - right).norm() <= max(torch.finfo(mine.dtype).eps, 2e-6) * right.norm()
+
+
+def test_a_shortcut_with_a_hook_is_called(device):
+    block, seen = projecting_block(device, torch.float32), []
+    x = torch.randn(2, 24, 4, 4, device=device)
+    expected = block(x)
+    for module in (block.downsample, *block.downsample):
+        with module.register_forward_hook(lambda module, *_: seen.append(module)):
+            torch.testing.assert_close(block(x), expected)
+    assert seen == [block.downsample, *block.downsample]
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,9 @@ from fastops.ops.image.batch_norm import batch_norm_with_moments
 OPS, KERNELS = ("batch_norm",), ("batch_norm", "conv")
 
 
-def chain(x: Tensor, residual: Tensor | None, layers: list[Any], links: list[Any], is_forked: bool) -> Any:
-    weights = tuple([Parameters(*layer) for layer in layers])
-    options = Options([Link(*link) for link in links], is_forked)
+def chain(x: Tensor, residual: Tensor | None, layers: list[Any], links: list[Any], *settings: Any) -> Any:
+    weights, (is_forked, shortcut) = tuple([Parameters(*layer) for layer in layers]), settings
+    options = Options([Link(*link) for link in links], is_forked, shortcut and Link(*shortcut))
     return conv_chain(channels_last(x), None if residual is None else channels_last(residual), weights, options)
 
 
@@ -81,11 +81,26 @@ def _next(graph: Graph, unit: _Unit) -> _Unit | None:
     return following if following and following.conv is conv else None
 
 
+def _shortcut(graph: Graph, end: _Unit) -> _Unit | None:
+    """The convolution and the norm that make the residual of a unit with ReLU, and nothing else."""
+    norm = end.residual
+    if not (end.conv and norm and graph.op(norm) == "batch_norm" and len(norm.users) == 1):
+        return None
+    try:
+        unit = _unit(graph, norm)
+    except Leave:
+        return None
+    is_beside = unit.conv and unit.last is end.last and dtype(unit.conv.args[0]) == dtype(norm)
+    return unit._replace(settings=(*unit.settings[:-1], None)) if is_beside and unit.settings[-1] == "relu" else None
+
+
 def rewrite(graph: Graph, node: Any) -> Any:
     units = [_unit(graph, node)]
     while units[0].conv and (following := _next(graph, units[-1])):
         units.append(following)
     last, residual = units[-1].last, units[-1].residual
+    if shortcut := _shortcut(graph, units[-1]):
+        units, residual = [*units, shortcut], any_layout(graph, shortcut.conv.args[0])
     absorbed = dict.fromkeys(each for unit in units for each in (unit.norm, unit.counting) if each)
     if not units[0].conv:
         x = any_layout(graph, node.args[0])
@@ -94,5 +109,6 @@ def rewrite(graph: Graph, node: Any) -> Any:
     links = [(unit.conv.args[3:], *unit.settings) for unit in units]
     # The norm's backward adds the gradients of two users as it reads them.
     is_forked = graph.state.grad and len(last.users) == 2 and all(map(graph.op, last.users))
-    y = graph.call(chain, any_layout(graph, units[0].conv.args[0]), residual, layers, links, is_forked)
+    beside = links.pop() if shortcut else None
+    y = graph.call(chain, any_layout(graph, units[0].conv.args[0]), residual, layers, links, is_forked, beside)
     return {**absorbed, last: graph.items(y) if is_forked else y}

@@ -14,7 +14,7 @@ from fastops.ops.core.memo import by_signature
 from fastops.ops.image.batch_norm import check_batch_norm
 from fastops.ops.image.batch_norm_kernels import batch_statistics
 from fastops.ops.image.conv import conv_options
-from fastops.ops.layers import batch_norm, conv, squeeze_excite
+from fastops.ops.layers import batch_norm, batch_norm_pair, conv, squeeze_excite
 
 
 class Link(NamedTuple):
@@ -32,6 +32,7 @@ class Link(NamedTuple):
 class Options(NamedTuple):
     links: list[Link]
     forked: bool  # The result comes as two aliases, for two consumers.
+    shortcut: Link | None = None  # The residual goes through it first. The last link's activation is then ReLU.
 
 
 @by_signature
@@ -40,55 +41,90 @@ def _checked(*arguments: Any) -> dict[int, conv.Options]:
     return {}
 
 
+def _convolve(
+    x: Tensor,
+    addend: MaybeTensor,
+    layers: tuple[Parameters, Parameters],
+    link: Link,
+    wanted: Wanted | None,
+    checked: dict[int, conv.Options],
+    place: int,
+) -> tuple[Tensor, batch_norm.Options, conv.Saved | None, Wanted | None]:
+    """A link's convolution and its statistics. The last result is what its norm's backward is to give."""
+    (filters, affine), (geometry, running, training, momentum, eps, activation, _) = layers, link
+    settings = checked.get(place) or conv_options(x, *filters, 2, training, *geometry, None)
+    (z, *moments), saved = conv.forward(x, None, filters, settings, wanted)
+    if place not in checked:
+        check_batch_norm(z, addend, training, eps, activation, *running[:2], *affine)
+        checked[place] = settings
+    statistics = batch_statistics(z, moments[0] if moments else None, *running, momentum) if training else running[:2]
+    flow = wanted_after(wanted, filters, x.dtype)
+    options = batch_norm.Options(*statistics, eps, activation or "none", training)
+    return z, options, saved if flow and flow.input else None, flow
+
+
 def forward(
     x: Tensor, residual: MaybeTensor, weights: tuple[Any, ...], options: Options, wanted: Wanted | None
 ) -> tuple[Any, tuple[Any, ...]]:
-    """The weights, and what is saved, are those of each layer in turn. The residual goes before the last activation."""
-    links, layers, saved = options.links, iter(weights), list[Any]()
-    parts = [part for link in links for part in (*link.geometry, *link.running[:2], link.training, *link[4:6])]
-    checked = _checked(x, residual, *parts, *weights)
+    """The weights, and what is saved, are those of each layer in turn, with the shortcut's last. The residual goes
+    before the last activation.
+    """
+    (links, forked, shortcut), layers, saved = options, iter(weights), list[Any]()
+    every_link = [*links, shortcut] if shortcut else links
+    parts = [part for link in every_link for part in (*link.geometry, *link.running[:2], link.training, *link[4:6])]
+    checked, saved_shortcut = _checked(x, residual, *parts, *weights), None
+    if shortcut and residual is not None:
+        residual, of_shortcut, saved_shortcut, to_shortcut = _convolve(
+            residual, None, weights[-2:], shortcut, wanted and Wanted(wanted.addend), checked, len(links)
+        )
+        second = batch_norm_pair.Norm.of(residual, weights[-1], of_shortcut)
     last, dtype, flow = links[-1], x.dtype, wanted and Wanted(wanted.input)
     for place, link in enumerate(links):
-        geometry, running, training, momentum, eps, activation, excitation = link
         filters, affine, addend = next(layers), next(layers), residual if link is last else None
-        settings = checked.get(place) or conv_options(x, *filters, 2, training, *geometry, None)
-        (z, *moments), saved_conv = conv.forward(x, None, filters, settings, flow)
-        if place not in checked:
-            check_batch_norm(z, addend, training, eps, activation, *running[:2], *affine)
-            checked[place] = settings
-        statistics = running[:2]
-        if training:
-            statistics = batch_statistics(z, moments[0] if moments else None, *running, momentum)
-        flow = wanted_after(flow, filters, dtype)
-        normalization = batch_norm.Options(*statistics, eps, activation or "none", training)
-        x, saved_norm = batch_norm.forward(z, addend, affine, normalization, flow)
-        saved.append(saved_conv if flow and flow.input else None)
-        flow = wanted_after(flow, affine, dtype)
-        saved.append(saved_norm if link is last or (flow and flow.input) else None)
-        saved_excitation = None
-        if excitation:
+        z, normalization, saved_conv, flow = _convolve(x, addend, (filters, affine), link, flow, checked, place)
+        if shortcut and link is last:
+            both = flow and to_shortcut and Wanted(flow.input, to_shortcut.input)
+            x, saved_norm = batch_norm_pair.forward(batch_norm_pair.Norm.of(z, affine, normalization), second, both)
+        else:
+            x, saved_norm = batch_norm.forward(z, addend, affine, normalization, flow)
+        flow, saved_excitation = wanted_after(flow, affine, dtype), None
+        saved += (saved_conv, saved_norm if link is last or (flow and flow.input) else None)
+        if link.excitation:
             pair = squeeze_excite.Weights(next(layers), next(layers))
-            x, saved_excitation = squeeze_excite.forward(x, None, pair, excitation, flow)
+            x, saved_excitation = squeeze_excite.forward(x, None, pair, link.excitation, flow)
             flow = wanted_after(wanted_after(flow, pair[0], dtype), pair[1], dtype)
         saved.append(saved_excitation)
-    return (x, x.detach()) if options.forked else x, tuple(saved)
+    return (x, x.detach()) if forked else x, (*saved, saved_shortcut)
 
 
 def backward(saved: tuple[Any, ...], *grads: MaybeTensor) -> tuple[MaybeTensor, MaybeTensor, list[Parameters]]:
-    grad_residual = None
-    weights: list[Parameters] = []
-    for place in range(len(saved) - 3, -1, -3):
-        if saved[place + 2] is not None:
-            excited = squeeze_excite.backward(saved[place + 2], *grads)
-            weights += excited.weights[::-1]
-            grads = (excited.input,)
-        norm = batch_norm.backward(saved[place + 1], *grads)
-        filters = conv.backward(saved[place], norm.input)
-        if not weights:
-            grad_residual = norm.residual
-        weights += (norm.weights, filters.weights)
-        grads = (filters.input,)
-    return grads[0], grad_residual, weights[::-1]
+    weights: list[Parameters] = []  # from the last
+    if type(saved[-3]) is batch_norm_pair.Saved:
+        grad, grad_shortcut, *of_norms = batch_norm_pair.backward(saved[-3], *grads)
+        grad_residual, _, of_shortcut = conv.backward(saved[-1], grad_shortcut)
+        weights += (of_norms[1], of_shortcut)
+    else:
+        grad, grad_residual, *of_norms = batch_norm.backward(saved[-3], *grads)
+    weights.append(of_norms[0])
+    for place in range(len(saved) - 4, -1, -3):
+        grad, _, filters = conv.backward(saved[place], grad)
+        weights.append(filters)
+        if place == 0:
+            break
+        if saved[place - 1] is not None:
+            grad, _, excitation = squeeze_excite.backward(saved[place - 1], grad)
+            weights += excitation[::-1]
+        grad, _, affine = batch_norm.backward(saved[place - 2], grad)
+        weights.append(affine)
+    return grad, grad_residual, weights[::-1]
+
+
+def _convolve_again(saved_conv: Any, saved_norm: Any, filters: Parameters, x: MaybeTensor = None) -> tuple[Any, Any]:
+    if saved_conv is None:  # Nothing up to here has a gradient.
+        return None, saved_norm
+    saved_conv = saved_conv if x is None else saved_conv._replace(input=x)
+    (z,) = conv.convolution(saved_conv.input, None, filters, conv.Options(False, *saved_conv.options))
+    return saved_conv, saved_norm._replace(input=z)
 
 
 def _retrace(saved: tuple[Any, ...], weights: tuple[Parameters, ...], options: Options, wanted: Wanted) -> Any:
@@ -97,10 +133,12 @@ def _retrace(saved: tuple[Any, ...], weights: tuple[Parameters, ...], options: O
     x, layers = None, iter(weights)
     for place, link in enumerate(options.links):
         (saved_conv, saved_norm, saved_excitation), filters, affine = saved[3 * place :][:3], next(layers), next(layers)
-        if saved_conv is not None:  # Otherwise nothing up to here has a gradient.
-            saved_conv = saved_conv if x is None else saved_conv._replace(input=x)
-            (z,) = conv.convolution(saved_conv.input, None, filters, conv.Options(False, *saved_conv.options))
-            saved_norm = saved_norm._replace(input=z)
+        if type(saved_norm) is batch_norm_pair.Saved:
+            saved_conv, main = _convolve_again(saved_conv, saved_norm.main, filters, x)
+            _, shortcut = _convolve_again(saved[-1], saved_norm.shortcut, weights[-2])
+            saved_norm = saved_norm._replace(main=main, shortcut=shortcut)
+        else:
+            saved_conv, saved_norm = _convolve_again(saved_conv, saved_norm, filters, x)
         if saved_norm is not None and link is not options.links[-1]:
             normalization = batch_norm.Options(saved_norm.mean, saved_norm.variance, *saved_norm.options)
             x = batch_norm.batch_norm(saved_norm.input, None, affine, normalization)
@@ -109,7 +147,7 @@ def _retrace(saved: tuple[Any, ...], weights: tuple[Parameters, ...], options: O
             x = saved_excitation.input if x is None else x
             x, saved_excitation = squeeze_excite.forward(x, None, pair, link.excitation, flow)
         again += (saved_conv, saved_norm, saved_excitation)
-    return again
+    return *again, saved[-1]
 
 
 conv_chain = Node("conv_chain", forward, backward, retrace=_retrace)

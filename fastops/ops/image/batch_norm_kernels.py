@@ -176,3 +176,45 @@ def _(
         maybe_empty(x, x.shape[1:2], weight_dtype),
         maybe_empty(x, x.shape[1:2], bias_dtype),
     )
+
+
+_NORM = "Tensor x{0}, Tensor? weight{0}, Tensor? bias{0}, Tensor mean{0}, Tensor variance{0}, float eps{0}"
+_PAIR = ", ".join(f"{_NORM}, bool training{{0}}".format(suffix) for suffix in ("", 2))
+_WANTED = "bool needs_input{0}, ScalarType? weight_dtype{0}, ScalarType? bias_dtype{0}"
+_GRADIENTS = "Tensor? grad_x{0}, Tensor? grad_weight{0}, Tensor? grad_bias{0}"
+
+
+def _sum_of_pair(norms: tuple[Any, ...]) -> Tensor:
+    main, shortcut = [_evaluate(x, None, *rest, training=training)[0] for x, *rest, training in (norms[:7], norms[7:])]
+    return main + shortcut
+
+
+@kernel("batch_norm", f"({_PAIR}) -> Tensor")
+def batch_norm_pair_forward(*norms: Any) -> Tensor:
+    """ReLU of the sum of two norms."""
+    return _sum_of_pair(norms).relu()
+
+
+batch_norm_pair_forward.outputs(lambda x, *_: _empty_like(x))
+
+
+@kernel(
+    "batch_norm",
+    f"(Tensor grad_y, Tensor? other_grad_y, {_PAIR}, {_WANTED.format('')}, {_WANTED.format(2)})"
+    f" -> ({_GRADIENTS.format('')}, {_GRADIENTS.format(2)})",
+)
+def batch_norm_pair_backward(grad_y: Tensor, other_grad_y: MaybeTensor, *rest: Any) -> tuple[Tensor, ...]:
+    total, grads = _sum_of_pair(rest[:14]), list[Tensor]()
+    for x, *norm, training in (rest[:7], rest[7:14]):
+        settings = ("relu", training, True, None, None)
+        grad_x, _, *of_parameters = batch_norm_backward.body(grad_y, other_grad_y, total, x, None, *norm, *settings)
+        grads += (grad_x, *of_parameters)
+    return tuple(grads)
+
+
+@batch_norm_pair_backward.outputs
+def _(grad_y: Tensor, other_grad_y: MaybeTensor, x: Tensor, *rest: Any) -> tuple[MaybeTensor, ...]:
+    grads: list[MaybeTensor] = []
+    for needs_input, *dtypes in (rest[-6:-3], rest[-3:]):
+        grads += (_empty_like(x, needs_input), *[maybe_empty(x, x.shape[1:2], dtype) for dtype in dtypes])
+    return tuple(grads)
