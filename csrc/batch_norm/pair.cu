@@ -51,10 +51,10 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
                        const Values& other_grad) FASTOPS_INLINE {
     const Values z = affine(x, shortcut);
     const auto g = Values::from([&](int i) { return Relu::at(z[i]).derivative == 0 ? 0 : grad[i] + other_grad[i]; });
-    walk.put(p.grad_z, place, g);
     plain += W::sum_by_channel(g, place);
     centered += W::sum_by_channel(g * (x - affine.mean), place);
     shortcut_centered += W::sum_by_channel(g * (shortcut - affine.shortcut_mean), place);
+    walk.put(p.grad_z, place, g);
   };
   walk.template sweep<From::end>(sum, pair.main.x, pair.shortcut.x, p.grad_y, p.other_grad_y);
   walk.leave_part(p.partial_sums, Sums{plain, centered});

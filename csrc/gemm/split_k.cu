@@ -2,6 +2,7 @@
 // order of both is fixed.
 //
 // A thread takes four adjacent outputs, and a warp four row sums. Bound by L2, where the partial results still lie.
+#include "common/column_sum.cuh"
 #include "common/memory.cuh"
 #include "common/reduce.cuh"
 #include "common/runtime/launch.cuh"
@@ -55,7 +56,19 @@ __global__ void __launch_bounds__(kReduceThreads)
   });
 }
 
-void launch_split_k_reduce(const Gpu& gpu, const Problem& p, const Partials& partials) {
+// A thread would wait for memory again and again. The sums replace the first split.
+static Partials with_many_splits_added(const Gpu& gpu, const Problem& p, Partials partials) {
+  constexpr int kMostSplitsForAThread = 20;
+  if (partials.splits <= kMostSplitsForAThread || p.epilogue.chain.is_gated) return partials;
+  const Buffer products{const_cast<void*>(partials.products), accumulator_of(p.dtype)};
+  const ColumnSum sum{.in = products, .out = products, .rows = partials.splits, .cols = p.matrices() * p.m * p.n};
+  p.dtype == DType::f64 ? launch_column_sum<double>(gpu, sum) : launch_column_sum<float>(gpu, sum);
+  partials.splits = 1;
+  return partials;
+}
+
+void launch_split_k_reduce(const Gpu& gpu, const Problem& p, const Partials& given) {
+  const Partials partials = with_many_splits_added(gpu, p, given);
   const int64_t row_sum_blocks = partials.shares ? ceil_div(p.m, kRowSumsPerBlock) : 0;
   const int64_t vectors = partials.splits ? p.matrices() * p.m * ceil_div(p.n, 4) : 0;
   const LaunchShape shape{

@@ -75,6 +75,39 @@ Tensor max_pool2d_backward(Tensor grad, Tensor winners, Window window, int64_t h
   return grad_x;
 }
 
+std::tuple<Tensor, Tensor> max_pool_before_norm(Tensor x, MaybeTensor weight, Window window, int64_t height,
+                                                int64_t width) {
+  PoolCall call("max_pool_before_norm", x, true);
+  const Shape in = shape_of(x), out = call.resized(x, height, width);
+  const PoolShape shape = call.pool_shape(in, out, window);
+  Tensor y = call.empty_in_order(out, dtype_of(x)), winners = call.empty_bytes(out);
+  max_pool(call.gpu(), shape, call.in_order(x, in, dtype_of(x)), call.buffer(y), call.winners(winners, out, shape),
+           call.contiguous(weight, in[1], accumulator_of(dtype_of(x))));
+  return {y, winners};
+}
+
+Tensor max_pool_before_norm_backward(Tensor grad, Tensor winners, Window window, Tensor x, MaybeTensor weight,
+                                     Tensor mean, Tensor variance, double eps, Tensor grad_weight, Tensor grad_bias) {
+  PoolCall call("max_pool_before_norm_backward", grad, true);
+  const Shape in = shape_of(x), out = shape_of(grad);
+  call.require(x.dim() == 4 && in == call.resized(grad, in[2], in[3]), "an input like the gradient, but for its sides");
+  const PoolShape shape = call.pool_shape(in, out, window);
+  const DType dtype = dtype_of(grad), accumulator = accumulator_of(dtype);
+  const auto per_channel = [&](const MaybeTensor& tensor) { return call.side_operand(tensor, in[1], accumulator); };
+  Tensor grad_x = call.empty_in_order(in, dtype);
+  max_pool_backward(call.gpu(), shape, call.in_order(grad, out, dtype), call.buffer(grad_x),
+                    call.winners(winners, out, shape),
+                    {.x = call.in_order(x, in, dtype),
+                     .weight = per_channel(weight),
+                     .mean = per_channel(mean),
+                     .variance = per_channel(variance),
+                     .grad_weight = per_channel(grad_weight),
+                     .grad_bias = per_channel(grad_bias),
+                     .eps = eps,
+                     .terms = call.workspace(3 * in[1], accumulator)});
+  return grad_x;
+}
+
 Tensor avg_pool2d(Tensor x, Window window, int64_t height, int64_t width, int64_t divisor, bool counts_padding) {
   PoolCall call("avg_pool2d", x);
   const Shape in = shape_of(x), out = call.resized(x, height, width);
@@ -99,6 +132,8 @@ Tensor avg_pool2d_backward(Tensor grad, Window window, int64_t height, int64_t w
 FASTOPS_KERNELS(library) {
   library.impl("max_pool2d", TORCH_BOX(&max_pool2d));
   library.impl("max_pool2d_backward", TORCH_BOX(&max_pool2d_backward));
+  library.impl("max_pool_before_norm", TORCH_BOX(&max_pool_before_norm));
+  library.impl("max_pool_before_norm_backward", TORCH_BOX(&max_pool_before_norm_backward));
   library.impl("avg_pool2d", TORCH_BOX(&avg_pool2d));
   library.impl("avg_pool2d_backward", TORCH_BOX(&avg_pool2d_backward));
 }

@@ -30,8 +30,22 @@ struct Winners {
 
 constexpr int kLargestByteWindow = 256;
 
-void max_pool(const Gpu& gpu, const PoolShape& shape, Buffer x, Buffer y, Winners winners);
-void max_pool_backward(const Gpu& gpu, const PoolShape& shape, Buffer grad_y, Buffer grad_x, Winners winners);
+// A batch norm with ReLU keeps the order of a channel's values, or under a negative weight reverses it. So a max pool
+// that follows can run first, and leave the norm a fraction of the pixels. Given that weight, y is the x that wins.
+void max_pool(const Gpu& gpu, const PoolShape& shape, Buffer x, Buffer y, Winners winners, Buffer weight = {});
+
+// Such a norm still takes its statistics from all of x, and this is what the gradient loses through them.
+struct NormStatistics {
+  Buffer x;                       // absent if there is no such norm
+  Buffer weight;                  // optional
+  Buffer mean, variance;          // of x
+  Buffer grad_weight, grad_bias;  // whether or not the norm has these parameters
+  double eps;
+  Buffer terms;  // workspace: [3, channels], in the accumulator's dtype
+};
+
+void max_pool_backward(const Gpu& gpu, const PoolShape& shape, Buffer grad_y, Buffer grad_x, Winners winners,
+                       const NormStatistics& norm = {});
 
 // Bytes at any strides, whose dimensions are given from the outermost to the innermost of `packed`.
 struct ScatteredWinners {

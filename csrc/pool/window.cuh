@@ -49,6 +49,8 @@ struct Planes {
   int height, width;
   int64_t channels;
 
+  FASTOPS_DEVICE int64_t image_size() const { return height * width * channels; }
+
   FASTOPS_DEVICE int64_t offset(const Pixel& at, int row, int col) const {
     return (at.image * height * width + (row * width + col)) * channels + at.channel;
   }
@@ -56,11 +58,12 @@ struct Planes {
 
 enum class Writes { outputs, inputs };
 
-template <int kLanes>
+// A thread may take the same pixel of several images, which spares most of the work on indices.
+template <int kLanes, int kImages = 1>
 struct PoolGrid {
   Axis down, across;
-  Planes source;
-  int64_t threads;
+  Planes source, result;
+  int64_t images, threads;
   Divider by_vectors, by_width, by_height;
 
   PoolGrid(const PoolShape& shape, Writes writes)
@@ -68,13 +71,13 @@ struct PoolGrid {
 
   LaunchShape launch_shape() const { return {.blocks = ceil_div(threads, kPoolThreads), .threads = kPoolThreads}; }
 
-  // Times kLanes, it is the offset of the thread's result.
+  // Times kLanes, it is the offset of the result of a thread with one image.
   FASTOPS_DEVICE int64_t thread() const { return int64_t{blockIdx.x} * kPoolThreads + threadIdx.x; }
 
   FASTOPS_DEVICE Pixel pixel() const {
     int64_t rest = thread();
     const int vector = by_vectors.split(rest), col = by_width.split(rest), row = by_height.split(rest);
-    return {rest, row, col, vector * kLanes};
+    return {rest * kImages, row, col, vector * kLanes};
   }
 
  private:
@@ -86,7 +89,9 @@ struct PoolGrid {
       : down{shape.down},
         across{shape.across},
         source(source),
-        threads(shape.images * result.height * result.width * (shape.channels / kLanes)),
+        result(result),
+        images(shape.images),
+        threads(ceil_div(images, kImages) * result.height * result.width * (shape.channels / kLanes)),
         by_vectors(shape.channels / kLanes),
         by_width(result.width),
         by_height(result.height) {}
@@ -137,12 +142,12 @@ FASTOPS_DEVICE void each_pixel(Range rows, Range cols, Fetch&& fetch, Fold&& fol
 }
 
 // Calls visit(T{}, grid), with vectors of channels if every pixel of `source` starts on 16 bytes.
-template <typename Visit>
+template <int kImages = 1, typename Visit>
 void with_pool_grid(const PoolShape& shape, Writes writes, Buffer source, bool allows_vectors, Visit&& visit) {
   with_float_type(source.dtype, [&]<typename T>(T) {
     const bool is_aligned = shape.channels % kVectorWidth<T> == 0 && reinterpret_cast<uintptr_t>(source.data) % 16 == 0;
-    if (allows_vectors && is_aligned) return visit(T{}, PoolGrid<kVectorWidth<T>>(shape, writes));
-    visit(T{}, PoolGrid<1>(shape, writes));
+    if (allows_vectors && is_aligned) return visit(T{}, PoolGrid<kVectorWidth<T>, kImages>(shape, writes));
+    visit(T{}, PoolGrid<1, kImages>(shape, writes));
   });
 }
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastops import nn, toolchain
-from fastops.nn.conv_norm import bare_shortcut, conv_norms
+from fastops.nn.conv_norm import bare_shortcut, conv_norm_pool, conv_norms
 from fastops.nn.fusable import fusable, is_bare
 from fastops.ops.core.checks import complaint, shape_error
 from fastops.ops.elementwise.fork import Pair, fork
@@ -104,7 +104,8 @@ class ResNet(torch.nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if isinstance(images, Tensor) and images.dim() != 4:
             raise shape_error("models.ResNet", "images", images, "[batch, channels, height, width]")
-        x = self.maxpool(conv_norms(self, [(self.conv1, self.bn1, "relu")], images))
+        x = conv_norm_pool(self.conv1, self.bn1, self.maxpool, images, forked=True)
+        x = x or self.maxpool(conv_norms(self, [(self.conv1, self.bn1, "relu")], images))
         x = _chain([self.layer1, self.layer2, self.layer3, self.layer4], x, forked=False)
         return self.fc(self.avgpool(x).flatten(1))
 

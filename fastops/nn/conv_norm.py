@@ -10,7 +10,9 @@ from fastops import functional as F
 from fastops.nn.batch_norm import BatchNorm2d, run_norm
 from fastops.nn.conv import Conv2d
 from fastops.nn.fusable import fusable, is_bare, is_plain, may_fuse, parameters_of
+from fastops.nn.pool import MaxPool2d
 from fastops.ops.blocks.conv_chain import Link, Options, conv_chain
+from fastops.ops.core.channel_order import has_channels_last
 from fastops.ops.core.checks import check_choice
 from fastops.ops.core.dtypes import matmul_dtype
 from fastops.ops.core.torch_internals import is_jit_tracing, is_transformed
@@ -19,6 +21,7 @@ from fastops.ops.elementwise.activation import activation as activate
 from fastops.ops.elementwise.fork import fork
 from fastops.ops.image.conv import conv2d_with_moments
 from fastops.ops.layers import squeeze_excite
+from fastops.ops.layers.pooled_batch_norm import Pool
 
 Unit = tuple[Any, Any, str | None]
 
@@ -47,10 +50,8 @@ def conv_norms(
 
     A layer that has been replaced, as by SyncBatchNorm or an adapter, or that has hooks, is called like any module.
     `are_norms_bare` spares asking again. An `excitation` comes before the last unit. A `shortcut` comes from
-    `bare_shortcut`, and the residual goes through it first.
+    `bare_shortcut`, and the residual goes through it first; the last activation must then be ReLU.
     """
-    if shortcut and residual is not None and units[-1][2] != "relu":
-        residual, shortcut = conv_norms(owner, [shortcut], residual), None
     convs, norms = [(unit[0], Conv2d) for unit in units], [(unit[1], BatchNorm2d) for unit in units]
     if not may_fuse(owner, convs if are_norms_bare else convs + norms):
         bare = [(is_bare(*conv), is_bare(*norm)) for conv, norm in zip(convs, norms, strict=True)]
@@ -67,6 +68,17 @@ def conv_norms(
     for unit, pair in zip(units[:-1], bare, strict=False):
         x = _conv_norm(unit, *pair, x, None, False)
     return _conv_norm(units[-1], *bare[-1], excitation.module(x) if excitation else x, residual, forked)
+
+
+def conv_norm_pool(conv: Any, norm: Any, pool: Any, x: Tensor, forked: bool = False) -> Any:
+    """`pool(relu(norm(conv(x))))` as one node; or None, if the caller must run them in turn."""
+    if not (is_bare(pool, MaxPool2d) and is_bare(conv, Conv2d) and is_bare(norm, BatchNorm2d)) or pool.return_indices:
+        return None
+    window = Pool(pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode)
+    links, weights = _as_links([(conv, norm, "relu")], x, None), (parameters_of(conv), parameters_of(norm))
+    if not (links and window.can_run_first and (has_channels_last(x) or has_channels_last(conv.weight))):
+        return None
+    return conv_chain(x, None, weights, Options(links, forked, pool=window), matmul_dtype(x))
 
 
 def bare_shortcut(layers: Sequence[Any]) -> Unit | None:

@@ -5,8 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastops import functional as F
+from fastops.nn.fusable import fusable
 
 
+@fusable
 class MaxPool2d(nn.MaxPool2d):
     def forward(self, input: Tensor) -> Any:
         return F.max_pool2d(

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastops.nn import BatchNorm2d, GroupNorm
-from fastops.nn.conv_norm import bare_shortcut, conv_norms
+from fastops.nn.conv_norm import bare_shortcut, conv_norm_pool, conv_norms
 from fastops.nn.fusable import is_bare, is_plain, may_fuse, why_not_fused
 from fastops.ops.elementwise.fork import Pair, fork
 from fastops.ops.image.group_norm import in_order_of_torch
@@ -67,7 +67,7 @@ def _fused_block(block: Any, x: Tensor | Pair, forked: bool) -> Tensor | Pair:
     """Takes a fork and, if `forked`, gives one, so that a batch norm adds the two gradients as it reads them."""
     units = [(conv, norm, activation_name(activation)) for conv, norm, activation in _units(block)]
     (x, residual), downsample = fork(x) if isinstance(x, Tensor) else x, block.downsample
-    shortcut = None if downsample is None else bare_shortcut(_flattened([downsample]))
+    shortcut = bare_shortcut(_flattened([downsample])) if downsample is not None and units[-1][2] == "relu" else None
     residual = residual if downsample is None or shortcut else downsample(residual)
     return conv_norms(block, units, x, residual, forked, are_norms_bare=True, shortcut=shortcut)
 
@@ -98,23 +98,28 @@ def _fused_activation(owner: nn.Module, layer: Any) -> str | None:
     return name if name and may_fuse(owner, [activation_part(layer)]) else None
 
 
-def _step(owner: nn.Module, layers: list[Any], x: Any) -> tuple[Any, int]:
-    """Runs the first of three layers, and those that fuse with it. Returns how many ran."""
-    first, second, third = layers
+def _step(owner: nn.Module, layers: list[Any], x: Any, forks: bool) -> tuple[Any, int]:
+    """Runs the first of four layers, and those that fuse with it. Returns how many ran. With `forks`, the result of
+    all four is a fork.
+    """
+    first, second, third, fourth = layers
     if _is_conv_norm(first, second) and is_plain(x) and may_fuse(owner, [(second, BatchNorm2d)]):
         activation = _fused_activation(owner, third)
+        is_pooled = activation == "relu" and isinstance(fourth, nn.MaxPool2d)
+        if is_pooled and (pooled := conv_norm_pool(first, second, fourth, x, forks)) is not None:
+            return pooled, 4
         return conv_norms(owner, [(first, second, activation)], x, are_norms_bare=True), 3 if activation else 2
     is_group_norm = isinstance(first, nn.GroupNorm) and is_plain(x) and x.dim() > 2 and is_bare(first, GroupNorm)
     if is_group_norm and (activation := _fused_activation(owner, second)):
         return GroupNorm.forward(first, in_order_of_torch(x), activation=activation), 2
-    return run_linears(owner, layers, x) or (first(x), 1)
+    return run_linears(owner, layers[:3], x) or (first(x), 1)
 
 
 def _run(owner: nn.Module, modules: Iterable[Any], x: Any) -> Any:
-    layers: list[Any] = [*_flattened(modules), None, None]
+    layers: list[Any] = [*_flattened(modules), *[None] * 4]
     is_block, index = [_runs(layer, _residual_block) for layer in layers], 0
     is_forked = is_restrided = False
-    while index < len(layers) - 2:
+    while index < len(layers) - 4:
         layer = layers[index]
         may_restride = not is_forked and layout.is_contiguous_batch(
             x, layer._modules.get("conv1") if is_block[index] else layer
@@ -126,7 +131,8 @@ def _run(owner: nn.Module, modules: Iterable[Any], x: Any) -> Any:
             is_forked = is_block[index + 1]
             x, count = _fused_block(layer, x, is_forked), 1
         else:
-            x, count = _step(owner, layers[index : index + 3], x)
+            x, count = _step(owner, layers[index : index + 4], x, is_block[index + 4])
+            is_forked = count == 4 and is_block[index + 4]
         index += count
     return layout.to_contiguous(x) if is_restrided else x
 

@@ -271,6 +271,23 @@ def conv_norm(t, x, w1, w2, weight, bias):
     return y.view(N, -1) if t.spelling("view", False, True) else y * T.max_pool2d(y, 3, 1, 1)
 
 
+@pattern((N, N, N, N), (N, N, 3, 3), (N, N, 1, 1), (N,), (N,), rewrites="batch_norm")
+def conv_norm_ends(t, x, w1, w2, weight, bias):
+    """In a pool, or beside a shortcut that has a norm too."""
+
+    def unit(name, w, weight, bias):
+        y = t(f"{name} conv", T.conv2d(t(f"{name} input", x), w, padding="same"))
+        return t(
+            f"{name} norm", T.batch_norm(y, *t.buffers[name], weight, bias, t.choice(f"{name} trains", True, False))
+        )
+
+    if t.spelling("end", "shortcut", "pool") == "pool":
+        y = t("activated", t.choice("activation", T.relu, T.silu)(unit("first", w1, weight, bias)))
+        return T.max_pool2d(y, 3, t.choice("stride", 2, 1), 1, t.choice("dilation", 1, 2))
+    total = t("sum", unit("first", w1, weight, bias) + unit("second", w2, bias, weight))
+    return t.choice("activation", T.relu, T.silu)(total).flatten(1)
+
+
 @pattern((N, N, N, N), (N, N, 3, 3), (N,), (N,), rewrites="conv group_norm")
 def group_norm(t, x, w, weight, bias):
     y = t(

@@ -1,4 +1,4 @@
-"""Without Inductor, a transformer's layers are joined into blocks."""
+"""Layers that are joined into blocks: a CNN's, and without Inductor a transformer's."""
 
 import itertools
 
@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as T
 
 import fastops
-from tests.backend.running import EAGER, check, compiled, normal, observe, rewrites, traced
+from fastops.backend.rewrites import batch_norm
+from tests.backend.running import EAGER, calls_of, check, compiled, normal, observe, rewrites, traced
 
 WIDTH, HEADS = 32, 2
 LAYERS = ("query", "key", "value", "out", "up", "down", "first norm", "second norm")
@@ -133,3 +134,16 @@ def test_inductor_and_fp8_get_single_layers(order):
     assert order not in check(transformer(order), *inputs(), how=traced)
     compiled(transformer(order), EAGER | {"float8": True})(*inputs())
     assert order not in rewrites() and fastops.backend.report().not_float8
+
+
+def test_a_pool_and_a_shortcut_join_their_chains():
+    def stem_and_block(x, w, weight, bias):
+        def unit(x, stride=1):
+            return T.batch_norm(T.conv2d(x, w, None, stride, 1), None, None, weight, bias, True)
+
+        x = T.max_pool2d(unit(x).relu(), 3, 2, 1)
+        return (unit(unit(x, 2).relu()) + unit(x, 2)).relu()
+
+    tensors = normal(3, 4, 11, 10), normal(4, 4, 3, 3), normal(4), normal(4)
+    stem, block = calls_of(batch_norm.chain, stem_and_block, *tensors)
+    assert stem[-1] is not None and block[-2] is not None and len(block[3]) == 2

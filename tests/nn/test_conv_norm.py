@@ -10,8 +10,13 @@ from benchmarks.cnn_twin import plain_twin
 from fastops import functional as F
 from fastops import nn
 from fastops.models.resnet import Block, bottleneck_layers
+from fastops.nn.conv_norm import conv_norm_pool
+from fastops.nn.fusable import parameters_of
+from fastops.ops.core.layer import Wanted
 from fastops.ops.image.batch_norm_kernels import batch_norm_pair_backward, batch_norm_pair_forward, batch_statistics
 from fastops.ops.image.conv_kernels import conv_forward
+from fastops.ops.layers import batch_norm, pooled_batch_norm
+from fastops.ops.layers.pooled_batch_norm import Pool
 
 
 def results(model, x):
@@ -137,6 +142,74 @@ def test_a_pair_of_norms_rounds_once(kernels, dtype, channels_last, shape, is_fo
     exact = y, *torch.autograd.grad(y, leaves, sum(each.double() for each in grads if each is not None))
     for mine, right in zip(ours, exact, strict=True):
         assert (mine - right).norm() <= max(torch.finfo(mine.dtype).eps, 2e-6) * right.norm()
+
+
+POOLS = [(3, 2, 1), (2,), ((3, 2), (1, 3), (1, 0), 1, False, True), (5, 1, 2)]
+
+
+def pooled_unit(device, dtype, pool, channels=8):
+    """With weights of each sign, since a negative one makes the least value win, and zero the first."""
+    unit = torch.nn.Sequential(
+        nn.Conv2d(3, channels, 1, bias=False), nn.BatchNorm2d(channels), nn.ReLU(), nn.MaxPool2d(*pool)
+    )
+    unit[1].weight.data.normal_()[0] = 0
+    unit[1].bias.data.normal_()[0] = 1
+    return unit.to(device, dtype)
+
+
+def pooled_images(like, batch=5):
+    return torch.randn(batch, 9, 11, 3).to(like).permute(0, 3, 1, 2).requires_grad_()
+
+
+@pytest.mark.parametrize("pool", POOLS, ids=str)
+@pytest.mark.parametrize("channels", [8, 3])
+@pytest.mark.parametrize("variant", ["training", "evaluating", "frozen norm", "frozen input", "not affine"])
+def test_a_max_pool_runs_before_the_norm(backend, pool, channels, variant):
+    unit = pooled_unit(backend.device, torch.float64, pool, channels).train(variant != "evaluating")
+    x = pooled_images(unit[0].weight)
+    if variant == "not affine":
+        unit[1].weight = unit[1].bias = None
+    for frozen in {"frozen norm": [unit[1]], "frozen input": [x, unit[0]]}.get(variant, []):
+        frozen.requires_grad_(False)
+    twin = plain_twin(unit)
+
+    def run(model, y):
+        trained = [each for each in (x, *model.parameters()) if each.requires_grad]
+        grads = torch.autograd.grad(y, trained, y.detach().cos(), retain_graph=True)
+        again = torch.autograd.grad(y.sin().sum(), trained, create_graph=True)
+        return y, grads, torch.autograd.grad(sum(each.square().sum() for each in again), trained), [*model.buffers()]
+
+    first, second = conv_norm_pool(unit[0], unit[1], unit[3], x, forked=True)
+    torch.testing.assert_close(run(unit, first + 2 * second), run(twin, 3 * twin(x)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("channels", [16, 5])
+def test_a_pool_before_the_norm_is_as_accurate_as_after(kernels, dtype, channels):
+    unit = pooled_unit(kernels.device, dtype, POOLS[0], channels)
+    x = pooled_images(unit[0].weight).detach()
+    z = unit[0](x).detach()
+    twin, stock = plain_twin(unit)[1:].double(), plain_twin(unit)[1:]
+
+    def run(norm, pooled, z):
+        y = pooled(z.requires_grad_())
+        return y, *torch.autograd.grad(y, [z, *norm.parameters()], torch.ones_like(y).cumsum(3))
+
+    exact, theirs = run(twin[0], twin, z.double()), run(stock[0], stock, z.clone())
+    options = batch_norm.Options(*batch_statistics(z, None, None, None, None, 0.1), unit[1].eps, "relu", True)
+    with torch.no_grad():
+        y, saved = pooled_batch_norm.forward(z, parameters_of(unit[1]), options, Pool(3, 2, 1, 1, False), Wanted(dtype))
+        grad_z, _, weights = pooled_batch_norm.backward(saved, torch.ones_like(y).cumsum(3))
+    for mine, other, right in zip((y, grad_z, *weights), theirs, exact, strict=True):
+        assert mine.dtype == dtype
+        assert (mine - right).norm() <= 2 * (other - right).norm() + torch.finfo(dtype).eps * right.norm()
+
+
+@pytest.mark.parametrize("pool", [(3, 1, 1, 2), (17, 1, 8), (2, None, 0, 1, True)], ids=["dilated", "wide", "indices"])
+def test_other_pools_run_after_the_norm(pool):
+    conv, norm, _, pool = pooled_unit("cpu", torch.float32, pool)
+    assert conv_norm_pool(conv, norm, pool, pooled_images(conv.weight)) is None
+    assert norm.num_batches_tracked == 0
 
 
 def test_a_shortcut_with_a_hook_is_called(device):

@@ -9,7 +9,7 @@ from fastops import nn
 from fastops.ops.image.conv import conv2d_with_moments
 from fastops.ops.image.conv_kernels import conv_backward, conv_forward
 from tests.cases import conv as cases
-from tests.ops.comparison import DTYPES, dtype_name
+from tests.ops.comparison import DTYPES, assert_matches_reference, dtype_name
 
 FORMATS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 every_path = pytest.mark.parametrize("path", ["sm90", "sm80", "simt"])
@@ -38,6 +38,19 @@ def test_formats_are_torch_s_and_change_no_value(backend, channels, groups, of_i
     grad_x, grad_weight = torch.autograd.grad(y, (x, weight), grad)
     assert grad_weight.stride() == weight.stride() or weight.is_contiguous()
     torch.testing.assert_close((y, grad_x, grad_weight), (plain, *torch.autograd.grad(plain, tensors, grad)))
+
+
+@pytest.mark.parametrize("of_weight", FORMATS)
+@pytest.mark.parametrize("frozen", [None, 0, 1])
+@pytest.mark.parametrize("channels", [(64, 256), (259, 67)], ids=str)
+def test_a_wide_pointwise_layer_takes_its_gradients_from_the_gemm(backend, monkeypatch, channels, frozen, of_weight):
+    monkeypatch.setattr(conv_backward, "run", None)
+    tensors, _ = cases.layer((3, channels[0], 5, 4), channels[1], (1, 1)).make(torch.bfloat16, backend.device)
+    formats = (torch.channels_last, FORMATS[of_weight], torch.contiguous_format)
+    tensors = [x.detach().clone(memory_format=formats[i]).requires_grad_(i != frozen) for i, x in enumerate(tensors)]
+    assert_matches_reference(F.conv2d, T.conv2d, tensors)
+    trained, y = [x for x in tensors if x.requires_grad], F.conv2d(*tensors)
+    assert [x.stride() for x in torch.autograd.grad(y, trained, y)] == [x.stride() for x in trained]
 
 
 MOMENT_LAYERS = {

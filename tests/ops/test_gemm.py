@@ -166,6 +166,14 @@ def test_a_layer_with_one_operand_off_alignment(kernels, odd_one):
     assert_matches_reference(F.linear, torch.nn.functional.linear, tensors, lay_out)
 
 
+@pytest.mark.parametrize("plan", ["thin,23,1", "simt,70,1"])
+def test_many_splits_are_added_before_the_epilogue(kernels, monkeypatch, plan):
+    monkeypatch.setenv("FASTOPS_GEMM_PLAN", plan)
+    sample = matrix.layer((21,), 37, 1500, activation="gelu", residual=Random(21, 37))
+    dtype = torch.bfloat16 if plan.startswith("thin") else torch.float64
+    check(F.linear, matrix.linear_reference, sample, dtype, kernels.device)
+
+
 def test_an_exact_vector_product_keeps_small_terms(kernels):
     a = torch.full((300, 4000), 2.0**-25, device=kernels.device)
     a[:, 0] = 1

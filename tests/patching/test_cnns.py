@@ -70,10 +70,10 @@ def test_a_resnet_runs_fused():
     called = ops_called(lambda: model(torch.randn(2, 3, 32, 32)).sum().backward())
     assert not {"aten::batch_norm", "aten::relu_", "fastops::activation", "fastops::activate_in_place"} & called
     assert "FastopsConvChain" in called
-    # Only the first block's input has two gradients to add. A batch norm adds the others as it reads them.
+    # A block's input has two gradients, which a batch norm adds as it reads them.
     with recorded_work() as calls:
         model(torch.randn(2, 3, 32, 32)).sum().backward()
-    assert len(calls["add"]) == 1
+    assert not calls["add"] and calls["max_pool_before_norm"] and calls["batch_norm_pair_backward"]
 
 
 def test_a_block_with_more_layers_is_left_and_still_agrees():

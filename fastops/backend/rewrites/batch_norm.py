@@ -13,13 +13,14 @@ from fastops.backend.values import Leave, NoGain, dtype, fixed, name_of, shape
 from fastops.ops.blocks.conv_chain import Link, Options, conv_chain
 from fastops.ops.core.layer import Parameters
 from fastops.ops.image.batch_norm import batch_norm_with_moments
+from fastops.ops.layers.pooled_batch_norm import Pool
 
 OPS, KERNELS = ("batch_norm",), ("batch_norm", "conv")
 
 
 def chain(x: Tensor, residual: Tensor | None, layers: list[Any], links: list[Any], *settings: Any) -> Any:
-    weights, (is_forked, shortcut) = tuple([Parameters(*layer) for layer in layers]), settings
-    options = Options([Link(*link) for link in links], is_forked, shortcut and Link(*shortcut))
+    weights, (is_forked, shortcut, pool) = tuple([Parameters(*layer) for layer in layers]), settings
+    options = Options([Link(*link) for link in links], is_forked, shortcut and Link(*shortcut), pool and Pool(*pool))
     return conv_chain(channels_last(x), None if residual is None else channels_last(residual), weights, options)
 
 
@@ -107,8 +108,11 @@ def rewrite(graph: Graph, node: Any) -> Any:
         return {**absorbed, last: graph.call(batch_norm, x, residual, node.args[3:5], *units[0].settings)}
     layers = [layer for unit in units for layer in (unit.conv.args[1:3], unit.norm.args[3:5])]
     links = [(unit.conv.args[3:], *unit.settings) for unit in units]
+    pool = None
+    if (pooled := graph.user(last, "max_pool2d")) and residual is None and units[-1].settings[-1] == "relu":
+        last, pool = (pooled, pooled.args[1:]) if Pool(*pooled.args[1:]).can_run_first else (last, None)
     # The norm's backward adds the gradients of two users as it reads them.
     is_forked = graph.state.grad and len(last.users) == 2 and all(map(graph.op, last.users))
     beside = links.pop() if shortcut else None
-    y = graph.call(chain, any_layout(graph, units[0].conv.args[0]), residual, layers, links, is_forked, beside)
+    y = graph.call(chain, any_layout(graph, units[0].conv.args[0]), residual, layers, links, is_forked, beside, pool)
     return {**absorbed, last: graph.items(y) if is_forked else y}

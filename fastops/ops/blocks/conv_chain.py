@@ -14,7 +14,7 @@ from fastops.ops.core.memo import by_signature
 from fastops.ops.image.batch_norm import check_batch_norm
 from fastops.ops.image.batch_norm_kernels import batch_statistics
 from fastops.ops.image.conv import conv_options
-from fastops.ops.layers import batch_norm, batch_norm_pair, conv, squeeze_excite
+from fastops.ops.layers import batch_norm, batch_norm_pair, conv, pooled_batch_norm, squeeze_excite
 
 
 class Link(NamedTuple):
@@ -32,7 +32,9 @@ class Link(NamedTuple):
 class Options(NamedTuple):
     links: list[Link]
     forked: bool  # The result comes as two aliases, for two consumers.
-    shortcut: Link | None = None  # The residual goes through it first. The last link's activation is then ReLU.
+    # One of these may end a chain whose last activation is ReLU:
+    shortcut: Link | None = None  # The residual goes through it first.
+    pool: pooled_batch_norm.Pool | None = None  # with no residual
 
 
 @by_signature
@@ -69,7 +71,7 @@ def forward(
     """The weights, and what is saved, are those of each layer in turn, with the shortcut's last. The residual goes
     before the last activation.
     """
-    (links, forked, shortcut), layers, saved = options, iter(weights), list[Any]()
+    (links, forked, shortcut, pool), layers, saved = options, iter(weights), list[Any]()
     every_link = [*links, shortcut] if shortcut else links
     parts = [part for link in every_link for part in (*link.geometry, *link.running[:2], link.training, *link[4:6])]
     checked, saved_shortcut = _checked(x, residual, *parts, *weights), None
@@ -85,6 +87,8 @@ def forward(
         if shortcut and link is last:
             both = flow and to_shortcut and Wanted(flow.input, to_shortcut.input)
             x, saved_norm = batch_norm_pair.forward(batch_norm_pair.Norm.of(z, affine, normalization), second, both)
+        elif pool and link is last:
+            x, saved_norm = pooled_batch_norm.forward(z, affine, normalization, pool, flow)
         else:
             x, saved_norm = batch_norm.forward(z, addend, affine, normalization, flow)
         flow, saved_excitation = wanted_after(flow, affine, dtype), None
@@ -104,7 +108,8 @@ def backward(saved: tuple[Any, ...], *grads: MaybeTensor) -> tuple[MaybeTensor, 
         grad_residual, _, of_shortcut = conv.backward(saved[-1], grad_shortcut)
         weights += (of_norms[1], of_shortcut)
     else:
-        grad, grad_residual, *of_norms = batch_norm.backward(saved[-3], *grads)
+        end: Any = pooled_batch_norm if type(saved[-3]) is pooled_batch_norm.Saved else batch_norm
+        grad, grad_residual, *of_norms = end.backward(saved[-3], *grads)
     weights.append(of_norms[0])
     for place in range(len(saved) - 4, -1, -3):
         grad, _, filters = conv.backward(saved[place], grad)

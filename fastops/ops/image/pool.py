@@ -48,10 +48,9 @@ def _pair(op: str, name: str, value: Any, least: int) -> list[int]:
 
 
 @by_signature
-def _geometry(
+def window_and_sides(
     op: str, x: Tensor, kernel_size: Sides, stride: Sides | None, padding: Sides, dilation: Sides, ceil_mode: bool
 ) -> tuple[list[int], int, int]:
-    """The window, and the sides of the result."""
     _check_input(op, x)
     kernel, margins = _pair(op, "kernel_size", kernel_size, 1), _pair(op, "padding", padding, 0)
     has_stride = stride is not None and not (isinstance(stride, list | tuple) and len(stride) == 0)
@@ -76,7 +75,7 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """As `torch.nn.functional.max_pool2d`. Backward keeps one byte for each output, and not the input."""
-    window, height, width = _geometry("max_pool2d", input, kernel_size, stride, padding, dilation, ceil_mode)
+    window, height, width = window_and_sides("max_pool2d", input, kernel_size, stride, padding, dilation, ceil_mode)
     winner_dtype = torch.int64 if return_indices else None
     if may_run_backward() and not return_indices:
         winner_dtype = torch.uint8 if span(window, 0) * span(window, 1) <= LARGEST_BYTE_WINDOW else torch.int64
@@ -96,7 +95,7 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.avg_pool2d`."""
-    geometry = _geometry("avg_pool2d", input, kernel_size, stride, padding, 1, ceil_mode)
+    geometry = window_and_sides("avg_pool2d", input, kernel_size, stride, padding, 1, ceil_mode)
     if divisor_override is not None and (not is_integer(divisor_override) or divisor_override == 0):
         raise ValueError(complaint("avg_pool2d", "divisor_override", divisor_override, "an integer other than 0"))
     y = avg_pool2d_op(_as_batch(input), *geometry, divisor_override or 0, count_include_pad)

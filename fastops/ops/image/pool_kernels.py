@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as T
 
 from fastops.ops.core.channel_order import empty_in_order, has_channels_last
-from fastops.ops.core.dtypes import widen
+from fastops.ops.core.dtypes import MaybeTensor, widen
 from fastops.ops.core.registry import kernel
 from fastops.ops.core.torch_internals import adaptive_avg_pool2d_backward
 
@@ -83,6 +83,38 @@ def max_pool2d_backward(grad: Tensor, winners: Tensor, window: Window, height: i
     # One more place, in front, takes the windows that nothing won.
     sums = widen(grad.new_zeros(*grad.shape[:2], 1 + height * width))
     return sums.scatter_add_(2, places.flatten(2) + 1, widen(grad).flatten(2))[..., 1:].unflatten(2, (height, width))
+
+
+@kernel("pool", f"(Tensor x, Tensor? weight, {_GEOMETRY}) -> (Tensor y, Tensor winners)")
+def max_pool_before_norm(x: Tensor, weight: MaybeTensor, window: Window, height: int, width: int) -> tuple[Tensor, ...]:
+    """The values that would win after a batch norm with this weight. The winners are bytes."""
+    keys = x if weight is None else x * weight.sign()[:, None, None]
+    winners, places = [max_pool2d_op.body(keys, window, height, width, kind)[1] for kind in (torch.uint8, torch.int64)]
+    return x.flatten(2).gather(2, places.flatten(2)).view(places.shape), winners
+
+
+@max_pool_before_norm.outputs
+def _(x: Tensor, weight: MaybeTensor, window: Window, height: int, width: int) -> tuple[Tensor, ...]:
+    return _resized(x, height, width, True), _resized(x, height, width, True, torch.uint8)
+
+
+@kernel(
+    "pool",
+    "(Tensor grad, Tensor winners, int[] window, Tensor x, Tensor? weight, Tensor mean, Tensor variance, float eps,"
+    " Tensor grad_weight, Tensor grad_bias) -> Tensor",
+)
+def max_pool_before_norm_backward(grad: Tensor, winners: Tensor, window: Window, x: Tensor, *norm: Any) -> Tensor:
+    """`grad` took the norm's statistics for constants. This adds what flows through them, to every pixel."""
+    weight, mean, variance, eps, grad_weight, grad_bias = [
+        widen(each)[:, None, None] if isinstance(each, Tensor) else each for each in norm
+    ]
+    rstd = torch.rsqrt(variance + eps)
+    share = (1 if weight is None else weight) * rstd / (x.numel() // x.shape[1])
+    spread = max_pool2d_backward.body(grad, winners, window, *x.shape[2:], True)
+    return spread - (grad_bias + (x - mean) * rstd * grad_weight) * share
+
+
+max_pool_before_norm_backward.outputs(lambda grad, winners, window, x, *_: _resized(grad, *x.shape[2:], True))
 
 
 @kernel("pool", f"(Tensor x, {_GEOMETRY}, int divisor, bool counts_padding) -> Tensor")
