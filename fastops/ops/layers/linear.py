@@ -18,6 +18,7 @@ from fastops.ops.matrix.linear_kernels import (
     linear_backward_accumulate,
     linear_forward,
     linear_wgrad_pair,
+    takes_second_pair_in_place,
 )
 
 _NO_DERIVATIVES = (None, None)
@@ -84,6 +85,12 @@ def forward(
     return y, save(x, weight, wanted)
 
 
+def can_share_dgrad(one: Saved, other: Saved) -> bool:
+    """Whether one product gives the sum of both layers' gradients for their input, with no copy of an operand."""
+    is_plain = all([each.folded is None and each.quantized is None for each in (one, other)])
+    return is_plain and one.matrix is not None and other.matrix is not None and takes_second_pair_in_place(one.matrix)
+
+
 def backward(
     saved: Saved,
     grad: MaybeTensor,
@@ -92,14 +99,18 @@ def backward(
     addend: MaybeTensor = None,
     defer: bool = False,
     scale: MaybeTensor = None,
+    sibling: tuple[Any, ...] = (),
 ) -> Gradients:
-    """The input's gradient comes times each of the `derivatives` of the activation before, or plus the `addend`."""
+    """The input's gradient comes times each of the `derivatives` of the activation before, or plus the `addend`.
+
+    `sibling` is the gradient and the matrix of a layer with the same input, if the two `can_share_dgrad`.
+    """
     if grad is None:
         return Gradients(None, None, FROZEN, None)
     if saved.quantized is not None:
         return _float8_backward(saved, saved.quantized, grad, scale, derivatives, addend, defer)
     grad_z = to_dtype(grad, saved.dtype)
-    (x, matrix, training, _, folded, _), epilogue = saved, (*derivatives, addend, allows_tf32())
+    (x, matrix, training, _, folded, _), epilogue = saved, (*derivatives, addend, allows_tf32(), *sibling)
     if folded is not None:
         grad_x, second, pending = _adapted_backward(saved, folded, grad_z, derivatives, addend)
         return Gradients(grad_x, grad, pending if defer else resolve(pending), second)

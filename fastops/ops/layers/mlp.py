@@ -95,6 +95,11 @@ def backward(saved: Saved, grad: MaybeTensor) -> Gradients:
     """If forward did not keep its input, the gradients of the first layers' parameters are pending."""
     grad_up, _, down, grad_gate, scales = linear.backward(saved.down, grad, derivatives=(saved.by_up, saved.by_gate))
     x, defer = saved.input, saved.input is None
+    if saved.gate is not None and grad_up is not None and linear.can_share_dgrad(saved.gate, saved.up):
+        up = linear.backward(linear.with_input(saved.up, x)._replace(matrix=None), grad_up, defer=defer).weights
+        sibling = grad_up, saved.up.matrix
+        gate = linear.backward(linear.with_input(saved.gate, x), grad_gate, defer=defer, sibling=sibling)
+        return Gradients(gate.input, grad, Weights(gate.weights, up, down))
     grad_x, _, up, _, _ = linear.backward(linear.with_input(saved.up, x), grad_up, defer=defer, scale=scales[0])
     if saved.gate is None:
         return Gradients(grad_x, grad, Weights(None, up, down))

@@ -11,12 +11,18 @@ from torch import Tensor
 
 from fastops.ops.core.cost import Cost
 from fastops.ops.core.dtypes import MaybeDType, MaybeTensor, widen
+from fastops.ops.core.paths import SM90, best_path
 from fastops.ops.core.registry import kernel
 from fastops.ops.elementwise.activation import ACTIVATIONS
 from fastops.ops.rows.rope import rope_op
 
 _LAYER = "Tensor x, Tensor matrix, Tensor? bias"
 _SECOND = "Tensor? x2=None, Tensor? matrix2=None"
+
+
+def takes_second_pair_in_place(matrix: Tensor) -> bool:
+    """Otherwise the kernel gets joined copies, which only a thin pair repays."""
+    return matrix.itemsize == 2 and matrix.numel() > 0 and best_path(matrix.device) == SM90
 
 
 def _affine(x: Tensor, matrix: Tensor, bias: MaybeTensor, x2: MaybeTensor = None, matrix2: Any = None) -> Tensor:
