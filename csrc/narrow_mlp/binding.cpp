@@ -68,11 +68,28 @@ std::tuple<Tensor, Tensor> narrow_mlp_backward(Tensor grad, Tensor x, std::vecto
   return {grad_x, grad_parameters};
 }
 
+std::tuple<Tensor, Tensor> narrow_mlp_backward_to_hidden(MaybeTensor grad_x, Tensor grad, Tensor x,
+                                                         std::vector<Tensor> parameters, std::string activation) {
+  Call call("narrow_mlp_backward_to_hidden", x);
+  Params p = params_of(call, x, parameters, activation);
+  const DType dtype = dtype_of(x);
+  call.require(p.plan.on_tensor_cores && p.plan.width == kMaxWidth,
+               "a half type, tensor cores, and a layer wider than 64");
+  call.require(!grad_x || grad_x->is_contiguous(), "a contiguous gradient for the input");
+  p.y = call.contiguous(grad, p.rows * p.network.layers[p.network.depth - 1].outputs, dtype);
+  p.grad_x = call.contiguous(grad_x, x.numel(), dtype);
+  const Shape shape{p.network.depth - 1, round_up(p.rows, kWarpRows), kMaxWidth};
+  Tensor hidden = call.empty(shape, dtype), grad_hidden = call.empty(shape, dtype);
+  backward_to_hidden(call.gpu(), p, call.buffer(hidden), call.buffer(grad_hidden));
+  return {hidden, grad_hidden};
+}
+
 }  // namespace
 
 FASTOPS_KERNELS(library) {
   library.impl("narrow_mlp_forward", TORCH_BOX(&narrow_mlp_forward));
   library.impl("narrow_mlp_backward", TORCH_BOX(&narrow_mlp_backward));
+  library.impl("narrow_mlp_backward_to_hidden", TORCH_BOX(&narrow_mlp_backward_to_hidden));
 }
 
 }  // namespace fastops::narrow_mlp

@@ -83,4 +83,9 @@ void backward(const Gpu& gpu, const Params& p) {
          parameters);
 }
 
+void backward_to_hidden(const Gpu& gpu, const Params& p, Buffer hidden, Buffer grad_hidden) {
+  pack_parameters(gpu, p);
+  sm80::backward_to_hidden(gpu, p, hidden, grad_hidden);
+}
+
 }  // namespace fastops::narrow_mlp

@@ -7,7 +7,7 @@
 
 namespace fastops::narrow_mlp {
 
-constexpr int kMaxLayers = 8, kMaxWidth = 128;
+constexpr int kMaxLayers = 8, kMaxWidth = 128, kWarpRows = 32;
 
 struct Layer {
   Buffer weight, bias;  // contiguous, in any dtype that accumulates as the input's does; the bias may be absent
@@ -53,5 +53,10 @@ struct Params {
 
 void forward(const Gpu& gpu, const Params& p);
 void backward(const Gpu& gpu, const Params& p);
+
+// A backward that leaves the weights' gradients to a GEMM, on tensor cores at the greatest width. It gives each hidden
+// layer's values, and the gradient of what its activation got, both as [depth - 1, rows, kMaxWidth], with
+// the rows padded to kWarpRows.
+void backward_to_hidden(const Gpu& gpu, const Params& p, Buffer hidden, Buffer grad_hidden);
 
 }  // namespace fastops::narrow_mlp

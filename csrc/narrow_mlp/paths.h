@@ -33,6 +33,7 @@ constexpr int backward_shared_bytes(int width, int stashed_layers) {
 
 void forward(const Gpu& gpu, const Params& p);
 void backward(const Gpu& gpu, const Params& p);
+void backward_to_hidden(const Gpu& gpu, const Params& p, Buffer hidden, Buffer grad_hidden);
 
 }  // namespace sm80
 

@@ -7,6 +7,7 @@
 
 #include "common/activation.cuh"
 #include "common/ptx/hints.cuh"
+#include "common/runtime/launch.cuh"
 #include "common/shared_tile.cuh"
 #include "narrow_mlp/paths.h"
 
@@ -46,8 +47,10 @@ struct Strip {
   template <int kCount>
   static FASTOPS_DEVICE void multiply(Strip (&strips)[kCount], const T* matrix, const T* bias = nullptr) {
     const T* of_lane = matrix + threadIdx.x % kWarpSize * 8;
-    Strip results[kCount];
-    FASTOPS_UNROLL
+    // The widest loop stays rolled, or ptxas would load ahead until it spills. So the results queue up.
+    constexpr int kUnrolled = kWidth * kCount > kMaxWidth ? 1 : kChunks;
+    Strip results[kCount] = {};
+#pragma unroll kUnrolled
     for (int to = 0; to < kChunks; ++to) {
       const Values start = bias ? load_aligned<8>(bias + col_of(2 * to)).unpack() : Values{};
       float sums[kCount][4][4];
@@ -64,10 +67,14 @@ struct Strip {
           ptx::mma<T>(sums[s][word], {upper[2], lower[2], upper[3], lower[3]}, b.words[2], b.words[3]);
         }
       }
+      each_index<kCount*(kPieces - 2)>([&](int i) {
+        Piece* queue = results[i % kCount].pieces;
+        queue[i / kCount] = queue[i / kCount + 2];
+      });
       FASTOPS_UNROLL
       for (int i = 0; i < 8 * kCount; ++i) {
         const int s = i / 8, half = i / 4 % 2, word = i % 4;
-        results[s].pieces[2 * to + half].words[word] =
+        results[s].pieces[kPieces - 2 + half].words[word] =
             ptx::narrow_pair<T>(sums[s][word][2 * half], sums[s][word][2 * half + 1]);
       }
     }
@@ -81,6 +88,11 @@ struct Strip {
     multiply(strips, layer, layer + 2 * kWidth * kWidth);
   }
 
+  template <int kCount>
+  static FASTOPS_DEVICE void pass_back(Strip (&strips)[kCount], const Params& p, int depth) {
+    multiply(strips, p.packed.as<T>() + depth * p.plan.packed_per_layer() + kWidth * kWidth);
+  }
+
   FASTOPS_DEVICE Strip through_layer(const Params& p, int depth) const {
     Strip alone[] = {*this};
     pass_layer(alone, p, depth);
@@ -89,7 +101,7 @@ struct Strip {
 
   FASTOPS_DEVICE Strip back_through_layer(const Params& p, int depth) const {
     Strip alone[] = {*this};
-    multiply(alone, p.packed.as<T>() + depth * p.plan.packed_per_layer() + kWidth * kWidth);
+    pass_back(alone, p, depth);
     return alone[0];
   }
 
@@ -137,6 +149,37 @@ struct Strip {
       const int count = row_of(i) < rows - first ? cols - col_of(i) : 0;
       ragged(i, corner + row_of(i) * cols + col_of(i), count);
     });
+  }
+};
+
+constexpr int kStripThreads = 4 * kWarpSize, kWarpStrips = kWarpRows / 16;
+
+inline LaunchShape strips_shape(int64_t rows) {
+  return {.blocks = ceil_div(rows, kWarpRows * kStripThreads / kWarpSize), .threads = kStripThreads};
+}
+
+// A warp's rows under strips_shape(). Its strips share each load of the weights.
+template <typename T, int kWidth>
+struct WarpStrips {
+  const int64_t first = kWarpRows * (int64_t{blockIdx.x} * (kStripThreads / kWarpSize) + warp_index());
+  Strip<T, kWidth> strips[kWarpStrips];
+
+  // Calls visit(strip, its first row).
+  template <typename Visit>
+  FASTOPS_DEVICE void each(Visit&& visit) {
+    static_for<kWarpStrips>([&](auto s) FASTOPS_INLINE { visit(strips[s], first + 16 * s); });
+  }
+
+  FASTOPS_DEVICE void load(Buffer matrix, int64_t rows, int cols) {
+    each([&](auto& strip, int64_t row) FASTOPS_INLINE { strip.load(matrix, row, rows, cols); });
+  }
+
+  FASTOPS_DEVICE void store(Buffer matrix, int64_t rows, int cols) {
+    each([&](auto& strip, int64_t row) FASTOPS_INLINE { strip.store(matrix, row, rows, cols); });
+  }
+
+  FASTOPS_DEVICE void activate(Activation activation) {
+    each([&](auto& strip, int64_t) FASTOPS_INLINE { strip.activate(activation); });
   }
 };
 

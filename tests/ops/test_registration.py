@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import fastops
-from fastops.models import GPT, GPTConfig
+from fastops.models import GPT, GPTConfig, ResNet
 from fastops.ops.core.layer import Adapted, Layer, flat_arguments
 from fastops.ops.core.registry import OPERATORS, Operator
 from fastops.ops.layers.linear import Options, linear
@@ -74,6 +74,10 @@ def first_calls(backend_name, device):
         fastops.fuse(lambda x, y, scale: x * y * scale)(parameters[0], parameters[1][:, None], 0.5)
         x = torch.randn(2, 3, 3, 16, device=device).permute(0, 3, 1, 2)
         fastops.nn.ConvBatchNorm2d(16, 16, 1).to(device)(x, residual=x)
+        ResNet((1, 1, 1, 1), bottleneck=False, num_classes=2, width=2).to(device)(
+            x[:, :3].repeat(1, 1, 12, 12)
+        ).sum().backward()
+        fastops.nn.NarrowMLP(3, 72, 5, 2).to(device, torch.bfloat16)(x.bfloat16()).sum().backward()
         gpt, tokens = GPT(GPTConfig(9, 4, 1, 16, 2)).to(device), torch.randint(9, (2, 3), device=device)
         for _ in range(2):
             with torch.autocast(device, torch.bfloat16):

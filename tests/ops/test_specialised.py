@@ -32,8 +32,9 @@ def test_a_narrow_mlp_saves_no_activation(device):
 
 @pytest.mark.parametrize("width", [32, 64, 128])
 @pytest.mark.parametrize("wanted", ["x", "parameters", "all"])
-def test_a_narrow_mlp_is_exact_on_small_integers(backend, width, wanted):
+def test_a_narrow_mlp_is_exact_on_small_integers(backend, monkeypatch, width, wanted):
     """Nothing is rounded, so ReLU's gradient is certain, and one misplaced row or column shows."""
+    monkeypatch.setattr("fastops.ops.specialised.narrow_mlp._CHUNK_ROWS", 70)
     x, grad = torch.randint(-1, 2, (2, 150, width), device=backend.device).half()
     parameters = []
     for _ in range(3):

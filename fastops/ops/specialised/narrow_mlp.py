@@ -1,92 +1,70 @@
-"""A narrow MLP in one kernel. Backward runs the layers again, so no activation is ever stored."""
+"""A narrow MLP in one kernel. Backward runs the layers again, so no activation is ever saved."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastops.ops.core.checks import check_choice, check_dense, check_floats, check_layer, complaint, shape_error
-from fastops.ops.core.copy import to_dtype
-from fastops.ops.core.cost import Cost
-from fastops.ops.core.dtypes import MaybeTensor, matmul_dtype, widen
+from fastops.ops.core.copy import as_rows, cat, to_dtype
+from fastops.ops.core.dtypes import MaybeTensor, matmul_dtype
 from fastops.ops.core.layout import empty_if
-from fastops.ops.core.registry import composite, kernel
+from fastops.ops.core.paths import SIMT, best_path
+from fastops.ops.core.registry import composite
 from fastops.ops.elementwise.activation import ACTIVATIONS
-
-MAX_LAYERS, MAX_WIDTH = 8, 128
-
-# In a kernel's list of parameters, each weight is followed by its bias, if it has one.
-_NETWORK = "Tensor x, Tensor[] parameters, str activation"
-_NAMES = [f"{kind}{layer + 1}" for layer in range(MAX_LAYERS) for kind in "wb"]
-
-
-def _weights(parameters: Sequence[Tensor]) -> list[Tensor]:
-    return [parameter for parameter in parameters if parameter.dim() == 2]
-
-
-def _rounded(values: Tensor, like: Tensor) -> Tensor:
-    return widen(values.to(like.dtype))
-
-
-def _run(x: Tensor, parameters: list[Tensor], activation: str) -> tuple[Tensor, list[tuple[Tensor, Any]]]:
-    """The result, and for each layer its input and the derivative of the activation that gave it."""
-    z, layers = widen(x).reshape(-1, x.shape[-1]), list[tuple[Tensor, Any]]()
-    for parameter in parameters:
-        if parameter.dim() == 2:
-            hidden, derivative = ACTIVATIONS[activation](_rounded(z, x)) if layers else (z, 1)
-            layers.append((_rounded(hidden, x), derivative))
-            z = layers[-1][0] @ _rounded(parameter, x).T
-        else:
-            z = z + _rounded(parameter, x)
-    return z.view(*x.shape[:-1], z.shape[-1]), layers
-
-
-@kernel("narrow_mlp", f"({_NETWORK}) -> Tensor")
-def narrow_mlp_forward(x: Tensor, parameters: list[Tensor], activation: str) -> Tensor:
-    return _run(x, parameters, activation)[0]
-
-
-@kernel(
-    "narrow_mlp",
-    f"(Tensor grad, {_NETWORK}, bool wants_x, bool wants_parameters) -> (Tensor grad_x, Tensor grad_parameters)",
+from fastops.ops.elementwise.fork import add_gradients
+from fastops.ops.matrix.linear_kernels import linear_backward
+from fastops.ops.specialised.narrow_mlp_kernels import (
+    BACKWARD_SCHEMA,
+    MAX_LAYERS,
+    MAX_WIDTH,
+    narrow_mlp_backward,
+    narrow_mlp_backward_to_hidden,
+    narrow_mlp_forward,
+    weights_in,
 )
-def narrow_mlp_backward(
-    grad: Tensor, x: Tensor, parameters: list[Tensor], activation: str, *_: bool
-) -> tuple[Tensor, ...]:
-    layers, grad, grads = _run(x, parameters, activation)[1], widen(grad).reshape(-1, grad.shape[-1]), []
-    for parameter in reversed(parameters):
-        if parameter.dim() == 2:
-            hidden, derivative = layers.pop()
-            grads.append((grad.T @ hidden).flatten())
-            grad = _rounded(grad @ _rounded(parameter, x) * derivative, x)
-        else:
-            grads.append(grad.sum(0))
-    return grad.view(x.shape), torch.cat(grads[::-1])
+
+_NAMES = [f"{kind}{layer + 1}" for layer in range(MAX_LAYERS) for kind in "wb"]
+_CHUNK_ROWS = 1 << 19
 
 
-narrow_mlp_forward.outputs(lambda x, parameters, _: x.new_empty((*x.shape[:-1], parameters[-1].shape[0])))
+def _outgrows_one_kernel(x: Tensor, weights: list[Tensor]) -> bool:
+    """Its weights would not stay in L1, nor the blocks' sums of their gradients in L2."""
+    is_large = len(weights) > 2 and any([max(weight.shape) > MAX_WIDTH // 2 for weight in weights])
+    return is_large and x.itemsize == 2 and best_path(x.device) != SIMT
 
 
-@narrow_mlp_backward.outputs
-def _(grad: Tensor, x: Tensor, parameters: list[Tensor], _: str, *wanted: bool) -> tuple[Tensor, Tensor]:
-    count = sum(parameter.numel() for parameter in parameters)
-    return empty_if(wanted[0], x, x.shape), empty_if(wanted[1], parameters[0], (count,))
+def _chunk_gradients(grad_x: MaybeTensor, grad: Tensor, x: Tensor, parameters: list[Tensor], activation: str) -> Tensor:
+    """Writes `grad_x`, and gives the parameters' gradients in float32, end to end."""
+    hidden, grad_hidden = narrow_mlp_backward_to_hidden(grad_x, grad, x, parameters, activation)
+    operands, parts = zip([*grad_hidden, grad], [x, *hidden], strict=True), list[Tensor]()
+    for weight, following in zip(parameters, [*parameters[1:], None], strict=True):
+        if weight.dim() == 2:
+            grad_y, inputs = next(operands)
+            wgrad = (grad_y[: len(x), : weight.shape[0]], inputs[: len(x), : weight.shape[1]], torch.float32)
+            has_bias = following is not None and following.dim() == 1
+            grads = linear_backward(*wgrad, torch.float32 if has_bias else None, None, None, None, None, False)
+            parts += [each.flatten() for each in grads if each is not None]
+    return cat(parts, torch.float32)
 
 
-def _flops(x: Tensor, weights: Sequence[Tensor]) -> int:
-    return 2 * math.prod(x.shape[:-1]) * sum(weight.numel() for weight in weights)
+@composite(BACKWARD_SCHEMA)
+def narrow_mlp_gradients(
+    grad: Tensor, x: Tensor, parameters: list[Tensor], activation: str, wants_x: bool, wants_parameters: bool
+) -> tuple[Tensor, Tensor]:
+    """In one kernel; or a chunk of rows at a time, with the weights' gradients on the GEMM."""
+    if not (wants_parameters and _outgrows_one_kernel(x, weights_in(parameters))) or torch.is_grad_enabled():
+        return narrow_mlp_backward(grad, x, parameters, activation, wants_x, wants_parameters)
+    grad_x, grad, rows, total = empty_if(wants_x, x, x.shape), as_rows(grad), as_rows(x), None
+    for start in range(0, max(len(rows), 1), _CHUNK_ROWS):
+        chunk = slice(start, start + _CHUNK_ROWS)
+        out = grad_x.view(rows.shape)[chunk] if wants_x else None
+        total = add_gradients(total, _chunk_gradients(out, grad[chunk], rows[chunk], parameters, activation))
+    assert total is not None
+    return grad_x, to_dtype(total, parameters[0].dtype)
 
 
-def _backward_flops(grad: Tensor, x: Tensor, parameters: list[Tensor], _: str, wants_x: bool, wants_rest: bool) -> int:
-    """What separate layers would take. Running forward again is a choice, so it does not count."""
-    weights = _weights(parameters)
-    return _flops(x, weights if wants_x else weights[1:]) + wants_rest * _flops(x, weights)
-
-
-narrow_mlp_forward.cost = Cost(flops=lambda x, parameters, _: _flops(x, _weights(parameters)))
-narrow_mlp_backward.cost = Cost(flops=_backward_flops)
+narrow_mlp_gradients.outputs(narrow_mlp_backward.allocate)
 
 
 # A Function does not look into lists, so every parameter has an argument of its own.
@@ -107,7 +85,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _(ctx: Any, grad: Tensor) -> tuple[MaybeTensor, ...]:
     (x, *slots), (wants_x, _, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
     parameters = [parameter for parameter in slots if parameter is not None]
-    grad_x, flat = narrow_mlp_backward(grad, x, parameters, ctx.activation, wants_x, any(wanted))
+    grad_x, flat = narrow_mlp_gradients(grad, x, parameters, ctx.activation, wants_x, any(wanted))
     if not any(wanted):
         return (grad_x,)
     pieces = iter(flat.split([parameter.numel() for parameter in parameters]))
