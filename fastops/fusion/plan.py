@@ -20,6 +20,7 @@ from fastops.fusion.source import THREADS, Form, Store, kernel_source, numbers_o
 _USUAL_RANK = 6  # Kernels have room for this many dimensions, so that few layouts need one of their own.
 _THREADS_TO_FILL_A_GPU = 1 << 17
 _SHORTEST_WALK, _LONGEST_WALK = 8, 64
+_PLAIN_WALK = 8  # with nothing to sum
 
 
 class Layout(NamedTuple):
@@ -86,8 +87,11 @@ class _Grid:
 
         self.walk = max(range(len(sizes)), key=saving)
         self.threads = list(self.places)
-        if saving(self.walk):
-            self.threads[self.walk] = _ceil_div(self.places[self.walk], steps)
+        if not saving(self.walk):
+            # Finding its place in several dimensions takes a thread as long as a dozen operations on each element.
+            self.walk = max(range(len(sizes)), key=lambda dim: min(self.places[dim], _PLAIN_WALK) + dim / len(sizes))
+            steps = _PLAIN_WALK if len(sizes) > 1 and spare >= 2 * _PLAIN_WALK and is_first else 1
+        self.threads[self.walk] = _ceil_div(self.places[self.walk], steps)
 
     def place_strides(self, operand: _Operand, sums_lanes: bool = False) -> list[int]:
         strides = [stride * operand.dtype.itemsize for stride in operand.strides]
@@ -122,7 +126,10 @@ class _Planner:
             stores.append(Store(target.dtype, sums_walk, sums_lanes))
             written.append(target)
 
-        form = Form(width, max(len(sizes), _USUAL_RANK), len(inputs), tuple(stores))
+        # In dimension 0, a walk also changes how many lanes a vector has.
+        is_walked = grid.walk > 0 and grid.threads[grid.walk] < grid.places[grid.walk]
+        moves = tuple(not is_walked or each.strides[grid.walk] != 0 for each in inputs)
+        form = Form(width, max(len(sizes), _USUAL_RANK), moves, tuple(stores))
         self.plan.launches.append(_launch(program, form, grid, sizes[0], [*inputs, *written]))
         for rest in unfinished:
             self.add(None, *rest)

@@ -82,6 +82,7 @@ REAL_FUNCTIONS = tuple(_FUNCTIONS)
 PRIMITIVES = {
     **{name: _function(name, backward) for name, backward in _FUNCTIONS.items()},
     **{name: _function(name, _flat) for name in ("floor", "ceil", "trunc", "sign")},
+    "sin": Primitive("sine({0})", torch.sin, lambda g, y, x: [_FUNCTIONS["sin"](g, y, x)]),
     "round": Primitive("rint({0})", torch.round, lambda g, y, x: [g.like(0)]),
     "abs": Primitive("magnitude({0})", torch.abs, lambda g, y, x: [g * x.apply("sign")]),
     "neg": Primitive("-{0}", torch.neg, lambda g, y, x: [-g]),

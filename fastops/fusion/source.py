@@ -1,6 +1,7 @@
 """Writes a program as CUDA C. Every word comes from our tables, and every name is numbered."""
 
 import functools
+import itertools
 import math
 import struct
 from typing import NamedTuple
@@ -29,8 +30,12 @@ class Form(NamedTuple):
 
     width: int
     rank: int
-    inputs: int
+    moves: tuple[bool, ...]  # for each input: whether it changes along the walk
     stores: tuple[Store, ...]
+
+    @property
+    def inputs(self) -> int:
+        return len(self.moves)
 
 
 def numbers_of(program: Program | None) -> list[Node]:
@@ -97,11 +102,9 @@ def _program_body(program: Program, form: Form) -> list[str]:
         lane.append(f"if (at.has(lane)) out{index}[lane] += {result};" if is_sum else f"out{index}[lane] = {result};")
     walked = [(index, store) for index, store in enumerate(form.stores) if store.sums_walk]
     others = [(index, store) for index, store in enumerate(form.stores) if not store.sums_walk]
+    loads = [f"const auto in{i} = at.load<{C_TYPES[x.dtype]}>({i});" for i, x in enumerate(program.leaves("tensor"))]
     step = [
-        *(
-            f"const auto in{i} = at.load<{C_TYPES[node.dtype]}>({i});"
-            for i, node in enumerate(program.leaves("tensor"))
-        ),
+        *itertools.compress(loads, form.moves),
         *(_declare(*output) for output in others),
         "#pragma unroll",
         "for (int lane = 0; lane < kWidth; ++lane) {",
@@ -109,10 +112,9 @@ def _program_body(program: Program, form: Form) -> list[str]:
         "}",
         *(_write(*output, form) for output in others),
     ]
-    if not walked:
-        return step
     loop = ["do {", *_indented(step), "} while (at.advance());"]
-    return [*(_declare(*output) for output in walked), *loop, *(_write(*output, form) for output in walked)]
+    fixed = [load for load, moves in zip(loads, form.moves, strict=True) if not moves]
+    return [*fixed, *(_declare(*output) for output in walked), *loop, *(_write(*output, form) for output in walked)]
 
 
 @functools.lru_cache(maxsize=1024)

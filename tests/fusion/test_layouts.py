@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastops import fuse
-from fastops.fusion import execution, op
+from fastops.fusion import execution, op, plan
 from tests.fusion import host
 from tests.ops.comparison import DTYPES, LAYOUTS, assert_matches_reference, dtype_name, reversed_strides
 
@@ -44,6 +44,23 @@ def test_random_broadcasts_sum_exactly(target):
         grad = torch.randint(-3, 4, full, device=target).float()
         ours, theirs = ((y := f(*inputs), *torch.autograd.grad(y, inputs, grad)) for f in (fused, affine))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0, msg=f"{shapes}, {lay_out.__name__}")
+
+
+@pytest.mark.parametrize("shape", [(1003, 21), (3, 7001), (2, 5, 2111), (5, 2, 3, 702)], ids=str)
+def test_a_thread_takes_several_places_of_a_large_broadcast(target, monkeypatch, shape):
+    monkeypatch.setattr(plan, "_THREADS_TO_FILL_A_GPU", 64)
+    x, y, b = (torch.randint(-9, 10, each, device=target).float() for each in (shape, shape[-1:], (*shape[:-1], 1)))
+    torch.testing.assert_close(fused(x, y, b), affine(x, y, b), rtol=0, atol=0)
+
+
+def test_the_sine_is_within_two_ulp(target):
+    multiples = torch.arange(-32000, 32000) * torch.tensor(torch.pi, dtype=torch.float64)
+    x = torch.cat([multiples.float(), *[torch.randn(50000) * 10.0**power for power in (-30, -3, 0, 2, 5, 9)]])
+    sine, exact = fuse(lambda x: x.sin()), x.double().sin()
+    ulp = torch.ldexp(torch.ones_like(exact), exact.frexp().exponent - 24)
+    assert ((sine(x.to(target)).cpu() - exact).abs() <= 2 * ulp).all()
+    special = sine(torch.tensor([0.0, -0.0, torch.inf, torch.nan], device=target))
+    assert special[:2].signbit().tolist() == [False, True] and special[2:].isnan().all()
 
 
 def test_a_sum_in_half_precision_rounds_once(target):
@@ -99,8 +116,8 @@ def test_source_shows_what_runs(launches):
 
 def test_offsets_beyond_32_bits(launches, monkeypatch):
     """Only the last block runs, so only the last pages of the output are ever touched."""
-    rows = 2**16 + 1
-    x, y = torch.arange(rows, dtype=torch.int16).view(-1, 1), torch.arange(2**15, dtype=torch.int16)
+    rows = 2**16 + 8
+    x, y = torch.arange(-7, rows - 7).short().view(-1, 1), torch.arange(2**15, dtype=torch.int16)
 
     def last_block(source, blocks, arguments):
         host.launch(source, blocks, arguments, first_block=blocks - 1)

@@ -47,6 +47,21 @@ INLINE T sigmoid(T x) {
   return T(1) / (T(1) + exp(-x));
 }
 
+// sin(x) = +-sin(x - k * pi), by one minimax polynomial, within 2 ulp. CUDA's has that bound too, but chooses between
+// two polynomials, and takes twice the instructions.
+__device__ __noinline__ float sine_of_large(float x) { return sin(x); }
+INLINE double sine(double x) { return sin(x); }
+INLINE float sine(float x) {
+  if (!(fabs(x) < 1e5f)) return sine_of_large(x);
+  constexpr float kShift = 0x1.8p23f;  // leaves k in the lowest bits
+  const float shifted = fma(x, 0.318309873f, kShift), k = shifted - kShift;
+  const float rest = fma(k, -1.07806059e-14f, fma(k, -1.50995788e-07f, fma(k, -3.14159250f, x)));
+  const float r = bit_cast<float>(bit_cast<unsigned>(rest) ^ bit_cast<unsigned>(shifted) << 31), square = r * r;
+  const float tail =
+      fma(fma(fma(2.60458205e-06f, square, -0.000198090886f), square, 0.00833305996f), square, -0.166666597f);
+  return fma(tail, fma(square, r, 0.f), r);  // Adding zero keeps the sign of sin(-0).
+}
+
 // Elements as they lie in memory. They stay in whole words until they are used, so that no load waits for another.
 template <typename T>
 struct alignas(kWidth * sizeof(T) < 16 ? kWidth * sizeof(T) : 16) Vector {
@@ -80,7 +95,7 @@ struct Arguments {
   } numbers[kNumbers];
   int64 threads, rank, row_length;
   int64 lane_strides[kOperands];
-  // To sum, a thread walks along one dimension, `step` places at a time.
+  // A thread walks along one dimension, `step` places at a time.
   struct {
     int64 dim, extent, step, step_in_row, strides[kOperands];
   } walk;

@@ -4,6 +4,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(threads)
 #define memcpy __builtin_memcpy
@@ -25,6 +26,8 @@ UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(lo
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh)
 UNARY(acosh) UNARY(atanh) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint) UNARY(fabs)
 BINARY(pow) BINARY(atan2) BINARY(fmod)
+
+static inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 
 template <typename T>
 T rsqrt(T x) { return 1 / sqrt(x); }
