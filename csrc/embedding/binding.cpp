@@ -49,12 +49,12 @@ Tensor embedding_gradient(Tensor grad_out, Tensor ids, int64_t vocabulary, int64
   return grad_table;
 }
 
-void embedding_backward_accumulate(Tensor table, Tensor rows, Tensor ids) {
+void embedding_backward_accumulate(Tensor table, Tensor rows, Tensor ids, int64_t padding_id) {
   Call call("embedding_backward_accumulate", table);
   call.require(table.dim() == 2 && table.is_contiguous() && table.size(1) == call.as_rows(rows).second &&
                    dtype_of(table) == dtype_of(rows),
                "a contiguous 2-D table, and rows of its width and dtype");
-  sum_by_id(call, table, rows, ids, -1, false, true);
+  sum_by_id(call, table, rows, ids, padding_id, false, true);
 }
 
 }  // namespace

@@ -98,6 +98,7 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> expert_gate_backward(
   const bool is_fused = product.fuse(gate);
   const int64_t dots = is_fused ? ceil_div(p.n, columns_per_dot(product.plan().tile)) : 1;
   if (wants_weights) gate.dots = product.grouped.gate.dots = {call.workspace(p.m * dots, accumulator).data, dots};
+  const Rows grad_by_token{const_cast<void*>(p.a.data), p.a.outer_stride};
   const Rows grad_hidden = is_fused ? Rows{} : rows_of(call, call.keep_alive(product.new_output(p.dtype)));
   // Without a gate they go to somebody else's code, which reads every row.
   if (gate.layout == GateLayout::none && gate.grad_preactivations)
@@ -108,7 +109,7 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> expert_gate_backward(
   const MaybeTensor grad_weights = call.maybe_empty(wants_weights, weights.sizes(), dtype_of(weights));
   if (wants_weights) {
     weight_gradient(call.gpu(), {.dots = gate.dots,
-                                 .grad = {const_cast<void*>(p.a.data), p.a.outer_stride},
+                                 .grad = grad_by_token,
                                  .row_of_slot = ints_of(call, row_of_slot, p.m),
                                  .ids = call.indices(ids, p.m),
                                  .bias = call.side_operand(bias, groups.count * p.k, accumulator),

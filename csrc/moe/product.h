@@ -101,6 +101,7 @@ class GroupedProduct {
 
   void run() {
     if (is_empty()) return;
+    if (should_gather_first()) gather_first();
     const int64_t entries = schedule_size(grouped.grouping, grouped.groups);
     Span* schedule = call_.workspace(entries * sizeof(Span) / sizeof(int), DType::i32).as<Span>();
     make_schedule(call_.gpu(), grouped.grouping, grouped.groups, schedule);
@@ -112,6 +113,28 @@ class GroupedProduct {
 
  private:
   bool is_empty() const { return grouped.groups.count == 0 || p.m == 0 || p.n == 0; }
+
+  // Each column of tiles gathers A anew, and cp.async draws more power than TMA. With many of them, a copy repays.
+  bool should_gather_first() const {
+    const int64_t kFewestColumns = std::getenv("K_GATHER") ? std::atoi(std::getenv("K_GATHER")) : 4096;
+    const int64_t columns = p.n * (p.epilogue.chain.is_gated ? 2 : 1);
+    return grouped.tokens && path_ == Path::sm90 && size_of(p.dtype) == 2 && width_of_a() % 8 == 0 &&
+           columns >= kFewestColumns;
+  }
+
+  int64_t width_of_a() const { return grouped.grouping == Grouping::rows ? p.k : p.m; }
+
+  void gather_first() {
+    int64_t& stride = grouped.grouping == Grouping::rows ? p.a.outer_stride : p.a.k_stride;
+    const Buffer copy = call_.workspace(grouped.groups.rows * width_of_a(), p.dtype);
+    combine(call_.gpu(), {.rows = {const_cast<void*>(p.a.data), stride},
+                          .row_of_slot = grouped.tokens,
+                          .out = copy,
+                          .tokens = grouped.groups.rows,
+                          .k = 1,
+                          .width = width_of_a()});
+    p.a.data = copy.data, stride = width_of_a(), grouped.tokens = nullptr;
+  }
 
   // `matrix` is [m or n, k].
   static gemm::Operand operand(const Matrix& matrix, bool transposed) {

@@ -12,12 +12,12 @@ from fastops import functional as F
 from fastops import nn, toolchain
 from fastops.models.sampling import sample_next
 from fastops.nn import float8 as float8_layers
-from fastops.nn.fusable import is_plain, may_fuse
+from fastops.nn.fusable import may_fuse
+from fastops.nn.tied import Tie
 from fastops.nn.transformer import NORMS, add_and_norm
-from fastops.ops.core.checks import check_choice, check_indices, complaint, shape_error
+from fastops.ops.core.checks import check_choice, complaint, shape_error
 from fastops.ops.core.gradients import adds_own_gradients
 from fastops.ops.core.recipes import checked_recipe
-from fastops.ops.rows.embedding import tied_embedding
 
 
 @dataclass(frozen=True)
@@ -117,12 +117,10 @@ class GPT(torch.nn.Module):
     def _predict(
         self, tokens: Tensor, targets: Tensor | None, cache: Sequence[nn.KVCache] | None, losses: list[Tensor] | None
     ) -> Tensor:
-        if targets is not None and self._may_tie_gradients():
-            check_indices("embedding", "input", tokens, self.head.weight.device)
-            embedded, weight = tied_embedding(tokens, self.head.weight)
-            return F.linear_cross_entropy(
-                self._features(embedded, cache, losses), weight, targets, linear_bias=self.head.bias
-            )
+        if targets is not None and adds_own_gradients() and may_fuse(self, [(self.head, nn.LinearCrossEntropy)]):
+            with Tie(self.head.weight) as tie:
+                features = self._features(self.token_embedding(tokens), cache, losses)
+            return F.linear_cross_entropy(features, tie.weight, targets, linear_bias=self.head.bias)
         features = self._features(self.token_embedding(tokens), cache, losses)
         if isinstance(self.head, nn.LinearCrossEntropy):
             return self.head(features, targets)
@@ -142,13 +140,6 @@ class GPT(torch.nn.Module):
         if self.positions is not before:  # No state_dict has them, and .to_empty() would lose them.
             self.positions = torch.arange(len(before), device=self.positions.device)
         return self
-
-    def _may_tie_gradients(self) -> bool:
-        embedding, head = self.token_embedding, self.head
-        if not (adds_own_gradients() and may_fuse(self, [(embedding, nn.Embedding), (head, nn.LinearCrossEntropy)])):
-            return False
-        options = (embedding.padding_idx, embedding.max_norm, embedding.scale_grad_by_freq, embedding.sparse)
-        return head.weight is embedding.weight and is_plain(head.weight) and options == (None, None, False, False)
 
     def _check(self, tokens: Tensor, cache: Sequence[nn.KVCache] | None) -> None:
         if tokens.dim() != 2 or tokens.shape[1] > self.config.context_length:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from fastops import functional as F
 from fastops.nn.fusable import fusable, parameters_of, recipe_for
+from fastops.nn.tied import tied_rows
 
 
 @fusable
@@ -16,6 +17,8 @@ class Linear(nn.Linear):
 @fusable
 class Embedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
+        if (rows := tied_rows(self, input)) is not None:
+            return rows
         return F.embedding(
             input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
         )

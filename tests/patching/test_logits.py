@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fastops
+from fastops.monitor.recording import recorded_work
 from fastops.patching.huggingface import late_logits
 from tests.patching.comparison import assert_same, assert_trains_alike, falls_back, fuses_loss, ops_called, patched_copy
 from tests.patching.language_models import loss_on, plain_batch, tiny_model
@@ -160,3 +161,19 @@ def test_a_plain_step_copies_no_weight():
     model, batch = patched_copy(tiny_model("llama")), plain_batch("cpu")
     loss = model(**batch).loss
     assert not late_logits._waiting and "FastopsLateLogitsBackward" not in ops_called(loss.backward)
+
+
+@pytest.mark.parametrize("reads_logits", [False, True])
+def test_a_tied_embedding_adds_its_gradient_in_place(device, reads_logits):
+    """Token 0 is padding, whose row gets only the output layer's gradient."""
+    stock = tiny_model("llama", device, tie_word_embeddings=True).double()
+    ours, ids = patched_copy(stock), torch.arange(12, device=device).view(2, 6) % 5
+
+    def gradient(model):
+        output = model(input_ids=ids, labels=ids)
+        (output.loss + output.logits.sin().mean() if reads_logits else output.loss).backward()
+        return model.lm_head.weight.grad
+
+    with recorded_work() as calls:
+        torch.testing.assert_close(gradient(ours), gradient(stock), rtol=1e-4, atol=1e-6)
+    assert calls["embedding_backward_accumulate"] and not calls["embedding_backward"]

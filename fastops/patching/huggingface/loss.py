@@ -3,6 +3,7 @@
 import dis
 import inspect
 import itertools
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from transformers.utils import ModelOutput
 from fastops import nn
 from fastops.nn.fallback import say_once
 from fastops.nn.fusable import is_plain, unusual_weights, why_hooked, why_not_fused
+from fastops.nn.tied import Tie, tied_weight
 from fastops.ops.core.copy import to_dtype
+from fastops.ops.core.gradients import adds_own_gradients
 from fastops.ops.core.torch_internals import is_managed_by_fsdp, not_traced
 from fastops.patching.gate import stock_of
 from fastops.patching.huggingface import adapters
@@ -48,7 +51,7 @@ class _Detour:
             return self._module(*args, **kwargs)
         weights = weights_of(adapters.active_copy(self._module))
         hidden = to_dtype(args[0], product_dtype(args[0], weights))
-        return Logits(hidden, weights.weight, weights.bias, hidden.dtype, uses=self._uses)
+        return Logits(hidden, tied_weight(weights.weight), weights.bias, hidden.dtype, uses=self._uses)
 
 
 def _path_to(head: Any, owner: Any, depth: int = _DEEPEST) -> Path | None:
@@ -127,8 +130,9 @@ def language_model(self: Any, *args: Any, return_logits: bool | None = None, **k
     if not (is_late or self.training or return_logits is False):
         return stock.core(self, *args, **kwargs)
 
-    uses = Uses()
-    output = stock.core(_Detour(self, _path_to(head, self) or (), uses), *args, **kwargs)
+    uses, may_tie = Uses(), adds_own_gradients() and not is_managed_by_fsdp(head)
+    with Tie(adapters.active_copy(head).weight) if may_tie else nullcontext():
+        output = stock.core(_Detour(self, _path_to(head, self) or (), uses), *args, **kwargs)
     if uses.is_computed:
         say_once(self, "computes its logits", "its loss is no plain cross-entropy of them")
     values = list(output.values()) if isinstance(output, ModelOutput) else list(output)
