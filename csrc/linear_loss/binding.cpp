@@ -59,7 +59,7 @@ void run(Call& call, Block block, const Tensor& x, const Head& head, const Maybe
   block.stride = grad_logits ? grad_logits->stride(0) : round_up(block.classes, 64);
   if (grad_logits) {
     block.grad_logits = call.buffer(*grad_logits);
-    block.kept_classes = block.statistics && block.losses ? grad_logits->size(1) : block.classes;
+    block.kept_classes = block.losses ? grad_logits->size(1) : block.classes;
     call.require(shape_of(*grad_logits) == Shape{block.tokens, block.kept_classes} &&
                      block.kept_classes <= block.classes && block.grad_logits.dtype == dtype_of(x) &&
                      (grad_logits->stride(1) == 1 || block.kept_classes <= 1),

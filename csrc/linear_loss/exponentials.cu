@@ -115,7 +115,7 @@ FASTOPS_DEVICE void exponentiate_strip(float (&z)[kValues], const ExponentialPar
       Port::put(staging, pack<bf16>(grad_logits).words, c);
     }
     port.publish();
-    if (kExtra == Extra::moments ? col + panel * kPanelCols < block.kept_classes : bool(block.grad_logits))
+    if (col + panel * kPanelCols < block.kept_classes)
       ptx::tma_store_once(*port.maps, {col + panel * kPanelCols, row, 0, 0}, &staging);
     port.commit();
   });

@@ -38,7 +38,7 @@ struct Block {
   Upstream upstream;
   Buffer summaries;              // [tokens]
   Buffer grad_logits;            // [tokens, classes], times the upstream gradient; optional
-  int64_t stride, kept_classes;  // of grad_logits, which may lack the last classes if there are statistics
+  int64_t stride, kept_classes;  // of grad_logits, which may lack the last classes if there are losses
   // With losses, the block spans the vocabulary and the summaries are written. Without, they are read.
   Buffer losses;      // [tokens]
   Buffer row_scales;  // [tokens], with both losses and grad_logits: the factor that each row still lacks

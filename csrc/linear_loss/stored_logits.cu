@@ -101,9 +101,7 @@ struct StoredToken {
   FASTOPS_DEVICE void write_grad_logits(T* grad_logits, const Summary<A>& summary, int64_t token) const {
     const A scale = times_upstream(summary.counts, block.upstream, token);
     const auto entropy = kHasStatistics ? entropy_terms(block, summary, token) : GradientTerms<A>{};
-    const auto kept = [&](int col, int count) -> int {
-      return kHasStatistics ? smaller(count, block.kept_classes - col) : count;
-    };
+    const auto kept = [&](int col, int count) -> int { return smaller(count, block.kept_classes - col); };
     if (scale == 0 && entropy.slope == 0)
       return each([&](int col, int count, const Values&) { store(grad_logits + col, Values{}, kept(col, count)); });
     const A per_power = scale * summary.per_power, spread = scale * A(block.options.smoothing) / block.vocabulary;

@@ -16,7 +16,7 @@ from tests.ops.comparison import HALF_DTYPES, LAYOUTS, assert_matches_reference,
 
 # Two tiles of tokens and three of classes, the last of each ragged.
 TOKENS, WIDTH, CLASSES = 150, 24, 401
-STRATEGIES = [plan.KEEP, plan.EARLY, plan.RECOMPUTE]
+STRATEGIES = [plan.KEEP, plan.EARLY, plan.KEEP_SOME, plan.RECOMPUTE]
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 # Without smoothing, bfloat16 takes the fused path.
 both_paths = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=dtype_name)
@@ -79,7 +79,7 @@ def test_options(backend, fused_loss, options, dtype):
     check(fused_loss, head((TOKENS,), WIDTH, CLASSES, **options), dtype, backend.device)
 
 
-@pytest.mark.parametrize("strategy", [plan.KEEP, plan.RECOMPUTE])
+@pytest.mark.parametrize("strategy", [plan.KEEP, plan.KEEP_SOME, plan.RECOMPUTE])
 @both_paths
 def test_a_gradient_for_each_token(backend, fused_loss, dtype):
     check(fused_loss, head((70,), WIDTH, CLASSES, linear_bias=Random(CLASSES), reduction="none"), dtype, backend.device)
@@ -259,11 +259,12 @@ GPT_2, LLAMA = (16384, 768, 50257), (8192, 4096, 128256)
     ("shape", "mib", "needs_weight", "is_scalar", "expected"),
     [
         (GPT_2, None, True, True, plan.EARLY),
-        (GPT_2, None, True, False, plan.RECOMPUTE),
+        (GPT_2, None, True, False, plan.KEEP_SOME),
         (GPT_2, 192, True, True, plan.RECOMPUTE),
         (GPT_2, 192, False, True, plan.EARLY),
         (LLAMA, None, True, False, plan.KEEP),
         (LLAMA, 192, True, True, plan.RECOMPUTE),
+        (LLAMA, 1024, True, True, plan.KEEP_SOME),
     ],
 )
 def test_the_choice_of_strategy(shape, mib, needs_weight, is_scalar, expected):

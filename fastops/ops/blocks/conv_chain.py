@@ -46,7 +46,7 @@ def _checked(*arguments: Any) -> dict[int, conv.Options]:
 def _convolve(
     x: Tensor,
     addend: MaybeTensor,
-    layers: tuple[Parameters, Parameters],
+    layers: tuple[Any, ...],
     link: Link,
     wanted: Wanted | None,
     checked: dict[int, conv.Options],
@@ -59,9 +59,11 @@ def _convolve(
     if place not in checked:
         check_batch_norm(z, addend, training, eps, activation, *running[:2], *affine)
         checked[place] = settings
-    statistics = batch_statistics(z, moments[0] if moments else None, *running, momentum) if training else running[:2]
+    mean, variance = running[:2]
+    if training:
+        mean, variance = batch_statistics(z, moments[0] if moments else None, *running, momentum)
     flow = wanted_after(wanted, filters, x.dtype)
-    options = batch_norm.Options(*statistics, eps, activation or "none", training)
+    options = batch_norm.Options(mean, variance, eps, activation or "none", training)
     return z, options, saved if flow and flow.input else None, flow
 
 

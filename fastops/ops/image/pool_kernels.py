@@ -114,7 +114,7 @@ def max_pool_before_norm_backward(grad: Tensor, winners: Tensor, window: Window,
     return spread - (grad_bias + (x - mean) * rstd * grad_weight) * share
 
 
-max_pool_before_norm_backward.outputs(lambda grad, winners, window, x, *_: _resized(grad, *x.shape[2:], True))
+max_pool_before_norm_backward.outputs(lambda grad, winners, window, x, *_: _resized(x, x.shape[2], x.shape[3], True))
 
 
 @kernel("pool", f"(Tensor x, {_GEOMETRY}, int divisor, bool counts_padding) -> Tensor")

@@ -24,7 +24,7 @@ class Norm(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, parameters: Parameters, options: batch_norm.Options) -> "Norm":
-        return cls(x, *parameters, *options[:3], options.training)
+        return cls(x, parameters.weight, parameters.bias, options.mean, options.variance, options.eps, options.training)
 
 
 class Saved(NamedTuple):

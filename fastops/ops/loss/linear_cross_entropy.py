@@ -27,15 +27,14 @@ from fastops.ops.core.saved import Unsaved
 from fastops.ops.core.torch_internals import allows_tf32, is_transformed, retains_graph
 from fastops.ops.layers import linear as linear_layer
 from fastops.ops.loss.cross_entropy import cross_entropy, cross_entropy_op
-from fastops.ops.loss.linear_loss_kernels import PROBLEM_SCHEMA, scale_rows, summarize_logits
-from fastops.ops.loss.linear_loss_plan import EARLY, KEEP, choose_strategy, default_workspace
+from fastops.ops.loss.linear_loss_kernels import PROBLEM_SCHEMA, logit_gradient_into, scale_rows, summarize_logits
+from fastops.ops.loss.linear_loss_plan import EARLY, KEEP_SOME, choose_strategy, default_workspace
 from fastops.ops.loss.linear_loss_strategies import (
     Notes,
     Problem,
-    from_kept_grad_logits,
+    late_gradients,
     new_gradients,
     new_notes,
-    recompute,
     run_early,
 )
 from fastops.ops.loss.loss_kernels import check_loss_options, finish_losses, loss_outputs, rescale
@@ -57,12 +56,13 @@ def linear_cross_entropy_op(*arguments: Any) -> tuple[Tensor, ...]:
     given, (reduction, dtype, strategy, needs, workspace) = _split(arguments)
     p = given._replace(weight=to_dtype(given.weight, given.x.dtype))
     losses = p.x.new_empty(p.x.shape[0], dtype=accumulator(p.x.dtype))
-    notes, early = new_notes(p, strategy, needs)
+    notes, early = new_notes(p, strategy, needs, workspace)
     if strategy == EARLY:
         run_early(p, losses, notes, early, needs, workspace)
     else:
-        kept = (notes.grad_logits, notes.row_scales) if strategy == KEEP else (None, None)
-        summarize_logits(losses, notes.summaries, *kept, *p, 1.0, workspace, allows_tf32())
+        kept = (notes.grad_logits, notes.row_scales) if notes.grad_logits.numel() else (None, None)
+        rest = max(workspace - notes.grad_logits.nbytes, 1) if strategy == KEEP_SOME else workspace
+        summarize_logits(losses, notes.summaries, *kept, *p, 1.0, rest, allows_tf32())
     cast_weight = p.x.new_empty(0) if p.weight is given.weight else p.weight
     return (
         *finish_losses(losses, p.target, p.class_weight, p.ignore_index, reduction, dtype),
@@ -74,9 +74,9 @@ def linear_cross_entropy_op(*arguments: Any) -> tuple[Tensor, ...]:
 
 @linear_cross_entropy_op.outputs
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    p, (reduction, dtype, strategy, needs, _) = _split(arguments)
+    p, (reduction, dtype, strategy, needs, workspace) = _split(arguments)
     cast_weight = p.x.new_empty(0) if p.weight.dtype == p.x.dtype else empty_like(p.weight, p.x.dtype)
-    notes, early = new_notes(p, strategy, needs)
+    notes, early = new_notes(p, strategy, needs, workspace)
     return *loss_outputs(p.x, reduction, dtype), cast_weight, *notes, *early
 
 
@@ -88,12 +88,13 @@ def linear_cross_entropy_backward(*arguments: Any) -> tuple[Tensor, ...]:
     p, (grad, factor, summaries, row_scales, grad_logits, needs, weight_dtype, workspace) = _split(arguments)
     if not summaries.is_contiguous() or summaries.data_ptr() % 16:  # A hook on saved tensors has moved them.
         summaries = cast_op(summaries, summaries.dtype, True)
-    if grad_logits.dim() == 2:
-        return tuple(
-            from_kept_grad_logits(p, Notes(summaries, row_scales, grad_logits), grad, factor, needs, weight_dtype)
-        )
-    grads = recompute(p, summaries, grad, factor, needs, weight_dtype, workspace)
-    return to_dtype(grads.x, p.x.dtype), grads.weight, grads.bias
+
+    def write_block(out: Tensor, part: Problem, tokens: slice, first_class: int) -> None:
+        upstream = grad[tokens] if grad.dim() else grad
+        logit_gradient_into(out, summaries[tokens], upstream, factor, *part, first_class, len(p.weight), allows_tf32())
+
+    notes = Notes(summaries, row_scales, grad_logits)
+    return tuple(late_gradients(p, notes, (grad, factor, 1.0), write_block, needs, weight_dtype, workspace))
 
 
 @linear_cross_entropy_backward.outputs

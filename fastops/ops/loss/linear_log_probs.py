@@ -16,21 +16,20 @@ from fastops.ops.core.dtypes import MaybeTensor, accumulator
 from fastops.ops.core.layout import empty_if
 from fastops.ops.core.registry import composite
 from fastops.ops.core.torch_internals import allows_tf32, is_transformed
+from fastops.ops.loss import linear_loss_strategies as strategies
 from fastops.ops.loss import log_prob_kernels as kernels
 from fastops.ops.loss.head import checked_head, checked_workspace, needed_gradients, scale_and_cap, through_logits
 from fastops.ops.loss.linear_loss_kernels import SUMMARY_SIZE, scale_rows
 from fastops.ops.loss.linear_loss_plan import chunks, early_chunk, head_workspace, kept_classes
 from fastops.ops.loss.linear_loss_strategies import (
     Problem,
+    late_gradients,
     new_grad_logits,
     new_gradients,
-    parameter_products,
-    recompute_classes,
-    wgrad_into,
 )
 from fastops.ops.loss.log_prob_kernels import HEAD_SCHEMA, STATISTICS_SIZE, log_prob_gradient_into, summarize_log_probs
 from fastops.ops.loss.loss_kernels import checked_labels
-from fastops.ops.matrix.gemm import gemm, gemm_into
+from fastops.ops.matrix.gemm import gemm_into
 
 
 class Head(NamedTuple):
@@ -115,23 +114,16 @@ def linear_log_probs_backward(*arguments: Any) -> tuple[Tensor, ...]:
     p, statistics = head._replace(weight=to_dtype(head.weight, x.dtype)).problem, contiguous(statistics)
     if not summaries.is_contiguous() or summaries.data_ptr() % 16:  # A hook on saved tensors has moved them.
         summaries = cast_op(summaries, wide, True)
-    # What was kept lacks the entropy's share.
-    done = kept.shape[1] if grad_entropy is None else 0
-    scaling = (row_scales, grad, None, -head.scale)
-    grad_x = scale_rows(gemm(kept, p.weight[:done], wide, tf32), *scaling, wide) if done and needs[0] else None
-    grads = new_gradients(p, [needs[0] and not done, *needs[1:]], wide, weight_dtype, wide)
-    grads = grads if grad_x is None else grads._replace(x=grad_x)
-    for total, inputs in parameter_products(grads, needs, x, summaries) if done else ():
-        wgrad_into(total[:done], kept, scale_rows(inputs, *scaling, x.dtype), False, tf32)
 
     def write_block(out: Tensor, part: Problem, tokens: slice, first_class: int) -> None:
         upstream = [None if each is None else each[tokens] for each in (grad, grad_entropy)]
         place = (first_class, p.weight.shape[0], tf32)
         log_prob_gradient_into(out, summaries[tokens], statistics[tokens], *upstream, *part[:4], *head[4:], *place)
 
-    if not done or done < p.weight.shape[0]:
-        recompute_classes(p, summaries, write_block, grads, needs, max(workspace - kept.nbytes, 1), done)
-    return to_dtype(grads.x, x.dtype), grads.weight, grads.bias
+    if grad_entropy is not None:  # What was kept lacks the entropy's share.
+        kept, workspace = kept[:, :0], workspace - kept.nbytes
+    notes = strategies.Notes(summaries, row_scales, kept)
+    return tuple(late_gradients(p, notes, (grad, None, -head.scale), write_block, needs, weight_dtype, workspace))
 
 
 @linear_log_probs_backward.outputs

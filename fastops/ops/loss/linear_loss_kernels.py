@@ -82,7 +82,9 @@ def _spread(class_weight: MaybeTensor, smoothing: float, classes: slice, vocabul
 def summarize_logits(
     losses: Tensor, summaries: Tensor, grad_logits: MaybeTensor, row_scales: Tensor, *rest: Any
 ) -> None:
-    """Writes each token's loss and summary. `grad_logits * row_scales[:, None]` is the gradient times `headroom`."""
+    """Writes each token's loss and summary. `grad_logits * row_scales[:, None]` is the gradient times `headroom`,
+    for the first classes or for all.
+    """
     x, weight, bias, target, class_weight, *options, headroom, workspace_bytes, _ = rest
     smoothing, softcap = options[1:3]
     chunk = max(workspace_bytes // max(len(weight) * x.element_size(), 1), 1)
@@ -91,8 +93,9 @@ def summarize_logits(
         z = _logits(x[rows], weight, bias, softcap)
         losses[rows], summaries[rows] = summarize(z, target[rows], class_weight, *options)
         if grad_logits is not None:
-            spread = _spread(class_weight, smoothing, slice(None), len(weight))
-            grad_logits[rows] = headroom * grad_logits_of(z, summaries[rows], target[rows], spread, softcap)
+            kept = slice(grad_logits.shape[1])
+            spread = _spread(class_weight, smoothing, kept, len(weight))
+            grad_logits[rows] = headroom * grad_logits_of(z[:, kept], summaries[rows], target[rows], spread, softcap)
             row_scales[rows] = bias_input(summaries[rows])[:, 0]
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastops.ops.core.dtypes import accumulator
 
-KEEP, EARLY, RECOMPUTE = "keep", "early", "recompute"
+KEEP, EARLY, KEEP_SOME, RECOMPUTE = "keep", "early", "keep_some", "recompute"
 
 # Each chunk reads and writes the whole weight gradient. Below this, that costs more than a second product of logits.
 FEWEST_EARLY_TOKENS = 512
@@ -52,7 +52,7 @@ def choose_strategy(x: Tensor, weight: Tensor, needs: list[bool], may_be_early: 
         return KEEP
     if may_be_early and _early_tokens(x, weight, needs, workspace_bytes) >= min(x.shape[0], FEWEST_EARLY_TOKENS):
         return EARLY
-    return RECOMPUTE
+    return KEEP_SOME if x.dtype != torch.float16 and workspace_bytes >= 2 * _BLOCK_BYTES else RECOMPUTE
 
 
 def early_chunk(x: Tensor, weight: Tensor, needs: list[bool], workspace_bytes: int) -> int:

@@ -1,4 +1,4 @@
-"""The loops of linear_cross_entropy's three strategies.
+"""The loops of linear_cross_entropy's strategies, which linear_log_probs shares.
 
 The rows of grad_logits are yet to be scaled. For the gradient of x, the scale is applied to the product's rows; for
 the weight's, to the rows of x. The bias is treated as a weight whose input is 1.
@@ -17,11 +17,20 @@ from fastops.ops.core.torch_internals import allows_tf32
 from fastops.ops.loss.linear_loss_kernels import (
     SUMMARY_SIZE,
     bias_input,
-    logit_gradient_into,
     scale_rows,
     summarize_logits,
 )
-from fastops.ops.loss.linear_loss_plan import EARLY, KEEP, chunks, early_chunk, recomputed_block, transposed_classes
+from fastops.ops.loss.linear_loss_plan import (
+    EARLY,
+    KEEP,
+    KEEP_SOME,
+    RECOMPUTE,
+    chunks,
+    early_chunk,
+    kept_classes,
+    recomputed_block,
+    transposed_classes,
+)
 from fastops.ops.matrix.gemm import gemm, gemm_into
 
 
@@ -76,12 +85,13 @@ def new_gradients(p: Problem, needs: list[bool], *dtypes: torch.dtype) -> Gradie
     return Gradients(*[empty_if(needs[i], p.x, shapes[i], dtypes[i]) for i in range(3)])
 
 
-def new_notes(p: Problem, strategy: str, needs: list[bool]) -> tuple[Notes, Gradients]:
+def new_notes(p: Problem, strategy: str, needs: list[bool], workspace: int) -> tuple[Notes, Gradients]:
     tokens, wide = p.x.shape[0], accumulator(p.x.dtype)
+    kept = kept_classes(p.x, p.weight, workspace) if strategy == KEEP_SOME else p.weight.shape[0]
     notes = Notes(
         p.x.new_empty((tokens, SUMMARY_SIZE), dtype=wide),
-        empty_if(strategy in (KEEP, EARLY), p.x, (tokens,), wide),
-        new_grad_logits(p.x, tokens, p.weight.shape[0]) if strategy == KEEP else p.x.new_empty(0),
+        empty_if(strategy != RECOMPUTE, p.x, (tokens,), wide),
+        new_grad_logits(p.x, tokens, kept) if strategy in (KEEP, KEEP_SOME) else p.x.new_empty(0),
     )
     return notes, new_gradients(p, [needed and strategy == EARLY for needed in needs], wide, wide, wide)
 
@@ -108,45 +118,41 @@ def run_early(p: Problem, losses: Tensor, notes: Notes, sums: Gradients, needs: 
             wgrad_into(total, grad_logits, scaled, tokens.start > 0, tf32)
 
 
-def from_kept_grad_logits(
-    p: Problem, notes: Notes, grad: Tensor, factor: MaybeTensor, needs: list[bool], weight_dtype: torch.dtype
-) -> Gradients:
-    tf32, wide = allows_tf32(), accumulator(p.x.dtype)
-    scaling = (notes.row_scales, grad, factor, 1.0, p.x.dtype)
-    grad_x = scale_rows(gemm(notes.grad_logits, p.weight, wide, tf32), *scaling) if needs[0] else p.x.new_empty(0)
-    grads = new_gradients(p, [False, *needs[1:]], wide, weight_dtype, wide)
-    for total, inputs in parameter_products(grads, needs, p.x, notes.summaries):
-        wgrad_into(total, notes.grad_logits, scale_rows(inputs, *scaling), False, tf32)
-    return grads._replace(x=grad_x)
-
-
-def recompute(
+def late_gradients(
     p: Problem,
-    summaries: Tensor,
-    grad: Tensor,
-    factor: MaybeTensor,
+    notes: Notes,
+    upstream: tuple[MaybeTensor, MaybeTensor, float],
+    write_block: Callable[..., None],
     needs: list[bool],
     weight_dtype: torch.dtype,
     workspace: int,
 ) -> Gradients:
-    def write_block(out: Tensor, part: Problem, tokens: slice, first_class: int) -> None:
-        upstream = grad[tokens] if grad.dim() else grad
-        logit_gradient_into(out, summaries[tokens], upstream, factor, *part, first_class, len(p.weight), allows_tf32())
+    """From the grad_logits that forward kept, which lack the three factors of `upstream`, and for the other classes
+    from those that `write_block` gives.
+    """
+    tf32, wide, kept = allows_tf32(), accumulator(p.x.dtype), notes.grad_logits
+    done = kept.shape[1] if kept.dim() == 2 else 0
+    is_whole, scaling = 0 < done == p.weight.shape[0], (notes.row_scales, *upstream)
+    grad_x = None
+    if done and needs[0]:  # first, so that its float32 form may be gone before the weight's gradient comes
+        grad_x = scale_rows(gemm(kept, p.weight[:done], wide, tf32), *scaling, p.x.dtype if is_whole else wide)
+    grads = new_gradients(p, [needs[0] and not done, *needs[1:]], wide, weight_dtype, wide)
+    grads = grads if grad_x is None else grads._replace(x=grad_x)
+    for total, inputs in parameter_products(grads, needs, p.x, notes.summaries) if done else ():
+        wgrad_into(total[:done], kept, scale_rows(inputs, *scaling, p.x.dtype), False, tf32)
+    if not is_whole:
+        _recompute_classes(p, notes.summaries, write_block, grads, needs, max(workspace - kept.nbytes, 1), done)
+    return grads._replace(x=to_dtype(grads.x, p.x.dtype))
 
-    wide = accumulator(p.x.dtype)
-    grads = new_gradients(p, needs, wide, weight_dtype, wide)
-    recompute_classes(p, summaries, write_block, grads, needs, workspace)
-    return grads
 
-
-def recompute_classes(
+def _recompute_classes(
     p: Problem,
     summaries: Tensor,
     write_block: Callable[..., None],
     grads: Gradients,
     needs: list[bool],
     workspace: int,
-    first: int = 0,
+    first: int,
 ) -> None:
     """Those from `first` on, whose grad_logits `write_block` gives. The gradient of x holds the others' share."""
     tf32, wide = allows_tf32(), accumulator(p.x.dtype)

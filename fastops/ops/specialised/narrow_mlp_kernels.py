@@ -107,5 +107,5 @@ def _backward_flops(grad: Tensor, x: Tensor, parameters: list[Tensor], _: str, w
 narrow_mlp_forward.cost = Cost(flops=lambda x, parameters, _: _flops(x, weights_in(parameters)))
 narrow_mlp_backward.cost = Cost(flops=_backward_flops)
 narrow_mlp_backward_to_hidden.cost = Cost(
-    flops=lambda grad_x, *rest: _backward_flops(*rest, grad_x is not None, False), operand=1
+    flops=lambda grad_x, grad, x, parameters, _: _flops(x, weights_in(parameters)[grad_x is None :]), operand=1
 )
