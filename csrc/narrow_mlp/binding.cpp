@@ -73,12 +73,12 @@ std::tuple<Tensor, Tensor> narrow_mlp_backward_to_hidden(MaybeTensor grad_x, Ten
   Call call("narrow_mlp_backward_to_hidden", x);
   Params p = params_of(call, x, parameters, activation);
   const DType dtype = dtype_of(x);
-  call.require(p.plan.on_tensor_cores && p.plan.width == kMaxWidth,
-               "a half type, tensor cores, and a layer wider than 64");
+  call.require(p.plan.on_tensor_cores && p.plan.width == kMaxWidth && p.network.depth > 1,
+               "a half type, tensor cores, a hidden layer, and a width over 64");
   call.require(!grad_x || grad_x->is_contiguous(), "a contiguous gradient for the input");
   p.y = call.contiguous(grad, p.rows * p.network.layers[p.network.depth - 1].outputs, dtype);
   p.grad_x = call.contiguous(grad_x, x.numel(), dtype);
-  const Shape shape{p.network.depth - 1, round_up(p.rows, kWarpRows), kMaxWidth};
+  const Shape shape{p.network.depth - 1, round_up(p.rows, kBlockRows), kMaxWidth};
   Tensor hidden = call.empty(shape, dtype), grad_hidden = call.empty(shape, dtype);
   backward_to_hidden(call.gpu(), p, call.buffer(hidden), call.buffer(grad_hidden));
   return {hidden, grad_hidden};

@@ -7,7 +7,7 @@
 
 namespace fastops::narrow_mlp {
 
-constexpr int kMaxLayers = 8, kMaxWidth = 128, kWarpRows = 32;
+constexpr int kMaxLayers = 8, kMaxWidth = 128, kBlockRows = 128;
 
 struct Layer {
   Buffer weight, bias;  // contiguous, in any dtype that accumulates as the input's does; the bias may be absent
@@ -56,7 +56,7 @@ void backward(const Gpu& gpu, const Params& p);
 
 // A backward that leaves the weights' gradients to a GEMM, on tensor cores at the greatest width. It gives each hidden
 // layer's values, and the gradient of what its activation got, both as [depth - 1, rows, kMaxWidth], with
-// the rows padded to kWarpRows.
+// the rows padded to kBlockRows.
 void backward_to_hidden(const Gpu& gpu, const Params& p, Buffer hidden, Buffer grad_hidden);
 
 }  // namespace fastops::narrow_mlp

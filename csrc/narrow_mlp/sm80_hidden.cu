@@ -1,10 +1,8 @@
 // Backward for a network so wide and deep that the sums of its weights' gradients would not stay in L2. These kernels
-// leave the operands of those products in memory: one runs forward again, and one carries the gradient back. Apart,
-// each keeps its weights in L1.
+// leave the operands of those products in memory: one runs forward again, and one carries the gradient back.
 //
-// As in forward, a warp takes 32 rows through the layers in its registers. Bound by L1 and by memory alike.
-#include "common/runtime/launch.cuh"
-#include "narrow_mlp/strip.cuh"
+// As in forward, a warp takes 32 rows through the layers in its registers. Bound by memory.
+#include "narrow_mlp/warp_strips.cuh"
 
 namespace fastops::narrow_mlp::sm80 {
 
@@ -15,7 +13,7 @@ struct StripPlace {
   T* corner;
 
   FASTOPS_DEVICE StripPlace(Buffer layers, const Params& p, int depth, int64_t row)
-      : corner(layers.as<T>() + (depth * round_up(p.rows, kWarpRows) + row) * kMaxWidth) {}
+      : corner(layers.as<T>() + (depth * round_up(p.rows, kBlockRows) + row) * kMaxWidth) {}
 
   FASTOPS_DEVICE T* piece(int i) const { return corner + Rows::row_of(i) * kMaxWidth + Rows::col_of(i); }
 
@@ -29,13 +27,13 @@ struct StripPlace {
 template <typename T>
 __global__ void __launch_bounds__(kStripThreads) hidden_kernel(const __grid_constant__ Params p, Buffer hidden) {
   if constexpr (ptx::kHasSm80) {
-    WarpStrips<T, kMaxWidth> rows;
-    if (rows.first >= p.rows) return;
+    WarpStrips<T, kMaxWidth> rows(PackedLayer<T>(p, 0).weight);
+    const int last = p.network.depth - 2;  // of the hidden layers
     const bool is_relu = p.network.activation == Activation::relu;
     rows.load(p.x, p.rows, p.network.layers[0].inputs);
 #pragma unroll 1
-    for (int depth = 0; depth < p.network.depth - 1; ++depth) {
-      Strip<T, kMaxWidth>::pass_layer(rows.strips, p, depth);
+    for (int depth = 0; depth <= last; ++depth) {
+      rows.multiply(depth < last ? PackedLayer<T>(p, depth + 1).weight : nullptr, PackedLayer<T>(p, depth).bias);
       if (is_relu) rows.activate(Activation::relu);
       rows.each([&](auto& strip, int64_t row) FASTOPS_INLINE { StripPlace<T>(hidden, p, depth, row).store(strip); });
       if (!is_relu) rows.activate(p.network.activation);
@@ -48,15 +46,14 @@ __global__ void __launch_bounds__(kStripThreads)
     hidden_gradients_kernel(const __grid_constant__ Params p, Buffer hidden, Buffer grad_hidden) {
   if constexpr (ptx::kHasSm80) {
     using Rows = Strip<T, kMaxWidth>;
-    WarpStrips<T, kMaxWidth> grads;
-    if (grads.first >= p.rows) return;
     const int last = p.network.depth - 1;
+    WarpStrips<T, kMaxWidth> grads(PackedLayer<T>(p, last).transposed);
     grads.load(p.y, p.rows, p.network.layers[last].outputs);
 #pragma unroll 1
     for (int depth = last - 1; depth >= 0; --depth) {
-      ptx::prefetch_range(StripPlace<T>(hidden, p, depth, grads.first).corner, kWarpRows * kMaxWidth * sizeof(T),
+      ptx::prefetch_range(StripPlace<T>(hidden, p, depth, grads.first_row).corner, kWarpRows * kMaxWidth * sizeof(T),
                           threadIdx.x % kWarpSize, kWarpSize);
-      Rows::pass_back(grads.strips, p, depth + 1);
+      grads.multiply(depth > 0 || p.grad_x ? PackedLayer<T>(p, depth).transposed : nullptr);
       grads.each([&](Rows& grad, int64_t row) FASTOPS_INLINE {
         const StripPlace<T> values(hidden, p, depth, row);
         Rows z;
@@ -74,15 +71,16 @@ __global__ void __launch_bounds__(kStripThreads)
       });
     }
     if (!p.grad_x) return;
-    Rows::pass_back(grads.strips, p, 0);
+    grads.multiply(nullptr);
     grads.store(p.grad_x, p.rows, p.network.layers[0].inputs);
   }
 }
 
 void backward_to_hidden(const Gpu& gpu, const Params& p, Buffer hidden, Buffer grad_hidden) {
   with_half_type(p.x.dtype, [&]<typename T>(T) {
-    launch(hidden_kernel<T>, gpu, strips_shape(p.rows), p, hidden);
-    launch(hidden_gradients_kernel<T>, gpu, strips_shape(p.rows), p, hidden, grad_hidden);
+    const LaunchShape shape = WarpStrips<T, kMaxWidth>::launch_shape(p.rows);
+    launch(hidden_kernel<T>, gpu, shape, p, hidden);
+    launch(hidden_gradients_kernel<T>, gpu, shape, p, hidden, grad_hidden);
   });
 }
 

@@ -7,11 +7,21 @@
 
 #include "common/activation.cuh"
 #include "common/ptx/hints.cuh"
-#include "common/runtime/launch.cuh"
 #include "common/shared_tile.cuh"
 #include "narrow_mlp/paths.h"
 
 namespace fastops::narrow_mlp::sm80 {
+
+// The parts of a packed layer.
+template <typename T>
+struct PackedLayer {
+  const T *weight, *transposed, *bias;
+
+  FASTOPS_DEVICE PackedLayer(const Params& p, int depth)
+      : weight(p.packed.as<T>() + depth * p.plan.packed_per_layer()),
+        transposed(weight + p.plan.width * p.plan.width),
+        bias(transposed + p.plan.width * p.plan.width) {}
+};
 
 template <typename T, int kWidth>
 struct Strip {
@@ -43,7 +53,7 @@ struct Strip {
         [&](int i, T* place, int count) { store_packed(place, pieces[i], count); });
   }
 
-  // strip = strip * matrix^T + bias, for a packed matrix. Every warp reads the same few kilobytes, which stay in L1.
+  // strip = strip * matrix^T + bias, for a packed matrix.
   template <int kCount>
   static FASTOPS_DEVICE void multiply(Strip (&strips)[kCount], const T* matrix, const T* bias = nullptr) {
     const T* of_lane = matrix + threadIdx.x % kWarpSize * 8;
@@ -82,26 +92,9 @@ struct Strip {
     for (int s = 0; s < kCount; ++s) strips[s] = results[s];
   }
 
-  template <int kCount>
-  static FASTOPS_DEVICE void pass_layer(Strip (&strips)[kCount], const Params& p, int depth) {
-    const T* layer = p.packed.as<T>() + depth * p.plan.packed_per_layer();
-    multiply(strips, layer, layer + 2 * kWidth * kWidth);
-  }
-
-  template <int kCount>
-  static FASTOPS_DEVICE void pass_back(Strip (&strips)[kCount], const Params& p, int depth) {
-    multiply(strips, p.packed.as<T>() + depth * p.plan.packed_per_layer() + kWidth * kWidth);
-  }
-
-  FASTOPS_DEVICE Strip through_layer(const Params& p, int depth) const {
+  FASTOPS_DEVICE Strip times(const T* matrix, const T* bias = nullptr) const {
     Strip alone[] = {*this};
-    pass_layer(alone, p, depth);
-    return alone[0];
-  }
-
-  FASTOPS_DEVICE Strip back_through_layer(const Params& p, int depth) const {
-    Strip alone[] = {*this};
-    pass_back(alone, p, depth);
+    multiply(alone, matrix, bias);
     return alone[0];
   }
 
@@ -149,37 +142,6 @@ struct Strip {
       const int count = row_of(i) < rows - first ? cols - col_of(i) : 0;
       ragged(i, corner + row_of(i) * cols + col_of(i), count);
     });
-  }
-};
-
-constexpr int kStripThreads = 4 * kWarpSize, kWarpStrips = kWarpRows / 16;
-
-inline LaunchShape strips_shape(int64_t rows) {
-  return {.blocks = ceil_div(rows, kWarpRows * kStripThreads / kWarpSize), .threads = kStripThreads};
-}
-
-// A warp's rows under strips_shape(). Its strips share each load of the weights.
-template <typename T, int kWidth>
-struct WarpStrips {
-  const int64_t first = kWarpRows * (int64_t{blockIdx.x} * (kStripThreads / kWarpSize) + warp_index());
-  Strip<T, kWidth> strips[kWarpStrips];
-
-  // Calls visit(strip, its first row).
-  template <typename Visit>
-  FASTOPS_DEVICE void each(Visit&& visit) {
-    static_for<kWarpStrips>([&](auto s) FASTOPS_INLINE { visit(strips[s], first + 16 * s); });
-  }
-
-  FASTOPS_DEVICE void load(Buffer matrix, int64_t rows, int cols) {
-    each([&](auto& strip, int64_t row) FASTOPS_INLINE { strip.load(matrix, row, rows, cols); });
-  }
-
-  FASTOPS_DEVICE void store(Buffer matrix, int64_t rows, int cols) {
-    each([&](auto& strip, int64_t row) FASTOPS_INLINE { strip.store(matrix, row, rows, cols); });
-  }
-
-  FASTOPS_DEVICE void activate(Activation activation) {
-    each([&](auto& strip, int64_t) FASTOPS_INLINE { strip.activate(activation); });
   }
 };
 

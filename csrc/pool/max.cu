@@ -57,26 +57,31 @@ __global__ void __launch_bounds__(kPoolThreads)
   const Range rows = grid.down.inputs_of(at.row), cols = grid.across.inputs_of(at.col);
   const bool in_plane = WinnerLanes<kLanes>::are_in_plane(winners);
   const Numbering numbering(grid, in_plane, at.row, at.col);
-  const auto signs = Vec<A, kLanes>::from([&](int i) {
-    const A given = kIsBeforeNorm ? weight.as<A>()[at.channel + i] : 1;
-    return given > 0 ? A(1) : given < 0 ? A(-1) : A(0);
-  });
+  auto signs = Vec<A, kLanes>::filled(1);
+  if constexpr (kIsBeforeNorm)
+    signs = Lanes<A, kLanes>::at(weight, at.channel).unpack().map([](A w) {
+      return w > 0 ? A(1) : w < 0 ? A(-1) : A(0);
+    });
 
   // A dilated window may hold nothing but padding. Its winner then names no input.
   const bool is_empty = rows.size() <= 0 || cols.size() <= 0;
   auto places = Vec<int, kLanes>::filled(!is_empty ? numbering.of(rows.begin, cols.begin) : in_plane ? -1 : 0);
-  auto largest = Vec<A, kLanes>::filled(-kInfinity<A>), winning = largest * signs;
+  auto largest = Vec<A, kLanes>::filled(-kInfinity<A>);
   each_pixel<3>(
       rows, cols, [&](int row, int col) { return Values::at(x, grid.source.offset(at, row, col)); },
       [&](int row, int col, const Values& fetched) {
-        const auto values = fetched.unpack(), keys = kIsBeforeNorm ? values * signs : values;
+        const auto values = kIsBeforeNorm ? fetched.unpack() * signs : fetched.unpack();
         FASTOPS_UNROLL
         for (int i = 0; i < kLanes; ++i) {
-          if (keys[i] > largest[i] || keys[i] != keys[i])
-            largest[i] = keys[i], winning[i] = values[i], places[i] = numbering.of(row, col);
+          if (values[i] > largest[i] || values[i] != values[i])
+            largest[i] = values[i], places[i] = numbering.of(row, col);
         }
       });
-  Values::at(y, grid.thread() * kLanes) = Values::of(kIsBeforeNorm ? winning : largest);
+  if constexpr (kIsBeforeNorm) {  // Under a weight of zero all are equal, and the first has won.
+    const auto first = Values::at(x, grid.source.offset(at, rows.begin, cols.begin)).unpack();
+    each_index<kLanes>([&](int i) { largest[i] = signs[i] == 0 ? first[i] : largest[i] * signs[i]; });
+  }
+  Values::at(y, grid.thread() * kLanes) = Values::of(largest);
   WinnerLanes<kLanes>::write(winners, grid.thread() * kLanes, places);
 }
 
@@ -94,10 +99,10 @@ __global__ void __launch_bounds__(kPoolThreads)
   terms[2 * channels] = read<A>(norm.grad_bias, channel) * share;
 }
 
-constexpr int kBackwardImages = 4;
+constexpr int kBackwardImages = 2;
 
 template <typename T, int kLanes>
-__global__ void __launch_bounds__(kPoolThreads, 2)
+__global__ void __launch_bounds__(kPoolThreads)
     max_pool_backward_kernel(PoolGrid<kLanes, kBackwardImages> grid, Buffer grad_y, Buffer grad_x, Winners winners,
                              Buffer x, Buffer terms) {
   using A = Accumulator<T>;
@@ -121,7 +126,7 @@ __global__ void __launch_bounds__(kPoolThreads, 2)
   Values inputs[kBackwardImages] = {};
   if (x) each_image([&](int image) { inputs[image] = own(x, image); });
   Vec<A, kLanes> totals[kBackwardImages] = {};
-  each_pixel<1>(
+  each_pixel<2>(
       grid.down.outputs_of(at.row), grid.across.outputs_of(at.col),
       [&](int row, int col) {
         Windows windows{};
@@ -152,7 +157,8 @@ __global__ void __launch_bounds__(kPoolThreads, 2)
 }
 
 void max_pool(const Gpu& gpu, const PoolShape& shape, Buffer x, Buffer y, Winners winners, Buffer weight) {
-  with_pool_grid(shape, Writes::outputs, x, !winners.in_plane, [&]<typename T, int kLanes>(T, PoolGrid<kLanes> grid) {
+  const bool allows_vectors = !winners.in_plane && reinterpret_cast<uintptr_t>(weight.data) % 16 == 0;
+  with_pool_grid(shape, Writes::outputs, x, allows_vectors, [&]<typename T, int kLanes>(T, PoolGrid<kLanes> grid) {
     launch(weight ? max_pool_kernel<T, kLanes, true> : max_pool_kernel<T, kLanes, false>, gpu, grid.launch_shape(),
            grid, x, y, winners, weight);
   });

@@ -15,7 +15,7 @@ from fastops.ops.core.registry import kernel
 from fastops.ops.elementwise.activation import ACTIVATIONS
 
 MAX_LAYERS, MAX_WIDTH = 8, 128
-_WARP_ROWS = 32  # kWarpRows in csrc/narrow_mlp/narrow_mlp.h
+_BLOCK_ROWS = 128  # kBlockRows in csrc/narrow_mlp/narrow_mlp.h
 
 _NETWORK = "Tensor x, Tensor[] parameters, str activation"
 BACKWARD_SCHEMA = (
@@ -75,13 +75,13 @@ def narrow_mlp_backward_to_hidden(
     if grad_x is not None:
         grad_x.copy_(grads[-1])
     stacks = [hidden for hidden, _ in layers[1:]], grads[-2:0:-1]
-    margins = [(0, MAX_WIDTH - each.shape[1], 0, -len(x) % _WARP_ROWS) for each in stacks[0]]
+    margins = [(0, MAX_WIDTH - each.shape[1], 0, -len(x) % _BLOCK_ROWS) for each in stacks[0]]
     return tuple(torch.stack(list(map(pad, stack, margins))) for stack in stacks)
 
 
 @narrow_mlp_backward_to_hidden.outputs
 def _(grad_x: MaybeTensor, grad: Tensor, x: Tensor, parameters: list[Tensor], _: str) -> tuple[Tensor, ...]:
-    rows = x.shape[0] + -x.shape[0] % _WARP_ROWS
+    rows = x.shape[0] + -x.shape[0] % _BLOCK_ROWS
     return tuple(x.new_empty(len(weights_in(parameters)) - 1, rows, MAX_WIDTH) for _ in range(2))
 
 
