@@ -65,14 +65,15 @@ struct Matrix {
     return !buffer || (aligned && steps[kCols] == 1 && steps[kRows] > 0) ? result : with_padded_rows(call);
   }
 
-  // A copy. A broadcast batch is copied once, and long rows start on a cache line.
+  // A copy. A broadcast batch is copied once, and long rows start on a cache line. The last row is padded too, or
+  // compute-sanitizer would take a short cp.async at its end for a stray one.
   Matrix with_padded_rows(Call& call) const {
     const DType dtype = buffer.dtype;
     const Shape shape{strides[0] ? sizes[0] : 1, strides[1] ? sizes[1] : 1, rows(), cols()};
     const int64_t pitch = round_up(cols(), (cols() > 256 ? 128 : 16) / size_of(dtype));
     const Shape padded{shape[0] > 1 ? shape[1] * rows() * pitch : 0, shape[1] > 1 ? rows() * pitch : 0, pitch, 1};
     Matrix result = *this;
-    result.tensor = call.keep_alive(call.empty(shape, padded, dtype));
+    result.tensor = view_of(call.keep_alive(call.empty({shape[0], shape[1], rows(), pitch}, dtype)), shape, padded);
     result.buffer = call.buffer(result.tensor);
     call.copy_into(result.tensor, view_of(tensor, shape, Shape(strides, strides + 4)));
     std::copy(padded.begin(), padded.end(), result.strides);

@@ -20,17 +20,22 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(CombineParams p, Divi
   const int64_t col = int64_t{by_vectors.split(token)} * kSize;
   ptx::await_previous_kernel();
   if (token >= p.tokens) return;
+  const int count = smaller(p.width - col, kSize);
   Vec<A, kSize> sum = {};
   for (int64_t first = token * p.k, end = first + p.k; first < end; first += kInFlight) {
     const auto rows = Vec<int, kInFlight>::from([&](int i) { return first + i < end ? p.row_of_slot[first + i] : -1; });
     Packed<T, kSize> loaded[kInFlight];
-    each_index<kInFlight>(
-        [&](int i) { loaded[i] = rows[i] < 0 ? Packed<T, kSize>{} : load_aligned<kSize>(p.rows.at<T>(rows[i], col)); });
+    const auto load_each = [&](auto load) FASTOPS_INLINE {
+      each_index<kInFlight>(
+          [&](int i) { loaded[i] = rows[i] < 0 ? Packed<T, kSize>{} : load(p.rows.at<T>(rows[i], col)); });
+    };
+    count == kSize ? load_each([](const T* place) { return load_aligned<kSize>(place); })
+                   : load_each([&](const T* place) { return load_packed<kSize>(place, count); });
     const auto weights = Vec<A, kInFlight>::from(
         [&](int i) { return p.weights && rows[i] >= 0 ? read<A>(p.weights, first + i) : A(1); });
     each_index<kInFlight>([&](int i) { sum += loaded[i].unpack() * weights[i]; });
   }
-  store(p.out.as<T>() + token * p.width + col, sum, smaller(p.width - col, kSize));
+  store(p.out.as<T>() + token * p.width + col, sum, count);
 }
 
 void combine(const Gpu& gpu, const CombineParams& p) {

@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (is_forward) {
       vector.forward(preactivations);
     } else {
-      dot += vector.backward(preactivations, load_aligned<Vector::kSize>(grad_hidden.at<T>(row, col)).unpack(), weight);
+      dot +=
+          vector.backward(preactivations, load<Vector::kSize>(grad_hidden.at<T>(row, col), gate.width - col), weight);
     }
   }
   dot = reduce_lanes<Sum>(dot);

@@ -47,7 +47,7 @@ def sanitize(tool, share, arguments):
     ]
     # With the allocator's cache, a stray access would land in another tensor, and fresh memory would count as written.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    status = run_logged([*command, f"--only={arguments.only}"], log, environment)
+    status = run_logged([*command, f"--only={arguments.only}"], log, environment, 40 if tool == "initcheck" else 90)
     reports = reports_in(log.read_text(errors="replace"))
     false = sum(map(is_false, reports))
     has_failed = status != 0 or false < len(reports)

@@ -29,7 +29,7 @@ from tests.ops.comparison import (
 from tests.ops.test_gemm import SM90_PLANS, TF32_PLANS
 
 TMA_WRITERS = ("linear", "matmul", "mlp", "gated_mlp", "linear_cross_entropy", "linear_log_probs", "linear_divergence")
-TMA_WRITERS += ("grouped_mm", "moe")
+TMA_WRITERS += ("grouped_mm", "moe", "narrow_mlp")
 TMA_WRITERS += ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
 TMA_WRITERS += ("flash_attention", "packed_flash_attention", "scaled_dot_product_attention")
 
