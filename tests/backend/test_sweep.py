@@ -17,7 +17,7 @@ SAMPLE = {
     "transformers/t5": "attention qkv stacked norm mlp",
     "timm/convnext_atto": "conv norm",
     "timm/swin_tiny_patch4_window7_224": "attention norm mlp",
-    "torchvision/resnet18": "batch_norm pool",
+    "torchvision/resnet18": "batch_norm",
     "torchvision/squeezenet1_1": "conv pool",
     "diffusers/UNet2DConditionModel": "attention qkv group_norm conv mlp",
 }

@@ -56,7 +56,7 @@ def assert_trains_alike(model, stock, run):
 def assert_gradients_as_accurate(ours, peer, exact):
     """In half precision, by the norm of each error, since the largest of a few dozen is too erratic."""
     assert ours["loss"].dtype == peer["loss"].dtype
-    assert abs(ours["loss"] - exact["loss"]) <= torch.finfo(torch.bfloat16).eps * exact["loss"]
+    assert (abs(ours["loss"] - exact["loss"]) <= torch.finfo(torch.bfloat16).eps * exact["loss"]).all()
     for name in exact.keys() - {"loss"}:
         assert ours[name].dtype == peer[name].dtype, name
         error, peer_error = ((side[name].double() - exact[name]).norm() for side in (ours, peer))

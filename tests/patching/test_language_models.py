@@ -1,6 +1,7 @@
 """Each Hugging Face family, patched against stock, in training."""
 
 import copy
+from functools import partial
 import gc
 from unittest import mock
 
@@ -98,14 +99,20 @@ def test_checkpointing(family, reentrant, device):
 @every_family
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=["autocast", "bfloat16"])
 def test_half_precision(family, weights, device):
-    stock, batch = tiny_model(family, device).to(weights), padded_batch(device)
+    """Over several batches, since the error of a head's norm comes from a few tokens, and in one batch is luck."""
+    stock, batches = tiny_model(family, device).to(weights), [padded_batch(device) for _ in range(4)]
 
-    def run(model):
-        with torch.autocast(device, torch.bfloat16, enabled=weights == torch.float32):
-            return model(**batch).loss
+    def results(model, autocast):
+        def run(model, batch):
+            with torch.autocast(device, torch.bfloat16, enabled=autocast):
+                return model(**batch).loss
 
-    exact = results_of(copy.deepcopy(stock).float(), loss_on(batch))
-    assert_gradients_as_accurate(results_of(patched_copy(stock), run), results_of(stock, run), exact)
+        each = [results_of(model, partial(run, batch=batch)) for batch in batches]
+        return {name: torch.stack([one[name] for one in each]) for name in each[0]}
+
+    exact = results(copy.deepcopy(stock).float(), False)
+    ours, peer = (results(model, weights == torch.float32) for model in (patched_copy(stock), stock))
+    assert_gradients_as_accurate(ours, peer, exact)
 
 
 def test_float16_weights_under_bfloat16_autocast(device):

@@ -8,7 +8,9 @@ _FRAME = re.compile(r"COMPUTE-SANITIZER|ERROR SUMMARY|RACECHECK SUMMARY")
 
 def is_false(report):
     """At the end of a ragged row, cp.async reads fewer than 16 bytes and zeroes the rest. The tools count all 16."""
-    is_copy = "read of size 16 bytes" in report and re.search(r"at void fastops::(gemm::|moe::grouped_)sm80_kernel<", report)
+    is_copy = "read of size 16 bytes" in report and re.search(
+        r"at void fastops::(gemm::|moe::grouped_)sm80_kernel<", report
+    )
     return bool(is_copy) and ("Uninitialized" in report or "is inside the nearest allocation" in report)
 
 
