@@ -12,12 +12,15 @@ import fastops
 from benchmarks.harness import Deferred, Race, random, token_ids
 from benchmarks.patched import LLAMA_1B, compiled_without_a_mask, language_model, training_step
 from benchmarks.report import OURS
+from benchmarks.timing import Runner
 from fastops.ops.layers.float8 import INTERVAL, quantize
 from fastops.ops.matrix.float8_kernels import float8_linear
 
 PRODUCTS = [(8192, 8192, 8192), (8192, 16384, 2048), (8192, 2048, 8192), (16384, 3072, 768)]
 LLAMA_8B_LAYERS = LLAMA_1B | dict(vocab_size=32000, hidden_size=4096, intermediate_size=14336, num_hidden_layers=4)
 MODELS = {"Llama 1B, 4x2048": (LLAMA_1B, (4, 2048)), "4 layers of Llama 8B, 2x4096": (LLAMA_8B_LAYERS, (2, 4096))}
+# At 1e-4 the wide model's first update doubles its loss, and by how much is chance.
+LEARNING_RATE = 1e-5
 
 
 def product_race(name: str, m: int, n: int, k: int, promotes: bool) -> Race:
@@ -38,16 +41,18 @@ def with_torchao(model: Any) -> Any:
     return compiled_without_a_mask(model)
 
 
-def step_race(name: str, sizes: dict[str, Any], shape: tuple[int, int], against_torchao: bool) -> Race:
-    model, runners = language_model(sizes), {}
-    batches = [token_ids(sizes["vocab_size"], *shape)]
-    for who, float8 in ({OURS: True} | ({} if against_torchao else {"bfloat16": False, "rowwise": "rowwise"})).items():
-        ours = copy.deepcopy(model)
-        fastops.patch(ours, strict=True, float8=float8)
-        runners[who] = training_step(ours, fastops.optim.AdamW, batches)
-    if against_torchao:
-        runners["torchao"] = training_step(with_torchao(model), torch.optim.AdamW, batches)
-    return Race(name, runners, "steps against torchao" if against_torchao else "steps", whole_step=True, updates=1)
+def step_race(name: str, sizes: dict[str, Any], shape: tuple[int, int]) -> Race:
+    model, batches = language_model(sizes), [token_ids(sizes["vocab_size"], *shape)]
+
+    def ours(float8: bool | str) -> Runner:
+        patched = copy.deepcopy(model)
+        fastops.patch(patched, strict=True, float8=float8)
+        return training_step(patched, fastops.optim.AdamW, batches, LEARNING_RATE)
+
+    runners = {OURS: ours(True), "bfloat16": ours(False), "rowwise": ours("rowwise")}
+    if importlib.util.find_spec("torchao"):
+        runners["torchao"] = training_step(with_torchao(model), torch.optim.AdamW, batches, LEARNING_RATE)
+    return Race(name, runners, "steps", whole_step=True, updates=1)
 
 
 def races() -> Iterator[Deferred]:
@@ -55,7 +60,5 @@ def races() -> Iterator[Deferred]:
         for m, n, k in PRODUCTS:
             name = f"product {m}x{n}x{k}, {'promoted' if promotes else 'fast'} sums"
             yield Deferred(name, partial(product_race, m=m, n=n, k=k, promotes=promotes))
-    for against_torchao in (False, True) if importlib.util.find_spec("torchao") else (False,):
-        for name, (sizes, shape) in MODELS.items():
-            race = partial(step_race, sizes=sizes, shape=shape, against_torchao=against_torchao)
-            yield Deferred(f"{name}, {'torchao' if against_torchao else 'bfloat16'} peer", race)
+    for name, (sizes, shape) in MODELS.items():
+        yield Deferred(name, partial(step_race, sizes=sizes, shape=shape))

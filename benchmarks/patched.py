@@ -82,8 +82,10 @@ def with_liger(model: Any) -> torch.nn.Module:
     return model
 
 
-def training_step(model: torch.nn.Module, optimizer_class: type[torch.optim.AdamW], batches: list[Tensor]) -> Runner:
-    optimizer, upcoming = optimizer_class(model.parameters(), lr=1e-4, fused=True), itertools.cycle(batches)
+def training_step(
+    model: torch.nn.Module, optimizer_class: type[torch.optim.AdamW], batches: list[Tensor], lr: float = 1e-4
+) -> Runner:
+    optimizer, upcoming = optimizer_class(model.parameters(), lr=lr, fused=True), itertools.cycle(batches)
 
     def step() -> Tensor:
         tokens = next(upcoming)

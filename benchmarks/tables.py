@@ -1,7 +1,7 @@
 """Writes the tables of docs/benchmarks.md from the committed results. Needs no GPU.
 
 A table follows a line `<!-- SUITES: PATTERN; OPTIONS -->`, and has the races of those suites whose names match. Its
-options are the columns to put beside the ratios (ms, rate, GiB, MiB), and the geometric mean of each whole group:
+options are the columns to put beside the ratios (ms, rate, GiB, MiB, saved), and the geometric mean of each whole group:
 `mean` against each peer, or `least` against the fastest peer of each race.
 """
 
@@ -30,15 +30,16 @@ def _ratio(value: float) -> str:
     return _three_digits(value) if value >= 1 else f"{value:.2f}"
 
 
-def _memory(result: Result, mib: int) -> str:
-    return ", ".join(f"{who} {_three_digits(peak / mib)}" for who, peak in result.peak_mib.items() if peak)
+def _memory(sizes: dict[str, float], mib: int) -> str:
+    return ", ".join(f"{who} {_three_digits(size / mib)}" for who, size in sizes.items() if size)
 
 
 _COLUMNS: dict[str, Callable[[Result], Row]] = {
     "ms": lambda result: {"ms": _three_digits(result.milliseconds[OURS])},
     "rate": lambda result: {result.rate()[1]: result.rate()[0]} if result.flops or result.bytes else {},
-    "GiB": lambda result: {"GiB": _memory(result, 1024)},
-    "MiB": lambda result: {"MiB": _memory(result, 1)},
+    "GiB": lambda result: {"GiB": _memory(result.peak_mib, 1024)},
+    "MiB": lambda result: {"MiB": _memory(result.peak_mib, 1)},
+    "saved": lambda result: {"saved for backward, MiB": _memory(result.saved_mib, 1)},
 }
 
 

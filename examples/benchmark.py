@@ -24,7 +24,7 @@ COLUMNS = [
     },
     {
         'torch.compile(backend="fastops")': {"backend": r".*"},
-        "fastops.patch(float8=True)": {"float8": r".* peer"},
+        "fastops.patch(float8=True)": {"float8": r"(?!product).*"},
     },
 ]
 NAMES = {"compile": "torch.compile", "bfloat16": "our bfloat16"}
