@@ -3,6 +3,7 @@
 // The passes are those of forward.cu and backward.cu, on both inputs at once. Bound by memory: three tensors move in
 // forward and ten in backward, where the norms apart would move five and twelve.
 #include "batch_norm/gradient_sums.cuh"
+#include "common/ptx/architecture.cuh"
 
 namespace fastops {
 
@@ -39,8 +40,9 @@ __global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
   walk.template sweep<From::end>(finish, pair.main.x, pair.shortcut.x);
 }
 
+// Before Hopper, the registers of two resident blocks would spill.
 template <typename W>
-__global__ void __launch_bounds__(kWalkThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kWalkThreads, ptx::kCapability >= 90 ? kResidentBlocks : 1)
     sum_pair_gradients_kernel(NormPair pair, WalkGrid grid, ChannelGradients p, Buffer shortcut_sums) {
   using Values = typename W::Values;
   using Sums = GradientSums<typename W::A, W::kChannels>;

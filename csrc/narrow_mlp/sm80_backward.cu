@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, kWidth < kMaxWidth ? kBlocksPerMulti
       }
       for (int depth = 0; depth < last; ++depth) {
         if (depth > 0) hidden.activate(network.activation);
-        const PackedLayer<T> layer(p, depth);
+        const PackedLayer<T> layer(p, depth, kWidth);
         hidden = hidden.times(layer.weight, layer.bias);
         Rows::each([&](int i) { stashed(depth, i) = hidden.pieces[i]; });
       }
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, kWidth < kMaxWidth ? kBlocksPerMulti
           __syncthreads();  // Other warps may still be reading the layer before.
           Rows::each([&](int i) { pool.put(pool.grad, warp, i, grad.pieces[i]); });
         }
-        if (depth > 0 || p.grad_x) grad = grad.times(PackedLayer<T>(p, depth).transposed);
+        if (depth > 0 || p.grad_x) grad = grad.times(PackedLayer<T>(p, depth, kWidth).transposed);
         if (depth > 0) {
           with_activation(network.activation, [&]<typename Function>(Function) FASTOPS_INLINE {
             Rows::each([&](int i) FASTOPS_INLINE {

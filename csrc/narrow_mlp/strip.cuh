@@ -17,10 +17,13 @@ template <typename T>
 struct PackedLayer {
   const T *weight, *transposed, *bias;
 
-  FASTOPS_DEVICE PackedLayer(const Params& p, int depth)
+  FASTOPS_DEVICE PackedLayer(const Params& p, int depth) : PackedLayer(p, depth, p.plan.width) {}
+
+  // A constant width spares registers.
+  FASTOPS_DEVICE PackedLayer(const Params& p, int depth, int width)
       : weight(p.packed.as<T>() + depth * p.plan.packed_per_layer()),
-        transposed(weight + p.plan.width * p.plan.width),
-        bias(transposed + p.plan.width * p.plan.width) {}
+        transposed(weight + width * width),
+        bias(transposed + width * width) {}
 };
 
 template <typename T, int kWidth>
