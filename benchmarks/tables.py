@@ -1,8 +1,8 @@
 """Writes the tables of docs/benchmarks.md from the committed results. Needs no GPU.
 
 A table follows a line `<!-- SUITES: PATTERN; OPTIONS -->`, and has the races of those suites whose names match. Its
-options are the columns to put beside the ratios (ms, rate, GiB, MiB, saved), and the geometric mean of each whole group:
-`mean` against each peer, or `least` against the fastest peer of each race.
+options are the columns to put beside the ratios (ms, rate, GiB, MiB, saved), and the geometric mean of each whole
+group: `mean` against each peer, or `least` against the fastest peer of each race.
 """
 
 import re

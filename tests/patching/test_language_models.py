@@ -1,8 +1,8 @@
 """Each Hugging Face family, patched against stock, in training."""
 
 import copy
-from functools import partial
 import gc
+from functools import partial
 from unittest import mock
 
 import pytest
