@@ -5,7 +5,7 @@
 
 namespace fastops::conv {
 
-constexpr int kMergeRows = 16, kMergeThreads = kMergeRows * kWarpSize;
+constexpr int kMostMergeRows = 16, kMergeThreads = kMostMergeRows * kWarpSize, kLoadsInFlight = 8;
 
 // merged[i] = the union of the parts that a block takes in turn with the others
 //
@@ -16,14 +16,14 @@ __global__ void __launch_bounds__(kMergeThreads)
   const int part = blockIdx.x % kMomentParts, channel = blockIdx.x / kMomentParts * kWarpSize + threadIdx.x;
   ptx::await_previous_kernel();
   using Part = Moments<A, 1>;
-  constexpr int kStep = kMomentParts * kMergeRows, kLoadsInFlight = 8;
+  const int step = kMomentParts * blockDim.y;
   const A* column = parts + smaller(channel, channels - 1);
   Part total{};
-  for (int64_t first = part * kMergeRows + threadIdx.y; first < count; first += kLoadsInFlight * kStep) {
+  for (int64_t first = part * blockDim.y + threadIdx.y; first < count; first += kLoadsInFlight * step) {
     Part loaded[kLoadsInFlight] = {};
     each_index<kLoadsInFlight>([&](int i) {
-      if (first + i * kStep < count)
-        loaded[i] = Part::at(column + (first + i * kStep) * Part::kRows * channels, channels);
+      if (first + i * step < count)
+        loaded[i] = Part::at(column + (first + i * step) * Part::kRows * channels, channels);
     });
     each_index<kLoadsInFlight>([&](int i) { total += loaded[i]; });
   }
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kMergeThreads)
 void merge_moments(const Gpu& gpu, Buffer parts, int64_t count, int channels, Buffer merged) {
   const LaunchShape shape{.blocks = kMomentParts * ceil_div(channels, kWarpSize),
                           .threads = kWarpSize,
-                          .thread_rows = kMergeRows,
+                          .thread_rows = next_power_of_two(smaller(ceil_div(count, kMomentParts * kLoadsInFlight), kMostMergeRows)),
                           .starts_early = true};
   const auto run = [&]<typename A>(A) {
     launch(merge_moments_kernel<A>, gpu, shape, parts.as<A>(), count, channels, merged.as<A>());

@@ -10,10 +10,12 @@ from torch.utils._pytree import tree_map_only
 import fastops
 from fastops.models import GPT, GPTConfig, ResNet
 from fastops.ops.core.layer import Adapted, Layer, flat_arguments
+from fastops.ops.core.paths import SM90, best_path
 from fastops.ops.core.registry import OPERATORS, Operator
 from fastops.ops.layers.linear import Options, linear
 from fastops.ops.matrix.linear_kernels import linear_wgrad_pair
 from tests.cases import CASES
+from tests.nn import test_folded_norm
 from tests.ops.comparison import gradients, upstream_for
 from tests.ops.test_float8_kernels import call_every_op
 from tests.patching.comparison import patched_copy
@@ -100,6 +102,7 @@ def first_calls(backend_name, device):
         grad = torch.randn(6, 8, device=device)
         linear_wgrad_pair(*[grad, grad, torch.float32, torch.float32] * 2, False)
         call_every_op(device, 5, 128, 24)
+        test_folded_norm.call_every_op(device)
     return {"copy_into": (torch.zeros(3, 5, device=device), torch.randn(5, device=device)), **calls}
 
 
@@ -110,6 +113,8 @@ def first_calls(backend_name, device):
 def test_opcheck(backend, name, monkeypatch):
     if name.startswith("float8"):  # The check of the schema compares inputs by allclose, which takes no FP8.
         monkeypatch.setattr(torch, "allclose", lambda a, b, **_: torch.equal(a.double(), b.double()))
+    if OPERATORS[name].family == "folding" and best_path(torch.device(backend.device)) != SM90:
+        pytest.skip("only Hopper folds")
     backend.must_launch = name != "fused"  # The emulator runs no generated kernel.
     is_eager_only = name == "linear_backward_accumulate"  # A compiler is never shown a `.grad`.
     only = {"test_utils": ("test_schema", "test_faketensor")} if is_eager_only else {}

@@ -5,16 +5,17 @@ import os
 import re
 import shutil
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.sanitize.reports import is_false, reports_in
-from tests.sanitize.watchdog import run_logged
+from tests.sanitize.watchdog import STEP, run_logged
 
 TOOLS = ("racecheck", "initcheck", "memcheck", "synccheck")
 
 
-def work(tool, share, shares, only):
+def work(tool, share, shares, only, skipped):
     import torch
 
     from tests.sanitize.workload import calls
@@ -25,11 +26,12 @@ def work(tool, share, shares, only):
     wanted = [
         call for call in calls() if re.search(only, str(call)) and not (tool == "initcheck" and call.may_store_by_tma)
     ]
-    for call in wanted[share::shares]:
-        print(call, flush=True)  # A report follows the name of its call.
+    for call in wanted[share::shares][skipped:]:
+        print(f"{STEP}{call}", flush=True)  # A report follows the name of its call.
         torch.manual_seed(0)
         call("cuda")
         torch.cuda.synchronize()
+    time.sleep(2)  # Python aborts if it exits while autograd's thread is still freeing the last graph.
 
 
 def sanitize(tool, share, arguments):
@@ -47,7 +49,8 @@ def sanitize(tool, share, arguments):
     ]
     # With the allocator's cache, a stray access would land in another tensor, and fresh memory would count as written.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    status = run_logged([*command, f"--only={arguments.only}"], log, environment, 40 if tool == "initcheck" else 90)
+    command += [f"--only={arguments.only}", "--skip"]
+    status = run_logged(command, log, environment, 40 if tool == "initcheck" else 90)
     reports = reports_in(log.read_text(errors="replace"))
     false = sum(map(is_false, reports))
     has_failed = status != 0 or false < len(reports)
@@ -62,9 +65,10 @@ def main():
     parser.add_argument("--shares", type=int, default=4, help="processes for each tool (default: %(default)s)")
     parser.add_argument("--logs", type=Path, default=Path("build/sanitize"))
     parser.add_argument("--share", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--skip", type=int, default=0, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.share is not None:
-        return work(*arguments.tools, arguments.share, arguments.shares, arguments.only)
+        return work(*arguments.tools, arguments.share, arguments.shares, arguments.only, arguments.skip)
     if not shutil.which("compute-sanitizer"):
         return "compute-sanitizer is not on PATH; it comes with the CUDA toolkit"
     arguments.logs.mkdir(parents=True, exist_ok=True)

@@ -3,8 +3,11 @@
 import os
 import signal
 import subprocess
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+
+STEP = ">>> "
 
 
 def _kill_tree(pid):
@@ -19,7 +22,7 @@ def _kill_tree(pid):
 
 
 def _status_unless_silent(command, log, environment, patience):
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=environment) as process:
+    with log.open("a") as output, subprocess.Popen(command, stdout=output, stderr=output, env=environment) as process:
         size = -1
         while size < (size := log.stat().st_size):
             with suppress(subprocess.TimeoutExpired):
@@ -29,9 +32,18 @@ def _status_unless_silent(command, log, environment, patience):
 
 
 def run_logged(command, log, environment, patience=90.0, attempts=3):
-    """The command's status, or None if in every attempt its log stood still for `patience` seconds."""
-    for _ in range(attempts):
-        if (status := _status_unless_silent(command, log, environment, patience)) is not None:
+    """The command's status. It prints STEP before each step, and takes as a last argument the number to skip.
+
+    If its log stands still for `patience` seconds, it starts again at that step. The status is None if one step used
+    up its attempts.
+    """
+    done, stalls = [""], Counter()
+    while stalls[len(done)] < attempts:
+        log.write_text(STEP.join(done))
+        if (status := _status_unless_silent([*command, str(len(done) - 1)], log, environment, patience)) is not None:
             return status
         print(f"{log} stands still", flush=True)
+        steps = log.read_text(errors="replace").split(STEP)
+        done = steps[: max(len(steps) - 1, len(done))]
+        stalls[len(done)] += 1
     return None

@@ -14,6 +14,7 @@ from fastops.models import GPT, GPTConfig, ResNet
 from tests.cases import CASES, matrix
 from tests.cases.attention import heads
 from tests.cases.spec import Indices, Random, Sample
+from tests.nn import test_folded_norm
 from tests.ops import test_experts, test_float8_kernels, test_lora
 from tests.ops.comparison import (
     DTYPES,
@@ -200,3 +201,4 @@ def calls():
         grouped = partial(differentiate, op, sample, torch.bfloat16)
         yield from (Call(f"experts, {name}", grouped, plan=plan, may_store_by_tma=True) for plan in test_experts.PLANS)
     yield Call("fuse", fused_function)
+    yield Call("folded norms", lambda device: read(test_folded_norm.call_every_op(device)), may_store_by_tma=True)

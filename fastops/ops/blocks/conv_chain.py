@@ -14,7 +14,10 @@ from fastops.ops.core.memo import by_signature
 from fastops.ops.image.batch_norm import check_batch_norm
 from fastops.ops.image.batch_norm_kernels import batch_statistics
 from fastops.ops.image.conv import conv_options
-from fastops.ops.layers import batch_norm, batch_norm_pair, conv, pooled_batch_norm, squeeze_excite
+from fastops.ops.image.conv_kernels import output_shape
+from fastops.ops.layers import batch_norm, batch_norm_pair, conv, folded_norm, pooled_batch_norm, squeeze_excite
+
+Checked = dict[int, conv.Options]  # by the link's place
 
 
 class Link(NamedTuple):
@@ -38,27 +41,32 @@ class Options(NamedTuple):
 
 
 @by_signature
-def _checked(*arguments: Any) -> dict[int, conv.Options]:
+def _checked(*arguments: Any) -> Checked:
     """The first chain with these arguments fills it in, as each link passes its checks."""
     return {}
 
 
+def _stand_in(x: Tensor, filters: Any, settings: conv.Options) -> Tensor:
+    """For the result of a convolution, which may never exist."""
+    return x.new_empty(()).expand(output_shape(x, filters.weight, *settings[1:]))
+
+
+def _settings(x: Tensor, addend: MaybeTensor, layers: Any, link: Link, checked: Checked, place: int) -> conv.Options:
+    if place not in checked:
+        (filters, affine), (geometry, running, training, _, eps, activation, _) = layers, link
+        settings = conv_options(x, *filters, 2, training, *geometry, None)
+        check_batch_norm(_stand_in(x, filters, settings), addend, training, eps, activation, *running[:2], *affine)
+        checked[place] = settings
+    return checked[place]
+
+
 def _convolve(
-    x: Tensor,
-    addend: MaybeTensor,
-    layers: tuple[Any, ...],
-    link: Link,
-    wanted: Wanted | None,
-    checked: dict[int, conv.Options],
-    place: int,
+    x: Tensor, addend: MaybeTensor, layers: Any, link: Link, wanted: Wanted | None, checked: Checked, place: int
 ) -> tuple[Tensor, batch_norm.Options, conv.Saved | None, Wanted | None]:
     """A link's convolution and its statistics. The last result is what its norm's backward is to give."""
-    (filters, affine), (geometry, running, training, momentum, eps, activation, _) = layers, link
-    settings = checked.get(place) or conv_options(x, *filters, 2, training, *geometry, None)
+    filters, (_, running, training, momentum, eps, activation, _) = layers[0], link
+    settings = checked.get(place) or _settings(x, addend, layers, link, checked, place)
     (z, *moments), saved = conv.forward(x, None, filters, settings, wanted)
-    if place not in checked:
-        check_batch_norm(z, addend, training, eps, activation, *running[:2], *affine)
-        checked[place] = settings
     mean, variance = running[:2]
     if training:
         mean, variance = batch_statistics(z, moments[0] if moments else None, *running, momentum)
@@ -67,63 +75,104 @@ def _convolve(
     return z, options, saved if flow and flow.input else None, flow
 
 
+def _can_fold(link: Link, x: Tensor, filters: Parameters) -> bool:
+    stride, padding, _, groups = link.geometry
+    is_linear = stride in (1, (1, 1), [1, 1]) and padding in (0, (0, 0), [0, 0]) and groups == 1
+    return is_linear and link.training and folded_norm.pays(x, filters)
+
+
+def _folded_end(
+    x: Tensor, residual: Tensor, weights: Any, options: Options, wanted: Wanted | None, checked: Checked
+) -> tuple[Tensor, Any]:
+    last, shortcut, place = options.links[-1], options.shortcut, len(options.links) - 1
+    addend = residual
+    if shortcut:
+        addend = _stand_in(residual, weights[2], _settings(residual, None, weights[2:], shortcut, checked, place + 1))
+    _settings(x, addend, weights[:2], last, checked, place)
+    beside = folded_norm.Unit(residual, weights[2], weights[3], shortcut.eps) if shortcut else residual
+    y, moments, saved = folded_norm.forward(folded_norm.Unit(x, weights[0], weights[1], last.eps), beside, wanted)
+    for link, of_link in zip((last, shortcut or last), moments, strict=False):
+        batch_statistics(y, of_link, *link.running, link.momentum)
+    return y, saved
+
+
+def _end(
+    x: Tensor, residual: Any, weights: tuple[Any, ...], options: Options, wanted: Wanted | None, checked: Checked
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """The last link, with what it saves and then what the shortcut's convolution does."""
+    (*_, last), _, shortcut, pool = options
+    place, flow, (filters, affine) = len(options.links) - 1, wanted and Wanted(wanted.input), weights[:2]
+    may_fold = residual is not None and last.activation == "relu" and _can_fold(last, x, filters)
+    if may_fold and (not shortcut or _can_fold(shortcut, residual, weights[2])):
+        y, saved = _folded_end(x, residual, weights, options, wanted, checked)
+        return y, (None, saved, None, None)
+    saved_shortcut = None
+    if shortcut:
+        residual, of_shortcut, saved_shortcut, to_shortcut = _convolve(
+            residual, None, weights[2:], shortcut, wanted and Wanted(wanted.addend), checked, place + 1
+        )
+    z, normalization, saved_conv, flow = _convolve(x, residual, weights[:2], last, flow, checked, place)
+    if shortcut:
+        pair = batch_norm_pair.Norm.of(z, affine, normalization), batch_norm_pair.Norm.of(residual, weights[3], of_shortcut)
+        y, saved = batch_norm_pair.forward(*pair, flow and to_shortcut and Wanted(flow.input, to_shortcut.input))
+    elif pool:
+        y, saved = pooled_batch_norm.forward(z, affine, normalization, pool, flow)
+    else:
+        y, saved = batch_norm.forward(z, residual, affine, normalization, flow)
+    return y, (saved_conv, saved, None, saved_shortcut)
+
+
 def forward(
     x: Tensor, residual: MaybeTensor, weights: tuple[Any, ...], options: Options, wanted: Wanted | None
 ) -> tuple[Any, tuple[Any, ...]]:
     """The weights, and what is saved, are those of each layer in turn, with the shortcut's last. The residual goes
     before the last activation.
     """
-    (links, forked, shortcut, pool), layers, saved = options, iter(weights), list[Any]()
+    (links, forked, shortcut, _), layers, saved = options, iter(weights), list[Any]()
     every_link = [*links, shortcut] if shortcut else links
     parts = [part for link in every_link for part in (*link.geometry, *link.running[:2], link.training, *link[4:6])]
-    checked, saved_shortcut = _checked(x, residual, *parts, *weights), None
-    if shortcut and residual is not None:
-        residual, of_shortcut, saved_shortcut, to_shortcut = _convolve(
-            residual, None, weights[-2:], shortcut, wanted and Wanted(wanted.addend), checked, len(links)
-        )
-        second = batch_norm_pair.Norm.of(residual, weights[-1], of_shortcut)
-    last, dtype, flow = links[-1], x.dtype, wanted and Wanted(wanted.input)
-    for place, link in enumerate(links):
-        filters, affine, addend = next(layers), next(layers), residual if link is last else None
-        z, normalization, saved_conv, flow = _convolve(x, addend, (filters, affine), link, flow, checked, place)
-        if shortcut and link is last:
-            both = flow and to_shortcut and Wanted(flow.input, to_shortcut.input)
-            x, saved_norm = batch_norm_pair.forward(batch_norm_pair.Norm.of(z, affine, normalization), second, both)
-        elif pool and link is last:
-            x, saved_norm = pooled_batch_norm.forward(z, affine, normalization, pool, flow)
-        else:
-            x, saved_norm = batch_norm.forward(z, addend, affine, normalization, flow)
+    checked, dtype, flow = _checked(x, residual, *parts, *weights), x.dtype, wanted and Wanted(wanted.input)
+    for place, link in enumerate(links[:-1]):
+        filters, affine = next(layers), next(layers)
+        z, normalization, saved_conv, flow = _convolve(x, None, (filters, affine), link, flow, checked, place)
+        x, saved_norm = batch_norm.forward(z, None, affine, normalization, flow)
         flow, saved_excitation = wanted_after(flow, affine, dtype), None
-        saved += (saved_conv, saved_norm if link is last or (flow and flow.input) else None)
+        saved += (saved_conv, saved_norm if flow and flow.input else None)
         if link.excitation:
             pair = squeeze_excite.Weights(next(layers), next(layers))
             x, saved_excitation = squeeze_excite.forward(x, None, pair, link.excitation, flow)
             flow = wanted_after(wanted_after(flow, pair[0], dtype), pair[1], dtype)
         saved.append(saved_excitation)
-    return (x, x.detach()) if forked else x, (*saved, saved_shortcut)
+    y, of_end = _end(x, residual, tuple(layers), options, wanted and Wanted(flow.input, wanted.addend), checked)
+    return (y, y.detach()) if forked else y, (*saved, *of_end)
+
+
+def _end_backward(saved: tuple[Any, ...], *grads: MaybeTensor) -> tuple[MaybeTensor, MaybeTensor, list[Parameters]]:
+    saved_conv, saved_norm, _, saved_shortcut = saved
+    if type(saved_norm) is folded_norm.Saved:
+        return folded_norm.backward(saved_norm, *grads)
+    if type(saved_norm) is batch_norm_pair.Saved:
+        grad, grad_shortcut, affine, of_shortcut = batch_norm_pair.backward(saved_norm, *grads)
+        grad_residual, _, filters = conv.backward(saved_shortcut, grad_shortcut)
+        beside = [filters, of_shortcut]
+    else:
+        end: Any = pooled_batch_norm if type(saved_norm) is pooled_batch_norm.Saved else batch_norm
+        (grad, grad_residual, affine), beside = end.backward(saved_norm, *grads), []
+    grad, _, filters = conv.backward(saved_conv, grad)
+    return grad, grad_residual, [filters, affine, *beside]
 
 
 def backward(saved: tuple[Any, ...], *grads: MaybeTensor) -> tuple[MaybeTensor, MaybeTensor, list[Parameters]]:
-    weights: list[Parameters] = []  # from the last
-    if type(saved[-3]) is batch_norm_pair.Saved:
-        grad, grad_shortcut, *of_norms = batch_norm_pair.backward(saved[-3], *grads)
-        grad_residual, _, of_shortcut = conv.backward(saved[-1], grad_shortcut)
-        weights += (of_norms[1], of_shortcut)
-    else:
-        end: Any = pooled_batch_norm if type(saved[-3]) is pooled_batch_norm.Saved else batch_norm
-        grad, grad_residual, *of_norms = end.backward(saved[-3], *grads)
-    weights.append(of_norms[0])
-    for place in range(len(saved) - 4, -1, -3):
-        grad, _, filters = conv.backward(saved[place], grad)
-        weights.append(filters)
-        if place == 0:
-            break
-        if saved[place - 1] is not None:
-            grad, _, excitation = squeeze_excite.backward(saved[place - 1], grad)
-            weights += excitation[::-1]
-        grad, _, affine = batch_norm.backward(saved[place - 2], grad)
-        weights.append(affine)
-    return grad, grad_residual, weights[::-1]
+    grad, grad_residual, weights = _end_backward(saved[-4:], *grads)
+    for place in range(len(saved) - 7, -1, -3):
+        saved_conv, saved_norm, saved_excitation = saved[place : place + 3]
+        if saved_excitation is not None:
+            grad, _, excitation = squeeze_excite.backward(saved_excitation, grad)
+            weights[:0] = excitation
+        grad, _, affine = batch_norm.backward(saved_norm, grad)
+        grad, _, filters = conv.backward(saved_conv, grad)
+        weights[:0] = filters, affine
+    return grad, grad_residual, weights
 
 
 def _convolve_again(saved_conv: Any, saved_norm: Any, filters: Parameters, x: MaybeTensor = None) -> tuple[Any, Any]:
@@ -140,7 +189,9 @@ def _retrace(saved: tuple[Any, ...], weights: tuple[Parameters, ...], options: O
     x, layers = None, iter(weights)
     for place, link in enumerate(options.links):
         (saved_conv, saved_norm, saved_excitation), filters, affine = saved[3 * place :][:3], next(layers), next(layers)
-        if type(saved_norm) is batch_norm_pair.Saved:
+        if type(saved_norm) is folded_norm.Saved:
+            saved_norm = folded_norm.retrace(saved_norm, x)
+        elif type(saved_norm) is batch_norm_pair.Saved:
             saved_conv, main = _convolve_again(saved_conv, saved_norm.main, filters, x)
             _, shortcut = _convolve_again(saved[-1], saved_norm.shortcut, weights[-2])
             saved_norm = saved_norm._replace(main=main, shortcut=shortcut)

@@ -36,6 +36,12 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return mean, _sum_by_channel((x - _spread(mean, x)).square())
 
 
+def _merged(moments: Tensor) -> tuple[Tensor, Tensor]:
+    counts, means, squares = moments.unbind(1)
+    mean = (counts / counts.sum(0).clamp(min=1) * means).sum(0)
+    return mean, (squares + counts * (means - mean).square()).sum(0)
+
+
 def _empty_like(x: Tensor, wanted: bool = True) -> Any:
     return empty_in_order(x, x.shape, has_channels_last(x)) if wanted else None
 
@@ -53,9 +59,9 @@ def batch_statistics(
     batches: MaybeTensor,
     momentum: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """`moments` only spares the kernel a pass over `x`."""
+    """Given the `moments`, [parts, 3, channels], it takes only the shape of `x`."""
     count = values_per_channel(x)
-    mean, squares = _moments(x)
+    mean, squares = _moments(x) if moments is None else _merged(moments)
     if batches is not None:
         batches += 1
     if running_mean is not None and running_variance is not None and count > 0:
@@ -121,28 +127,30 @@ def _bit_places(x: Tensor) -> Tensor:
     return torch.arange(16 // x.itemsize, dtype=torch.uint8, device=x.device)
 
 
+def packed_signs(y: Tensor) -> Tensor:
+    """A byte for each 16 of `y`, with a bit for each element that is not zero."""
+    places = _bit_places(y)
+    return ((y != 0).reshape(-1, len(places)).to(torch.uint8) << places).sum(1, dtype=torch.uint8).view(torch.int32)
+
+
+def unpacked_signs(signs: Tensor, like: Tensor) -> Tensor:
+    return (signs.contiguous().view(torch.uint8)[:, None] >> _bit_places(like) & 1).view(like.shape).to(like.dtype)
+
+
 @kernel(
     "batch_norm",
     "(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, float eps)"
     " -> (Tensor y, Tensor signs)",
 )
 def batch_norm_with_signs(x: Tensor, *operands: Any) -> tuple[Tensor, Tensor]:
-    """With a residual and ReLU, for an `x` that `can_keep_signs`. Backward may read the signs, a byte for each 16
-    of `y`, in place of `y`.
-    """
-    y, places = _evaluate(x, *operands)[0].relu().to(x.dtype), _bit_places(x)
-    passed = (y != 0).movedim(1, -1).reshape(-1, len(places))
-    return y, (passed.to(torch.uint8) << places).sum(1, dtype=torch.uint8).view(torch.int32)
+    """With a residual and ReLU, for an `x` that `can_keep_signs`. Backward may read the signs in place of `y`."""
+    y = _evaluate(x, *operands)[0].relu().to(x.dtype)
+    return y, packed_signs(y.movedim(1, -1))
 
 
 @batch_norm_with_signs.outputs
 def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return _empty_like(x), x.new_empty(x.numel() * x.element_size() // 64, dtype=torch.int32)
-
-
-def _unpacked(signs: Tensor, x: Tensor) -> Tensor:
-    bits = signs.contiguous().view(torch.uint8)[:, None] >> _bit_places(x) & 1
-    return bits.view(x.movedim(1, -1).shape).movedim(-1, 1).to(x.dtype)
 
 
 @kernel(
@@ -155,7 +163,7 @@ def batch_norm_backward(grad_y: Tensor, other_grad_y: MaybeTensor, y: MaybeTenso
     *operands, activation, training = rest[:-3]
     z, scale, normed = _evaluate(*operands, training=training)
     if y is not None and y.dtype == torch.int32:
-        y = _unpacked(y, operands[0])
+        y = unpacked_signs(y, operands[0].movedim(1, -1)).movedim(-1, 1)
     g = widen(grad_y) if other_grad_y is None else widen(grad_y) + other_grad_y
     if activation != "none":
         derivative = ACTIVATIONS[activation](z if y is None else widen(y))[1]
