@@ -159,12 +159,17 @@ class TmaOperands {
     job.scheduler.each_work([&](const Work& work) FASTOPS_INLINE {
       const bool has_share = work.column < job.scheduler.summing_columns;
       Vec<float, 8> sums = {};
+      const auto add_rows = [&](const auto& a, int k) { sums += load_aligned<8>(a.at(k + lane / 8, col)).unpack(); };
       for (int step = work.k_begin, k = has_share ? 4 * work.column : INT32_MAX; step < work.k_end; ++step, k -= 64) {
         reader.next([&](const Stage& stage) FASTOPS_INLINE {
           const auto& a = reinterpret_cast<const SharedTile<T, 64, kPanelCols>*>(stage.a)[panel];
+          // Alone with the sums and one load at a time, a warp would take several times as long as the stage.
+          if (tile_shape(kName).consumers < 3 && has_share && job.scheduler.summing_columns == 1) {
 #pragma unroll 1
-          for (; k < 64; k += 4 * job.scheduler.summing_columns)
-            sums += load_aligned<8>(a.at(k + lane / 8, col)).unpack();
+            for (; k < 64; k += 16) each_index<4>([&](int i) { add_rows(a, k + 4 * i); });
+          }
+#pragma unroll 1
+          for (; k < 64; k += 4 * job.scheduler.summing_columns) add_rows(a, k);
         });
       }
       for (int distance : {8, 16})
