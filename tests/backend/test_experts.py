@@ -44,6 +44,7 @@ def test_a_known_gate_is_fused(family, how, dynamic):
     assert rewrites().keys() == {"experts"}  # Dynamo may trace again, to fix a float.
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="transformers reads an address there, which no compiler can")
 def test_in_half_precision_it_is_as_accurate_as_eager_mode():
     """Only there does transformers call torch's own grouped product."""
     experts = some_experts("gpt_oss").bfloat16()

@@ -59,7 +59,10 @@ def build(name, units):
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             objects = list(pool.map(compile_unit, units))
-        _run_compiler("-shared", *objects, f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-o", scratch / "emulated.so")
+        # Or else <iostream> asks for the compiler's own libstdc++, which may be newer than the one that is loaded.
+        _run_compiler(
+            "-shared", "-Wl,--gc-sections", *objects, f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-o", scratch / "emulated.so"
+        )
         return scratch / "emulated.so"
 
     return cache.get_or_make(cache.cache_root() / "emulator" / f"{name}-{key[:16]}", make)

@@ -74,7 +74,8 @@ def test_on_the_kernels(kernels, name):
 
 @every_block
 def test_each_gradient_alone_and_its_own_derivatives(name):
-    stock, arguments = block_and_arguments(name, "cpu")
+    # torch 2.10's own group norm crashes on a frozen channels-last input.
+    stock, arguments = block_and_arguments(name, "cpu", layout=LAYOUTS[torch.__version__ >= "2.14"])
     model, given = patched_copy(stock), [x for x in arguments if x is not None]
 
     def derivatives(block, trained):

@@ -112,7 +112,7 @@ def moe(
     An id equal to the number of experts marks a remote one, as does a larger id whose weight is 0. It adds nothing.
     """
     gate = _gate(activation, interleaved, alpha, limit, up_offset)
-    dtype = _check(x, w_gate_up, w_down, expert_ids, expert_weights, b_gate_up, b_down, gate is not _NO_GATE)
+    dtype = _check(x, w_gate_up, w_down, expert_ids, expert_weights, b_gate_up, b_down, not callable(activation))
     tokens, weights = to_dtype(as_rows(x), dtype), as_rows(expert_weights)
     ids = as_rows(expert_ids)
     options = layer.Options(ids, route(ids, weights, w_gate_up.shape[0]), gate)

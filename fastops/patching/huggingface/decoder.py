@@ -94,7 +94,7 @@ def _norm(norm: Any, x: Tensor) -> tuple[Parameters, norm_layer.Options]:
     form = norm_form(norm)
     parameters = Parameters(norm.weight if form.has_weight else None, norm.bias if form.has_bias else None)
     result = form.result_dtype(x.dtype, norm.weight.dtype) if form.has_weight else x.dtype
-    casting, dtype = "torch" if form.centered else form.casting, _product_dtype(x, *parameters, result)
+    casting, dtype = "torch" if form.centered else form.casting(), _product_dtype(x, *parameters, result)
     return parameters, norm_layer.Options(form.centered, form.eps, casting, dtype)
 
 

@@ -36,7 +36,7 @@ def norm(self: Any, x: Tensor) -> Tensor:
     dtype = x.dtype if weight is None else form.result_dtype(x.dtype, weight.dtype)
     if form.centered:
         return F.layer_norm(x, x.shape[-1:], weight, bias, form.eps, out_dtype=dtype)
-    return F.rms_norm(x, x.shape[-1:], weight, form.eps, casting=form.casting, out_dtype=dtype)
+    return F.rms_norm(x, x.shape[-1:], weight, form.eps, casting=form.casting(), out_dtype=dtype)
 
 
 def norm_part(module: Any) -> Part:

@@ -25,8 +25,7 @@ class Norm(NamedTuple):
     adds_one: bool  # to the weight
     result: str = ""  # whose dtype it has: "input", "weight" or the "wider"
 
-    @property
-    def casting(self) -> str:
+    def casting(self) -> str:  # No property, which torch 2.10 cannot trace on a named tuple.
         """A norm that casts back to the input's dtype does so last."""
         return "gemma" if self.adds_one else "torch" if self.result == "input" else "llama"
 
