@@ -34,10 +34,11 @@ __global__ void __launch_bounds__(kMergeThreads)
 }
 
 void merge_moments(const Gpu& gpu, Buffer parts, int64_t count, int channels, Buffer merged) {
-  const LaunchShape shape{.blocks = kMomentParts * ceil_div(channels, kWarpSize),
-                          .threads = kWarpSize,
-                          .thread_rows = next_power_of_two(smaller(ceil_div(count, kMomentParts * kLoadsInFlight), kMostMergeRows)),
-                          .starts_early = true};
+  const LaunchShape shape{
+      .blocks = kMomentParts * ceil_div(channels, kWarpSize),
+      .threads = kWarpSize,
+      .thread_rows = next_power_of_two(smaller(ceil_div(count, kMomentParts * kLoadsInFlight), kMostMergeRows)),
+      .starts_early = true};
   const auto run = [&]<typename A>(A) {
     launch(merge_moments_kernel<A>, gpu, shape, parts.as<A>(), count, channels, merged.as<A>());
   };

@@ -27,7 +27,8 @@ class FoldingCall : public Call {
     require(weight.dim() == 2 && weight.numel() > 0 && weight.numel() <= INT32_MAX && pixels > 0,
             "a 2-D weight, and some pixels");
     const int outputs = weight.size(0), inputs = weight.size(1);
-    require(outputs % 4 == 0 && inputs % 8 == 0 && inputs <= kMostInputs, "outputs in fours, and 8 to 512 inputs in eights");
+    require(outputs % 4 == 0 && inputs % 8 == 0 && inputs <= kMostInputs,
+            "outputs in fours, and 8 to 512 inputs in eights");
     require_accumulates_in(dtype_of(weight), DType::f32);
     return {.outputs = outputs,
             .inputs = inputs,
@@ -58,7 +59,8 @@ std::tuple<Tensor, Tensor> pixel_sums(Tensor left, Tensor right) {
                     .cols = int(cols),
                     .products = call.buffer(products),
                     .sums = call.buffer(sums)};
-  sum_over_pixels(call.gpu(), p, call.workspace(pixel_splits(call.gpu(), p) * rows * (cols + 1), DType::f32).as<float>());
+  sum_over_pixels(call.gpu(), p,
+                  call.workspace(pixel_splits(call.gpu(), p) * rows * (cols + 1), DType::f32).as<float>());
   return {products, sums};
 }
 

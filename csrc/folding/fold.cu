@@ -14,19 +14,22 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   ptx::await_previous_kernel();
   const Four means = four_at(unit.input_sums + columns.first) * share;
   Rows weights;
-  const Rows covariances = sum_thread_column<kProductThreads>(with_pointer<float>(unit.weight, [&]<typename T>(T* weight) {
-    weight += first_row * inputs;
-    weights = Rows::from([&](int row) { return four_at(weight + row * inputs + columns.first); });
-    return partial_product(
-        inputs,
-        [&](int i) {
-          return Term<Vec<T, kBlockRows>, Four>{Vec<T, kBlockRows>::from([&](int row) { return weight[row * inputs + i]; }),
-                      four_at(products + i * inputs + columns.first), unit.input_sums[i]};
-        },
-        [&](const auto& term) {
-          return Vec<Four, 2>{Four::from([&](int row) { return widen(term.left[row]); }), (term.right - means * term.factor) * share};
-        });
-  }));
+  const Rows covariances =
+      sum_thread_column<kProductThreads>(with_pointer<float>(unit.weight, [&]<typename T>(T* weight) {
+        weight += first_row * inputs;
+        weights = Rows::from([&](int row) { return four_at(weight + row * inputs + columns.first); });
+        return partial_product(
+            inputs,
+            [&](int i) {
+              return Term<Vec<T, kBlockRows>, Four>{
+                  Vec<T, kBlockRows>::from([&](int row) { return weight[row * inputs + i]; }),
+                  four_at(products + i * inputs + columns.first), unit.input_sums[i]};
+            },
+            [&](const auto& term) {
+              return Vec<Four, 2>{Four::from([&](int row) { return widen(term.left[row]); }),
+                                  (term.right - means * term.factor) * share};
+            });
+      }));
 
   FASTOPS_UNROLL
   for (int row = 0; row < kBlockRows; ++row) {

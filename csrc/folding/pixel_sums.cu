@@ -36,7 +36,8 @@ struct SumJob {
 
 static FASTOPS_DEVICE Vec<float, 8> sum_of_rows(const Panel& panel, Vec<float, 8> sums) {
   const int lane = threadIdx.x % kWarpSize;
-  each_index<kStagePixels / 4>([&](int i) { sums += load_aligned<8>(panel.at(4 * i + lane / 8, lane % 8 * 8)).unpack(); });
+  each_index<kStagePixels / 4>(
+      [&](int i) { sums += load_aligned<8>(panel.at(4 * i + lane / 8, lane % 8 * 8)).unpack(); });
   return sums;
 }
 
@@ -60,7 +61,9 @@ __global__ void __launch_bounds__(kSumThreads, 1) pixel_sums_kernel(const __grid
       // Last to first, since the kernel before left its last pixels in L2.
       for (int place = job.stages - 1 - split; place >= 0; place -= job.splits) {
         producer.fill((left_panels + right_panels) * sizeof(Panel), [&](Stage& stage, ptx::Mbarrier& full) {
-          const auto at = [&](int first, int panel) { return Coordinates{first + panel * kPanelCols, place * kStagePixels}; };
+          const auto at = [&](int first, int panel) {
+            return Coordinates{first + panel * kPanelCols, place * kStagePixels};
+          };
           for (int i = 0; i < left_panels; ++i) ptx::tma_load(stage.left + i, job.left, at(row, i), full);
           for (int i = 0; i < right_panels; ++i) ptx::tma_load(stage.right + i, job.right, at(col, i), full);
         });
@@ -78,10 +81,12 @@ __global__ void __launch_bounds__(kSumThreads, 1) pixel_sums_kernel(const __grid
       typename Pipeline::Consumer consumer{pipeline, 1, warp / 4};
       float totals[kCols / 2] = {}, run[kCols / 2];
       for (int done = 0; done < steps; done += kRunStages) {
-        consumer.multiply(run, smaller(steps - done, kRunStages), [&](const Stage& stage, int, bool accumulate) FASTOPS_INLINE {
-          const PanelDescriptor<true> a(stage.left + consumer.index), b(is_diagonal ? stage.left : stage.right);
-          each_index<4>([&](int k) { ptx::wgmma<bf16, kCols, true, true>(run, a.at(k), b.at(k), k > 0 || accumulate); });
-        });
+        consumer.multiply(
+            run, smaller(steps - done, kRunStages), [&](const Stage& stage, int, bool accumulate) FASTOPS_INLINE {
+              const PanelDescriptor<true> a(stage.left + consumer.index), b(is_diagonal ? stage.left : stage.right);
+              each_index<4>(
+                  [&](int k) { ptx::wgmma<bf16, kCols, true, true>(run, a.at(k), b.at(k), k > 0 || accumulate); });
+            });
         each_index<kCols / 2>([&](int i) { totals[i] += run[i]; });
       }
       float* products = job.products + int64_t{split} * job.rows * job.cols;
@@ -131,7 +136,8 @@ void sum_over_pixels(const Gpu& gpu, const PixelSums& p, float* workspace) {
            job);
   };
   tile_cols(p) == kPanelCols ? run(Constant<kPanelCols>{}) : run(Constant<2 * kPanelCols>{});
-  launch_column_sum<float>(gpu, {.in = {job.products, DType::f32}, .out = p.products, .rows = splits, .cols = p.rows * p.cols});
+  launch_column_sum<float>(
+      gpu, {.in = {job.products, DType::f32}, .out = p.products, .rows = splits, .cols = p.rows * p.cols});
   launch_column_sum<float>(gpu, {.in = {job.sums, DType::f32}, .out = p.sums, .rows = splits, .cols = p.rows});
 }
 

@@ -9,8 +9,9 @@ namespace fastops::folding {
 
 constexpr int kThreads = 256, kVectors = 2;
 
-__global__ void __launch_bounds__(kThreads) rectified_gradient_kernel(const bf16* grad, const bf16* other_grad,
-                                                                      const uint8_t* signs, bf16* out, int64_t vectors) {
+__global__ void __launch_bounds__(kThreads)
+    rectified_gradient_kernel(const bf16* grad, const bf16* other_grad, const uint8_t* signs, bf16* out,
+                              int64_t vectors) {
   // Last to first, since the product before it left its last rows in L2.
   const int64_t first = int64_t{gridDim.x - 1 - blockIdx.x} * kThreads * kVectors + threadIdx.x;
   Packed<bf16, 8> grads[kVectors], others[kVectors] = {};

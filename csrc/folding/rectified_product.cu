@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(gemm::Sm90<Operands<T>>::kThreadBound, 1)
             f.z = f.z.map([](float z) { return Relu::at(z).value; });
           });
         };
-        if (row < job.p.m) job.p.epilogue.inputs[0] ? finish(gemm::Chain<gemm::AddResidual>{}) : finish(gemm::Chain<>{});
+        if (row < job.p.m)
+          job.p.epilogue.inputs[0] ? finish(gemm::Chain<gemm::AddResidual>{}) : finish(gemm::Chain<>{});
       });
       port.next_set = signing.next_set;
     });

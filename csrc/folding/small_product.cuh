@@ -19,10 +19,8 @@ using Rows = Vec<Four, kBlockRows>;
 
 inline LaunchShape small_product_shape(int rows, int cols) {
   const int threads = next_power_of_two(cols / 4);
-  return {.blocks = rows / kBlockRows,
-          .threads = threads,
-          .thread_rows = kProductThreads / threads,
-          .starts_early = true};
+  return {
+      .blocks = rows / kBlockRows, .threads = threads, .thread_rows = kProductThreads / threads, .starts_early = true};
 }
 
 // A thread's four columns. One that has none repeats the last, and must not count them.

@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(kProductThreads, 1) feedback_kernel(Unit unit,
         unit.outputs,
         [&](int channel) {
           return Term<Packed<T, 4>, Packed<bf16, 4>>{load_aligned<4>(weight + channel * inputs + first),
-                      load_aligned<4>(fold.weight + channel * inputs + columns.first), grads.slopes[channel]};
+                                                     load_aligned<4>(fold.weight + channel * inputs + columns.first),
+                                                     grads.slopes[channel]};
         },
         [](const auto& term) { return Vec<Four, 2>{term.left.unpack() * term.factor, term.right.unpack()}; });
   }));

@@ -88,7 +88,9 @@ def test_is_as_accurate_as_pytorch(backend, folds, inputs, outputs, shortcut_inp
     assert folds.call_count == 1 + bool(shortcut_inputs)
 
 
-@pytest.mark.parametrize(("pixels", "rows", "cols"), [(1, 8, 8), (700, 64, 64), (9000, 200, 72), (130, 264, 264), (65, 32, 136)])
+@pytest.mark.parametrize(
+    ("pixels", "rows", "cols"), [(1, 8, 8), (700, 64, 64), (9000, 200, 72), (130, 264, 264), (65, 32, 136)]
+)
 def test_sums_over_pixels(backend, folds, pixels, rows, cols):
     left, right = [torch.randn(pixels, width).add(1).to(backend.device, torch.bfloat16) for width in (rows, cols)]
     for other in (right, left):

@@ -113,7 +113,10 @@ def _end(
         )
     z, normalization, saved_conv, flow = _convolve(x, residual, weights[:2], last, flow, checked, place)
     if shortcut:
-        pair = batch_norm_pair.Norm.of(z, affine, normalization), batch_norm_pair.Norm.of(residual, weights[3], of_shortcut)
+        pair = (
+            batch_norm_pair.Norm.of(z, affine, normalization),
+            batch_norm_pair.Norm.of(residual, weights[3], of_shortcut),
+        )
         y, saved = batch_norm_pair.forward(*pair, flow and to_shortcut and Wanted(flow.input, to_shortcut.input))
     elif pool:
         y, saved = pooled_batch_norm.forward(z, affine, normalization, pool, flow)

@@ -14,7 +14,13 @@ from fastops.ops.core.dtypes import MaybeTensor
 from fastops.ops.core.gradients import trained_dtype
 from fastops.ops.core.layer import Parameters, Wanted
 from fastops.ops.core.paths import SM90, best_path
-from fastops.ops.image.folding_kernels import fold_norm, pixel_sums, rectified_gradient, rectified_linear, unfold_gradients
+from fastops.ops.image.folding_kernels import (
+    fold_norm,
+    pixel_sums,
+    rectified_gradient,
+    rectified_linear,
+    unfold_gradients,
+)
 from fastops.ops.layers import conv
 from fastops.ops.matrix.linear_kernels import linear_forward
 
@@ -72,7 +78,9 @@ def _rows(images: Any) -> Any:
     return None if images is None else images.permute(0, 2, 3, 1)
 
 
-def _fold(x: Tensor, weight: Any, gain: MaybeTensor, eps: float, asked: Any, *biases: MaybeTensor) -> tuple[Any, Folded]:
+def _fold(
+    x: Tensor, weight: Any, gain: MaybeTensor, eps: float, asked: Any, *biases: MaybeTensor
+) -> tuple[Any, Folded]:
     rows, pixels = _rows(x), x.numel() // x.shape[1]
     products, sums = pixel_sums(rows, rows)
     bias, *fold = fold_norm(weight.flatten(1), gain, sums, pixels, eps, products, *biases, x.dtype)
