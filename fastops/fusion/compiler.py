@@ -22,7 +22,7 @@ def cubin(source: str, capability: int) -> Path:
     """Compiles the source, unless it is cached. A hit does not load NVRTC."""
     if capability < _OLDEST_CAPABILITY:
         raise BuildError(f"this GPU has compute capability {capability / 10}; fastops needs 7.5 or later")
-    options = [f"--gpu-architecture=sm_{capability}".encode(), b"--std=c++17", b"--device-as-default-execution-space"]
+    options = [f"--gpu-architecture=sm_{capability}".encode(), b"--std=c++17"]
     key = hashlib.sha256(b"\0".join([source.encode(), *_headers().values(), *options])).hexdigest()[:24]
 
     def make(scratch: Path, log: Path) -> Path:

@@ -86,8 +86,8 @@ def _indented(lines: list[str]) -> list[str]:
     return [f"  {line}" if line else line for line in lines]
 
 
-def _declare(index: int, store: Store, name: str = "out") -> str:
-    return f"{C_TYPES[register_dtype(store.dtype)]} {name}{index}[kWidth] = {{}};"
+def _declare(index: int, store: Store) -> str:
+    return f"{C_TYPES[register_dtype(store.dtype)]} out{index}[kWidth] = {{}};"
 
 
 def _write(index: int, store: Store, form: Form) -> str:
@@ -97,19 +97,19 @@ def _write(index: int, store: Store, form: Form) -> str:
 
 def _program_body(program: Program, form: Form) -> list[str]:
     lane, results = _statements(program)
-    sums = {index: store for index, store in enumerate(form.stores) if store.sums_walk or store.sums_lanes}
-    lane += [f"{'terms' if index in sums else 'out'}{index}[lane] = {result};" for index, result in enumerate(results)]
+    for index, (store, result) in enumerate(zip(form.stores, results, strict=True)):
+        is_sum = store.sums_walk or store.sums_lanes
+        lane.append(f"if (at.has(lane)) out{index}[lane] += {result};" if is_sum else f"out{index}[lane] = {result};")
     walked = [(index, store) for index, store in enumerate(form.stores) if store.sums_walk]
     others = [(index, store) for index, store in enumerate(form.stores) if not store.sums_walk]
     loads = [f"const auto in{i} = at.load<{C_TYPES[x.dtype]}>({i});" for i, x in enumerate(program.leaves("tensor"))]
     step = [
         *itertools.compress(loads, form.moves),
         *(_declare(*output) for output in others),
-        *(_declare(*output, "terms") for output in sums.items()),
-        "each_lane([&](int lane, auto& math) INLINE_LAMBDA {",
+        "#pragma unroll",
+        "for (int lane = 0; lane < kWidth; ++lane) {",
         *_indented(lane),
-        "});",
-        *(f"at.add(out{index}, terms{index});" for index in sums),
+        "}",
         *(_write(*output, form) for output in others),
     ]
     loop = ["do {", *_indented(step), "} while (at.advance());"]

@@ -63,18 +63,6 @@ def test_the_sine_is_within_two_ulp(target):
     assert special[:2].signbit().tolist() == [False, True] and special[2:].isnan().all()
 
 
-@pytest.mark.parametrize("spread", [0, 6, 20])
-def test_a_quotient_is_rounded_correctly(target, spread):
-    """Wide exponents send some threads' lanes the long way."""
-    a, b = torch.randn(2, 400_000) * 10 ** (spread * (2 * torch.rand(2, 400_000) - 1))
-    special = torch.tensor([0.0, -0.0, 1, -3, 1e-45, 2**-80, 2**-39, 2**39, 3e38, torch.inf, -torch.inf, torch.nan])
-    # Each pair fills a vector, so that no neighbour decides its way.
-    a, b = torch.cat([torch.stack([a, b]), torch.cartesian_prod(special, special).repeat_interleave(4, 0).T], 1)
-    ours, exact = fuse(lambda a, b: a / b)(a.to(target), b.to(target)).cpu(), a / b
-    torch.testing.assert_close(ours, exact, rtol=0, atol=0, equal_nan=True)
-    assert torch.equal(ours.signbit()[exact == 0], exact.signbit()[exact == 0])
-
-
 def test_a_sum_in_half_precision_rounds_once(target):
     x, b = normal((5000, 3), (3,), device=target, dtype=torch.bfloat16)
     (grad,) = torch.autograd.grad(fuse(torch.add)(x, b), b, torch.ones_like(x))

@@ -4,19 +4,62 @@
 // one kernel serves every layout. Bound by memory: each operand moves once.
 #pragma once
 
-#include <scalar_math.cuh>
+#include <halves.cuh>
 
-// Calls body(lane, math) for each lane. A branch in every lane would keep their chains of operations from overlapping,
-// so they all take the shortcuts, and run again if one did not hold.
-template <typename Body>
-INLINE void each_lane(Body&& body) {
-  Shortcuts shortcuts;
-#pragma unroll
-  for (int lane = 0; lane < kWidth; ++lane) body(lane, shortcuts);
-  if (shortcuts.hold) return;
-  FullRange full_range;
-#pragma unroll
-  for (int lane = 0; lane < kWidth; ++lane) body(lane, full_range);
+#define INLINE __device__ __forceinline__
+
+using uint8 = unsigned char;
+using int8 = signed char;
+using int16 = short;
+using int32 = int;
+using int64 = long long;
+using uint64 = unsigned long long;
+
+template <typename To, typename From>
+INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// As in torch, NaN wins, and has no sign.
+template <typename T>
+INLINE T maximum(T a, T b) {
+  return a != a || a > b ? a : b;
+}
+template <typename T>
+INLINE T minimum(T a, T b) {
+  return a != a || a < b ? a : b;
+}
+template <typename T>
+INLINE T sign(T x) {
+  return T((x > T(0)) - (x < T(0)));
+}
+template <typename T>
+INLINE T magnitude(T x) {
+  return x < T(0) ? T(-x) : x;
+}
+INLINE float magnitude(float x) { return fabs(x); }
+INLINE double magnitude(double x) { return fabs(x); }
+template <typename T>
+INLINE T sigmoid(T x) {
+  return T(1) / (T(1) + exp(-x));
+}
+
+// sin(x) = +-sin(x - k * pi), by one minimax polynomial, within 2 ulp. CUDA's has that bound too, but chooses between
+// two polynomials, and takes twice the instructions.
+__device__ __noinline__ float sine_of_large(float x) { return sin(x); }
+INLINE double sine(double x) { return sin(x); }
+INLINE float sine(float x) {
+  if (!(fabs(x) < 1e5f)) return sine_of_large(x);
+  constexpr float kShift = 0x1.8p23f;  // leaves k in the lowest bits
+  const float shifted = fma(x, 0.318309873f, kShift), k = shifted - kShift;
+  const float rest = fma(k, -1.07806059e-14f, fma(k, -1.50995788e-07f, fma(k, -3.14159250f, x)));
+  const float r = bit_cast<float>(bit_cast<unsigned>(rest) ^ bit_cast<unsigned>(shifted) << 31), square = r * r;
+  const float tail =
+      fma(fma(fma(2.60458205e-06f, square, -0.000198090886f), square, 0.00833305996f), square, -0.166666597f);
+  return fma(tail, fma(square, r, 0.f), r);  // Adding zero keeps the sign of sin(-0).
 }
 
 // Elements as they lie in memory. They stay in whole words until they are used, so that no load waits for another.
@@ -111,14 +154,6 @@ class Cursor {
 #pragma unroll
     for (int lane = 0; lane < kWidth; ++lane) {
       if (has(lane)) *reinterpret_cast<T*>(first + lane * args.lane_strides[operand]) = T(values[lane]);
-    }
-  }
-
-  template <typename Register>
-  INLINE void add(Register (&sums)[kWidth], const Register (&terms)[kWidth]) const {
-#pragma unroll
-    for (int lane = 0; lane < kWidth; ++lane) {
-      if (has(lane)) sums[lane] += terms[lane];
     }
   }
 

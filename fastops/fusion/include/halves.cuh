@@ -1,11 +1,5 @@
-// All that is written in PTX. CUDA's headers for the half types take longer to compile than all the rest.
+// The half types, without CUDA's headers, which take longer to compile than all the rest.
 #pragma once
-
-// Within 1 ulp, for a normal number whose reciprocal is normal.
-__device__ inline float rough_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 struct float16 {
   unsigned short bits;

@@ -25,10 +25,9 @@ static struct {
 UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(sqrt) UNARY(erf) UNARY(erfc)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh)
 UNARY(acosh) UNARY(atanh) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint) UNARY(fabs)
-BINARY(pow) BINARY(atan2) BINARY(fmod) BINARY(copysign)
+BINARY(pow) BINARY(atan2) BINARY(fmod)
 
 static inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
-static inline float rough_reciprocal(float x) { return 1 / x; }
 
 template <typename T>
 T rsqrt(T x) { return 1 / sqrt(x); }
