@@ -11,8 +11,10 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   const int first_row = blockIdx.x * kBlockRows, inputs = unit.inputs;
   const Columns columns(inputs);
   const float share = 1 / unit.pixels;
+  const float* sums = products + inputs * inputs;
   ptx::await_previous_kernel();
-  const Four means = four_at(unit.input_sums + columns.first) * share;
+  const Four means = four_at(sums + columns.first) * share;
+  if (blockIdx.x == 0 && columns.are_final()) store_aligned(out.means + columns.first, pack<float>(means));
   Rows weights;
   const Rows covariances =
       sum_thread_column<kProductThreads>(with_pointer<float>(unit.weight, [&]<typename T>(T* weight) {
@@ -23,7 +25,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
             [&](int i) {
               return Term<Vec<T, kBlockRows>, Four>{
                   Vec<T, kBlockRows>::from([&](int row) { return weight[row * inputs + i]; }),
-                  four_at(products + i * inputs + columns.first), unit.input_sums[i]};
+                  four_at(products + i * inputs + columns.first), sums[i]};
             },
             [&](const auto& term) {
               return Vec<Four, 2>{Four::from([&](int row) { return widen(term.left[row]); }),
@@ -50,9 +52,9 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   }
 }
 
-void fold(const Gpu& gpu, const Unit& unit, const float* products, Buffer bias, Buffer other_bias, const Fold& out,
+void fold(const Gpu& gpu, const Unit& unit, const float* sums, Buffer bias, Buffer other_bias, const Fold& out,
           float* folded_bias) {
-  launch(fold_norm_kernel, gpu, small_product_shape(unit.outputs, unit.inputs), unit, products, bias, other_bias, out,
+  launch(fold_norm_kernel, gpu, small_product_shape(unit.outputs, unit.inputs), unit, sums, bias, other_bias, out,
          folded_bias);
 }
 

@@ -30,8 +30,8 @@ struct SumJob {
   TensorMap left, right;
   int rows, cols;  // of the products
   int tiles_across, tiles, stages, splits;
-  bool is_square;          // Both operands are one tensor, so a tile on the diagonal loads it once.
-  float *products, *sums;  // for each split
+  bool is_square;  // Both operands are one tensor, so a tile on the diagonal loads it once.
+  float* parts;    // PixelSums::size() for each split
 };
 
 static FASTOPS_DEVICE Vec<float, 8> sum_of_rows(const Panel& panel, Vec<float, 8> sums) {
@@ -53,6 +53,7 @@ __global__ void __launch_bounds__(kSumThreads, 1) pixel_sums_kernel(const __grid
     const int right_panels = is_diagonal ? 0 : ceil_div(smaller(job.cols - col, kCols), kPanelCols);
     // The splits take turns, so that they move through memory together.
     const int steps = ceil_div(job.stages - split, job.splits);
+    float* const part = job.parts + int64_t{split} * job.rows * (job.cols + 1);
     Pipeline& pipeline = Pipeline::start(4 * left_panels + summers, 1);
     ptx::await_previous_kernel();
 
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(kSumThreads, 1) pixel_sums_kernel(const __grid
       for (int distance : {8, 16})
         sums = sums.map([&](float part) { return part + __shfl_xor_sync(kAllLanes, part, distance); });
       const int lane = threadIdx.x % kWarpSize, first = row + (warp - 9) * kPanelCols + 8 * lane;
-      if (lane < 8 && first < job.rows) store(job.sums + split * job.rows + first, sums, 8);
+      if (lane < 8 && first < job.rows) store(part + job.rows * job.cols + first, sums, 8);
     } else if (warp < 4 * left_panels) {
       typename Pipeline::Consumer consumer{pipeline, 1, warp / 4};
       float totals[kCols / 2] = {}, run[kCols / 2];
@@ -89,11 +90,10 @@ __global__ void __launch_bounds__(kSumThreads, 1) pixel_sums_kernel(const __grid
             });
         each_index<kCols / 2>([&](int i) { totals[i] += run[i]; });
       }
-      float* products = job.products + int64_t{split} * job.rows * job.cols;
       each_index<kCols / 4>([&](int pair) {
         const int r = row + 16 * warp + accumulator_row(2 * pair), c = col + accumulator_col(2 * pair);
         if (r < job.rows && c < job.cols)
-          store_aligned(products + r * job.cols + c, Packed<float, 2>{totals[2 * pair], totals[2 * pair + 1]});
+          store_aligned(part + r * job.cols + c, Packed<float, 2>{totals[2 * pair], totals[2 * pair + 1]});
       });
     }
   }
@@ -125,8 +125,7 @@ void sum_over_pixels(const Gpu& gpu, const PixelSums& p, float* workspace) {
                    .stages = int(ceil_div(p.pixels, kStagePixels)),
                    .splits = splits,
                    .is_square = p.left == p.right && p.rows == p.cols,
-                   .products = workspace,
-                   .sums = workspace + int64_t{splits} * p.rows * p.cols};
+                   .parts = workspace};
   const auto run = [&](auto cols) {
     launch(pixel_sums_kernel<cols.value>, gpu,
            {.blocks = job.tiles * splits,
@@ -136,9 +135,8 @@ void sum_over_pixels(const Gpu& gpu, const PixelSums& p, float* workspace) {
            job);
   };
   tile_cols(p) == kPanelCols ? run(Constant<kPanelCols>{}) : run(Constant<2 * kPanelCols>{});
-  launch_column_sum<float>(
-      gpu, {.in = {job.products, DType::f32}, .out = p.products, .rows = splits, .cols = p.rows * p.cols});
-  launch_column_sum<float>(gpu, {.in = {job.sums, DType::f32}, .out = p.sums, .rows = splits, .cols = p.rows});
+  const Buffer parts{workspace, DType::f32};
+  launch_column_sum<float>(gpu, {.in = parts, .out = parts, .rows = splits, .cols = p.size()});
 }
 
 }  // namespace fastops::folding

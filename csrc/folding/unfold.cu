@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kChannelsPerBlock* kWarpSize)
   Four centred[kTurns] = {};
   float dot = 0;
   each_four([&](int turn, int col, int place) {
-    centred[turn] = four_at(grads.products + place) - four_at(unit.input_sums + col) * (sum / unit.pixels);
+    centred[turn] = four_at(grads.products + place) - four_at(fold.means + col) * sum;
     dot += (centred[turn] * with_pointer<float>(unit.weight, [&](auto* w) { return four_at(w + place); })).sum();
   });
   const float grad_gain = rstd * reduce_lanes<Sum>(dot);
@@ -60,15 +60,15 @@ __global__ void __launch_bounds__(kProductThreads, 1) feedback_kernel(Unit unit,
   // The offset takes the mean out of both products, as they are rounded.
   Four total{};
   for (int channel = threadIdx.y * blockDim.x + threadIdx.x; channel < unit.outputs; channel += kProductThreads)
-    total += four_at(fold.weight + channel * inputs + first) * grads.sums[channel];
+    total += four_at(fold.weight + channel * inputs + first) * (grads.sums[channel] / unit.pixels);
   each_index<4>([&](int i) {
     if (!columns.are_final()) return;
     const auto rounded = pack<bf16>(Four::from([&](int row) { return feedback[row][i]; }));
     store_aligned(grads.feedback + (columns.first + i) * inputs + first, rounded);
-    total += rounded.unpack() * unit.input_sums[columns.first + i];
+    total += rounded.unpack() * fold.means[columns.first + i];
   });
   total = sum_thread_column<kProductThreads>(total.map([](float part) { return reduce_thread_row<Sum>(part); }));
-  if (threadIdx.x + threadIdx.y == 0) store_aligned(grads.offset + first, pack<float>(total * (-1 / unit.pixels)));
+  if (threadIdx.x + threadIdx.y == 0) store_aligned(grads.offset + first, pack<float>(total * -1));
 }
 
 void unfold(const Gpu& gpu, const Unit& unit, const Fold& fold, const Gradients& grads) {

@@ -11,7 +11,7 @@ from benchmarks.cnn_twin import plain_twin
 from fastops import nn
 from fastops.models.resnet import Block, Stage, bottleneck_layers
 from fastops.ops.core.paths import SM90, best_path
-from fastops.ops.image.folding_kernels import fold_norm, pixel_sums, rectified_gradient, rectified_linear
+from fastops.ops.image.folding_kernels import fold_norm, rectified_conv, rectified_gradient
 from fastops.ops.layers import folded_norm
 from tests.backend import running
 from tests.ops.comparison import LAYOUTS, saved_in
@@ -88,14 +88,16 @@ def test_is_as_accurate_as_pytorch(backend, folds, inputs, outputs, shortcut_inp
     assert folds.call_count == 1 + bool(shortcut_inputs)
 
 
-@pytest.mark.parametrize(
-    ("pixels", "rows", "cols"), [(1, 8, 8), (700, 64, 64), (9000, 200, 72), (130, 264, 264), (65, 32, 136)]
-)
-def test_sums_over_pixels(backend, folds, pixels, rows, cols):
-    left, right = [torch.randn(pixels, width).add(1).to(backend.device, torch.bfloat16) for width in (rows, cols)]
-    for other in (right, left):
-        expected = left.double().T @ other.double(), left.double().sum(0)
-        torch.testing.assert_close(pixel_sums(left, other), expected, rtol=4e-6, atol=1e-5, check_dtype=False)
+@pytest.mark.parametrize(("pixels", "inputs"), [(2, 8), (700, 64), (9000, 72), (130, 264), (65, 512)])
+def test_the_statistics_keep_their_digits(backend, folds, pixels, inputs):
+    x = images(1, inputs, pixels, 1).add(1).to(backend.device, torch.bfloat16)
+    weight = torch.randn(64, inputs, 1, 1, device=backend.device) * inputs**-0.5
+    _, _, means, moments, covariances = fold_norm(x, weight, None, 1e-5, None, None)
+    rows = x.double().flatten(2)[0]
+    z = weight.double().flatten(1) @ rows
+    exact = rows.mean(1), z.mean(1), z.var(1, correction=0), torch.cat([z, rows]).cov(correction=0)[:64, 64:]
+    ours = means, moments[0, 1], moments[0, 2] / moments[0, 0], covariances
+    torch.testing.assert_close(ours, exact, rtol=1e-5, atol=2e-5, check_dtype=False)
 
 
 @pytest.mark.parametrize("mean", [0.5, 8, 50])
@@ -176,12 +178,11 @@ def test_gradients_may_be_batched(device, folds):
 
 
 def test_nan_passes_and_relu_stops_an_infinite_gradient(backend, folds):
-    x, matrix = torch.zeros(3, 8), torch.ones(32, 8)
-    x[0, 0], x[1, 0], x[2, 0] = torch.nan, -1, 1
-    x, matrix = x.to(backend.device, torch.bfloat16), matrix.to(backend.device, torch.bfloat16)
-    y, signs = rectified_linear(x, matrix, torch.zeros(32, device=backend.device), None, None, None)
-    assert y[0].isnan().all() and y[1:, 0].tolist() == [0, 1]
-    assert rectified_gradient(torch.full_like(y, torch.inf), None, signs)[:, 5].tolist() == [torch.inf, 0, torch.inf]
+    x = torch.tensor([torch.nan, -1, 1]).view(3, 1, 1, 1).expand(3, 32, 1, 1).to(backend.device, torch.bfloat16)
+    y, signs = rectified_conv(x, x.new_zeros(32, 32), torch.zeros(32, device=backend.device), x, None)
+    assert y[0].isnan().all() and y[1:, 0].flatten().tolist() == [0, 1]
+    passed = rectified_gradient(torch.full_like(y, torch.inf), None, signs)
+    assert passed[:, 5].flatten().tolist() == [torch.inf, 0, torch.inf]
 
 
 @pytest.mark.parametrize(

@@ -64,11 +64,6 @@ def _is_a_wide_linear_layer(saved: Saved) -> bool:
     return is_wide and max(stride) == 1 and not any(padding) and best_path(x.device) == SM90
 
 
-def shaped_like_weight(matrix: Tensor, weight: Tensor) -> Tensor:
-    """For a 1x1 convolution: with the weight's strides for its sides of 1, which DDP compares too."""
-    return matrix.as_strided(weight.shape, (weight.shape[1], 1, *weight.stride()[2:]))
-
-
 def _linear_backward(saved: Saved, grad: Tensor) -> Gradients:
     x, weight, cast_weight, _, (wants_x, wants_weight, bias_dtype) = saved
     matrix = (weight if cast_weight is None else cast_weight).flatten(1) if wants_x else None
@@ -77,8 +72,9 @@ def _linear_backward(saved: Saved, grad: Tensor) -> Gradients:
     grad_x, _, grad_weight, grad_bias = linear_backward(
         grad.permute(0, 2, 3, 1), *wgrad, bias_dtype, matrix, None, None, None, False
     )
-    if wants_weight:
-        grad_weight = shaped_like_weight(to_dtype(grad_weight, weight.dtype), weight)
+    if wants_weight:  # With the weight's strides for its sides of 1, which DDP compares too.
+        strides = (weight.shape[1], 1, *weight.stride()[2:])
+        grad_weight = to_dtype(grad_weight, weight.dtype).as_strided(weight.shape, strides)
     return Gradients(grad_x.permute(0, 3, 1, 2) if wants_x else None, None, Parameters(grad_weight, grad_bias))
 
 
