@@ -57,7 +57,7 @@ def spread(model: GPT, *, shard: bool) -> Iterator[torch.nn.Module]:
     dist.barrier()
     dist.destroy_process_group()
     if not is_first():
-        sys.exit(0)
+        os._exit(0)  # Python may abort if it shuts down while gloo's threads still free their tensors.
 
 
 @contextlib.contextmanager

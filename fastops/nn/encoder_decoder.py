@@ -135,7 +135,7 @@ def why_not_encoded(
     if reason := unusual_options(attention) or unusual_call(attention, src, src, src, masks):
         return reason
     if self.activation_relu_or_gelu and is_inference(self, attention, src):
-        if has_float_mask(masks) and not masks.is_only_causal:
+        if has_float_mask(masks) and not masks.is_only_causal():
             return "PyTorch's inference fast path reads a float mask as a boolean one"
         if _activation(self)[0] != ("gelu" if self.activation_relu_or_gelu == 2 else "relu"):
             return "PyTorch's inference fast path computes another activation than the layer's"

@@ -22,8 +22,7 @@ class Masks(NamedTuple):
     key_padding_mask: Tensor | None
     is_causal: bool
 
-    @property
-    def is_only_causal(self) -> bool:
+    def is_only_causal(self) -> bool:  # No property, which torch 2.10 cannot trace on a named tuple.
         """torch trusts the hint, and then never reads the mask, unless there is padding or the weights are wanted."""
         return self.is_causal and self.key_padding_mask is None
 
@@ -93,7 +92,7 @@ def flash_options_of(attention: Any, masks: Masks) -> dict[str, Any]:
     """Boolean padding stays apart from the other mask, since every path takes it, and skips what it hides."""
     (mask, padding, _), heads = masks, attention.num_heads
     options = {"dropout_p": attention.dropout if attention.training else 0.0}
-    if masks.is_only_causal:
+    if masks.is_only_causal():
         return {**options, "causal": True}
     if padding is not None and padding.dtype != torch.bool:
         dtype = padding.dtype if mask is None else torch.promote_types(padding.dtype, mask.dtype)
@@ -131,7 +130,7 @@ def _without_weights(attention: Any, parts: list[Tensor], masks: Masks) -> Tenso
     if len(parts) == 1:
         return F.packed_flash_attention(parts[0], **options)
     q, k, v = _unpacked(parts, attention.num_heads)
-    if not masks.is_only_causal:
+    if not masks.is_only_causal():
         return F.flash_attention(q, k, v, **options)
     # torch aligns the first query with the first key, and flash_attention the last with the last.
     q, k, v = [x.transpose(1, 2) for x in (q, k, v)]
