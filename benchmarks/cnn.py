@@ -95,7 +95,7 @@ def races() -> Iterator[Race | Deferred]:
         function_of = partial(norm_and_relu, channels=shape[1])
         inputs = [images(*shape), *(random(shape[1], dtype=torch.float32) for _ in range(2))]
         yield from against_torch("BatchNorm + ReLU", function_of, inputs, (3, 5))
-        yield from against_torch("BatchNorm + add + ReLU", function_of, [*inputs, images(*shape)], (4, 7))
+        yield from against_torch("BatchNorm + add + ReLU", function_of, [*inputs, images(*shape)], (4, 6))
     yield from against_torch(
         "max pool 3x3/2", lambda ops: lambda x: ops.max_pool2d(x, 3, 2, 1), [images(256, 64, 112, 112)], (1.375, 1.375)
     )

@@ -1,4 +1,4 @@
-"""LoRA, a family that shares only its forms with Llama, and the head that TRL's trainers score tokens with."""
+"""LoRA, families that share only their forms with Llama, and the head that TRL's trainers score tokens with."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -18,6 +18,15 @@ OLMO2 = LLAMA_1B | {
     "num_hidden_layers": 6,
     "num_attention_heads": 16,
     "num_key_value_heads": 16,
+}
+QWEN3 = LLAMA_1B | {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 14,
+    "num_attention_heads": 16,
+    "head_dim": 128,
 }
 
 
@@ -48,3 +57,4 @@ def races() -> Iterator[Deferred]:
     peers = liger_if_installed() | compiled
     yield Deferred("Llama 1B with LoRA, 4x2048", partial(step, sizes=LLAMA_1B, peers=peers, lora_rank=16))
     yield Deferred("OLMo 2, 6 layers, 4x2048", partial(step, sizes=OLMO2, peers=compiled))
+    yield Deferred("Qwen3, 14 layers, 4x2048", partial(step, sizes=QWEN3, peers=compiled))
