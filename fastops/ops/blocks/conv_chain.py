@@ -146,7 +146,8 @@ def forward(
             x, saved_excitation = squeeze_excite.forward(x, None, pair, link.excitation, flow)
             flow = wanted_after(wanted_after(flow, pair[0], dtype), pair[1], dtype)
         saved.append(saved_excitation)
-    y, of_end = _end(x, residual, tuple(layers), options, wanted and Wanted(flow.input, wanted.addend), checked)
+    to_end = Wanted(flow.input, wanted.addend) if flow and wanted else None
+    y, of_end = _end(x, residual, tuple(layers), options, to_end, checked)
     return (y, y.detach()) if forked else y, (*saved, *of_end)
 
 
