@@ -88,6 +88,14 @@ def test_is_as_accurate_as_pytorch(backend, folds, inputs, outputs, shortcut_inp
     assert folds.call_count == 1 + bool(shortcut_inputs)
 
 
+def test_a_norm_without_parameters(backend, folds):
+    block = end_of_a_block(8, 32, 8)
+    block.bn1 = nn.BatchNorm2d(32, affine=False)
+    x, residual = [images(3, 8, 9, 7).to(backend.device, torch.bfloat16) for _ in range(2)]
+    assert_as_accurate_as_pytorch(block.to(backend.device), x, residual)
+    assert folds.call_count == 2
+
+
 @pytest.mark.parametrize(("pixels", "inputs"), [(2, 8), (700, 64), (9000, 72), (130, 264), (65, 512)])
 def test_the_statistics_keep_their_digits(backend, folds, pixels, inputs):
     x = images(1, inputs, pixels, 1).add(1).to(backend.device, torch.bfloat16)
@@ -219,8 +227,12 @@ def test_a_residual_of_another_shape_changes_nothing(folds):
     torch.testing.assert_close(block.state_dict(), before, rtol=0, atol=0)
 
 
+def by_inductor(model, **settings):
+    return running.compiled(model, None, **settings)
+
+
 @pytest.mark.cpu
-@pytest.mark.parametrize("how", [running.compiled, running.traced])
+@pytest.mark.parametrize("how", [running.compiled, running.traced, pytest.param(by_inductor, marks=pytest.mark.slow)])
 def test_the_backend_folds_too(monkeypatch, how):
     monkeypatch.setattr(folded_norm, "FEWEST_BYTES", 0)
     monkeypatch.setattr(folded_norm, "DTYPES", (torch.float64,))

@@ -18,6 +18,7 @@ from fastops.ops.image.folding_kernels import fold_norm, folded_norm_backward, r
 
 # The passes that it saves must outweigh its small kernels, whose work grows with the square of the inputs.
 FEWEST_BYTES, _MOST_INPUTS = 64 << 20, 256
+_MOST_PIXELS = 1 << 29  # that TMA addresses
 DTYPES = (torch.bfloat16,)  # In float16 a folded weight could leave the range.
 
 
@@ -59,9 +60,9 @@ def pays(x: Tensor, filters: Parameters) -> bool:
     weight: Any = filters.weight
     if x.dtype not in DTYPES or weight.shape[1:] != (x.shape[1], 1, 1) or filters.bias is not None:
         return False
-    (outputs, inputs), elements = weight.shape[:2], x.numel()
+    (outputs, inputs), pixels = weight.shape[:2], x.shape[0] * x.shape[2] * x.shape[3]
     fits = inputs % 8 == 0 and outputs % 32 == 0 and 0 < 2 * inputs <= min(outputs, 2 * _MOST_INPUTS)
-    is_large = fits and type(elements) is int and elements // inputs * outputs * x.itemsize > FEWEST_BYTES
+    is_large = fits and type(pixels) is int and FEWEST_BYTES // (outputs * x.itemsize) < pixels < _MOST_PIXELS
     return is_large and has_channels_last(x) and best_path(x.device) == SM90
 
 
