@@ -18,9 +18,7 @@ try:
     import transformers
     import trl
 except ImportError as error:
-    sys.exit(
-        f'sft_dpo: {error.name} is missing. In the checkout, under Python 3.11 or later, run: pip install -e ".[finetune]"'
-    )
+    sys.exit(f'sft_dpo: {error.name} is missing. In the checkout, on Python 3.11+, run: pip install -e ".[finetune]"')
 
 if __package__:
     from .finetune_hf import positive
