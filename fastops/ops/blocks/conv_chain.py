@@ -51,13 +51,11 @@ def _stand_in(x: Tensor, filters: Any, settings: conv.Options) -> Tensor:
     return x.new_empty(()).expand(output_shape(x, filters.weight, *settings[1:]))
 
 
-def _settings(x: Tensor, addend: MaybeTensor, layers: Any, link: Link, checked: Checked, place: int) -> conv.Options:
-    if place not in checked:
-        (filters, affine), (geometry, running, training, _, eps, activation, _) = layers, link
-        settings = conv_options(x, *filters, 2, training, *geometry, None)
-        check_batch_norm(_stand_in(x, filters, settings), addend, training, eps, activation, *running[:2], *affine)
-        checked[place] = settings
-    return checked[place]
+def _check(x: Tensor, addend: MaybeTensor, layers: Any, link: Link) -> conv.Options:
+    (filters, affine), (geometry, running, training, _, eps, activation, _) = layers, link
+    settings = conv_options(x, *filters, 2, training, *geometry, None)
+    check_batch_norm(_stand_in(x, filters, settings), addend, training, eps, activation, *running[:2], *affine)
+    return settings
 
 
 def _convolve(
@@ -65,8 +63,9 @@ def _convolve(
 ) -> tuple[Tensor, batch_norm.Options, conv.Saved | None, Wanted | None]:
     """A link's convolution and its statistics. The last result is what its norm's backward is to give."""
     filters, (_, running, training, momentum, eps, activation, _) = layers[0], link
-    settings = checked.get(place) or _settings(x, addend, layers, link, checked, place)
-    (z, *moments), saved = conv.forward(x, None, filters, settings, wanted)
+    if place not in checked:
+        checked[place] = _check(x, addend, layers, link)
+    (z, *moments), saved = conv.forward(x, None, filters, checked[place], wanted)
     mean, variance = running[:2]
     if training:
         mean, variance = batch_statistics(z, moments[0] if moments else None, *running, momentum)
@@ -85,10 +84,11 @@ def _folded_end(
     x: Tensor, residual: Tensor, weights: Any, options: Options, wanted: Wanted | None, checked: Checked
 ) -> tuple[Tensor, Any]:
     last, shortcut, place = options.links[-1], options.shortcut, len(options.links) - 1
-    addend = residual
-    if shortcut:
-        addend = _stand_in(residual, weights[2], _settings(residual, None, weights[2:], shortcut, checked, place + 1))
-    _settings(x, addend, weights[:2], last, checked, place)
+    if place not in checked:
+        addend = residual
+        if shortcut:
+            addend = _stand_in(residual, weights[2], _check(residual, None, weights[2:], shortcut))
+        checked[place] = _check(x, addend, weights[:2], last)
     beside = folded_norm.Unit(residual, weights[2], weights[3], shortcut.eps) if shortcut else residual
     y, moments, saved = folded_norm.forward(folded_norm.Unit(x, weights[0], weights[1], last.eps), beside, wanted)
     for link, of_link in zip((last, shortcut or last), moments, strict=False):
